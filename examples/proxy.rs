@@ -1,0 +1,228 @@
+//! The layer, with its defaults, in front of any HTTP server, so that any HTTP tool can try it.
+//!
+//! ```text
+//! cargo run --release --example proxy -- --listen 127.0.0.1:8080 --upstream http://127.0.0.1:3000
+//! ```
+
+use std::net::SocketAddr;
+use std::num::NonZero;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use axum::Router;
+use axum::body::Body;
+use axum::extract::{Request, State};
+use axum::response::{IntoResponse, Response};
+use axum::serve::ListenerExt;
+use clap::Parser;
+use http::header::{CONNECTION, COOKIE, HOST, TE, UPGRADE};
+use http::{HeaderMap, HeaderValue, StatusCode, Uri, Version};
+use humantime::parse_duration;
+use hyper::upgrade::OnUpgrade;
+use hyper_util::client::legacy::{Client, connect::HttpConnector};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use metrics_exporter_prometheus::PrometheusBuilder;
+use tokio::net::{TcpListener, TcpSocket};
+use tokio::signal::unix::{SignalKind, signal};
+use tower_stampede::{Cache, Policy, StampedeLayer, Store};
+
+/// How long fills, and then responses, may take to finish after SIGTERM or SIGINT.
+const GRACE: Duration = Duration::from_secs(5);
+
+/// A caching reverse proxy. Durations are written like 500ms, 30s or 5m.
+#[derive(Parser)]
+struct Flags {
+    #[arg(long, value_name = "ADDR")]
+    listen: SocketAddr,
+    /// Such as http://127.0.0.1:3000
+    #[arg(long, value_name = "URL")]
+    upstream: Uri,
+    /// Without it, the store is in memory
+    #[arg(long, value_name = "URL")]
+    redis: Option<String>,
+    /// Worker threads [default: one for each core]
+    #[arg(long, value_name = "N")]
+    threads: Option<NonZero<usize>>,
+    /// The lifetime of responses that state none; with 0s those are not stored
+    #[arg(long, default_value = "60s", value_parser = parse_duration)]
+    ttl: Duration,
+    /// The stale-while-revalidate window
+    #[arg(long, default_value = "0s", value_parser = parse_duration)]
+    stale: Duration,
+    #[arg(long, default_value = "0s", value_parser = parse_duration)]
+    stale_if_error: Duration,
+    #[arg(long, default_value = "3s", value_parser = parse_duration)]
+    lease: Duration,
+    #[arg(long, default_value = "30s", value_parser = parse_duration)]
+    wait: Duration,
+    #[arg(long, default_value = "30s", value_parser = parse_duration)]
+    compute_timeout: Duration,
+    #[arg(long, default_value = "50ms", value_parser = parse_duration)]
+    poll: Duration,
+    #[arg(long, default_value = "250ms", value_parser = parse_duration)]
+    redis_timeout: Duration,
+    /// The most requests at the upstream at once, across all proxies
+    #[arg(long, value_name = "N")]
+    max_recomputes: Option<usize>,
+    /// Serves Prometheus text here
+    #[arg(long, value_name = "ADDR")]
+    metrics: Option<SocketAddr>,
+}
+
+fn main() -> anyhow::Result<()> {
+    let flags = Flags::parse();
+    tracing_subscriber::fmt().with_writer(std::io::stderr).with_ansi(false).init();
+    let mut runtime = tokio::runtime::Builder::new_multi_thread();
+    if let Some(threads) = flags.threads {
+        runtime.worker_threads(threads.get());
+    }
+    runtime.enable_all().build()?.block_on(run(flags))
+}
+
+async fn run(flags: Flags) -> anyhow::Result<()> {
+    let upstream = &flags.upstream;
+    ensure!(
+        upstream.scheme_str() == Some("http")
+            && upstream.path() == "/"
+            && upstream.query().is_none(),
+        "--upstream must look like http://host:port"
+    );
+    if let Some(address) = flags.metrics {
+        serve_metrics(address)?;
+    }
+    let store = match &flags.redis {
+        Some(url) => Store::builder(url).redis_timeout(flags.redis_timeout).build()?,
+        None => Store::memory(),
+    };
+    let mut cache = Cache::builder(&store, "proxy")
+        .lease(flags.lease)
+        .wait(flags.wait)
+        .compute_timeout(flags.compute_timeout)
+        .poll(flags.poll);
+    if let Some(cap) = flags.max_recomputes {
+        cache = cache.max_recomputes(cap);
+    }
+    let cache = cache.build()?;
+    let policy = Policy::fresh_for(flags.ttl)
+        .stale_while_revalidate(flags.stale)
+        .stale_if_error(flags.stale_if_error);
+
+    let mut connector = HttpConnector::new();
+    connector.set_nodelay(true);
+    let client = Client::builder(TokioExecutor::new()).build(connector);
+    let app = Router::new()
+        .fallback(forward)
+        .layer(StampedeLayer::new(&cache, policy))
+        .layer(axum::middleware::map_request(without_hop_by_hop))
+        .with_state(Upstream { client, uri: flags.upstream });
+
+    let (mut terminate, mut interrupt) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let listener = bind(flags.listen)?;
+    println!("listening on {}", listener.local_addr()?);
+    let (stop, stopped) = tokio::sync::oneshot::channel::<()>();
+    let server = axum::serve(listener.tap_io(|stream| drop(stream.set_nodelay(true))), app)
+        .with_graceful_shutdown(async { drop(stopped.await) });
+    let server = tokio::spawn(server.into_future());
+
+    tokio::select! {
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    }
+    drop(stop);
+    let _ = tokio::join!(cache.shutdown(GRACE), tokio::time::timeout(GRACE, server));
+    Ok(())
+}
+
+/// With room in the backlog for a herd.
+fn bind(address: SocketAddr) -> anyhow::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
+    socket.set_reuseaddr(true)?;
+    socket.bind(address).with_context(|| format!("cannot listen on {address}"))?;
+    Ok(socket.listen(4096)?)
+}
+
+fn serve_metrics(address: SocketAddr) -> anyhow::Result<()> {
+    let seconds = [0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10.0, 30.0];
+    let recorder = PrometheusBuilder::new().set_buckets(&seconds)?.install_recorder()?;
+    let upkeep = recorder.clone();
+    tokio::spawn(async move {
+        loop {
+            tokio::time::sleep(Duration::from_secs(5)).await;
+            upkeep.run_upkeep();
+        }
+    });
+    let listener = bind(address)?;
+    println!("metrics on {}", listener.local_addr()?);
+    let page = Router::new().fallback(move || std::future::ready(recorder.render()));
+    tokio::spawn(axum::serve(listener, page).into_future());
+    Ok(())
+}
+
+/// Runs outside the layer. Inside it, `Connection: accept-language` would take a header away from
+/// the upstream that the cache has in its key.
+async fn without_hop_by_hop(mut request: Request) -> Request {
+    remove_hop_by_hop(request.headers_mut());
+    request
+}
+
+#[derive(Clone)]
+struct Upstream {
+    client: Client<HttpConnector, Body>,
+    uri: Uri,
+}
+
+async fn forward(State(upstream): State<Upstream>, request: Request) -> Response {
+    exchange(upstream, request).await.unwrap_or_else(|error| {
+        tracing::warn!("the upstream failed: {error:#}");
+        StatusCode::BAD_GATEWAY.into_response()
+    })
+}
+
+async fn exchange(upstream: Upstream, mut request: Request) -> anyhow::Result<Response> {
+    // HTTP/2 has the host in the URI, and may split the cookies over several lines.
+    if let Some(host) = request.uri().authority().map(|host| HeaderValue::try_from(host.as_str())) {
+        request.headers_mut().insert(HOST, host?);
+    }
+    let cookies: Vec<_> =
+        request.headers().get_all(COOKIE).iter().map(HeaderValue::as_bytes).collect();
+    if cookies.len() > 1 {
+        let joined = HeaderValue::from_bytes(&cookies.join(&b"; "[..]))?;
+        request.headers_mut().insert(COOKIE, joined);
+    }
+    let mut uri = upstream.uri.into_parts();
+    uri.path_and_query = request.uri().path_and_query().cloned().or(uri.path_and_query);
+    (*request.uri_mut(), *request.version_mut()) = (Uri::from_parts(uri)?, Version::HTTP_11);
+    request.headers_mut().insert(TE, HeaderValue::from_static("trailers"));
+
+    let client_side = hyper::upgrade::on(&mut request);
+    let mut response = upstream.client.request(request).await?;
+    if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+        tokio::spawn(tunnel(client_side, hyper::upgrade::on(&mut response)));
+    }
+    remove_hop_by_hop(response.headers_mut());
+    *response.version_mut() = Version::HTTP_11;
+    Ok(response.map(Body::new))
+}
+
+async fn tunnel(client: OnUpgrade, upstream: OnUpgrade) -> anyhow::Result<()> {
+    let (client, upstream) = tokio::try_join!(client, upstream)?;
+    tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(upstream)).await?;
+    Ok(())
+}
+
+/// An upgrade is the exception: it is passed on, and the connection then tunnelled.
+fn remove_hop_by_hop(headers: &mut HeaderMap) {
+    let upgrade = headers.get(UPGRADE).cloned();
+    let lines = headers.get_all(CONNECTION).iter().flat_map(HeaderValue::to_str);
+    let named: Vec<_> =
+        lines.flat_map(|line| line.split(',')).map(|name| name.trim().to_owned()).collect();
+    let always = ["connection", "keep-alive", "proxy-connection", "te", "transfer-encoding"];
+    for name in named.iter().map(String::as_str).chain(always) {
+        headers.remove(name);
+    }
+    if let Some(protocol) = upgrade {
+        headers.insert(UPGRADE, protocol);
+        headers.insert(CONNECTION, HeaderValue::from_static("upgrade"));
+    }
+}

@@ -1,0 +1,122 @@
+//! The engine and its handle. It knows bytes, not HTTP.
+//!
+//! A [`caller`] tries the [`near`] cache, then a [`lookup`], then takes a seat in a [`flight`].
+//! The flight's [`pilot`] waits for another process, or gets a slot from the [`budget`] and becomes
+//! the [`holder`]. One caller then gets the [`permit`] to compute, and its ending is [`settle`]d.
+
+mod budget;
+mod caller;
+mod codec;
+mod engine;
+mod flight;
+mod holder;
+mod invalidate;
+mod lookup;
+mod name;
+mod near;
+mod permit;
+mod pilot;
+mod settings;
+mod settle;
+#[cfg(test)]
+mod simulation;
+mod snapshot;
+mod stamps;
+mod stats;
+mod values;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub(crate) use self::caller::{Caller, Source, Turn};
+pub(crate) use self::engine::Engine;
+pub(crate) use self::name::{Name, Target};
+pub(crate) use self::permit::{Draft, Ending, Permit};
+pub(crate) use self::settings::Limits;
+pub use self::settings::{CacheBuilder, Settings};
+pub(crate) use self::snapshot::{Freshness, Snapshot};
+pub(crate) use self::stats::Event;
+pub use self::stats::Stats;
+pub use self::values::Computed;
+use crate::Error;
+use crate::store::{Digest, Invalidation, Store};
+
+/// A namespace in a [`Store`], with its near cache and its limits.
+///
+/// Build it once in each process and clone it: clones share everything. Every process that uses
+/// the namespace shares its entries, leases and invalidations.
+#[derive(Clone)]
+pub struct Cache {
+    pub(crate) engine: Arc<Engine>,
+}
+
+impl Cache {
+    /// A cache with the default settings.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] unless the namespace is 1 to 64 ASCII letters, digits or any of `-_.:/`.
+    pub fn new(store: &Store, namespace: &str) -> Result<Self, Error> {
+        Self::builder(store, namespace).build()
+    }
+
+    /// A cache with other settings.
+    pub fn builder(store: &Store, namespace: &str) -> CacheBuilder {
+        CacheBuilder::new(store, namespace)
+    }
+
+    /// Removes the value under `key`, and voids any compute of it that is under way.
+    ///
+    /// No caller who arrives after this returns gets an older value: at once in this process, and
+    /// in the others when the message reaches them, or within `near_ttl` if it is lost.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Unavailable`] if Redis did not take it. It then holds in this process, and is
+    /// replayed when Redis is back.
+    pub async fn invalidate(&self, key: &str) -> Result<(), Error> {
+        self.engine.invalidate(&[Invalidation::Resource(Name::of_value(key).resource())]).await
+    }
+
+    /// Makes the value under `key` stale, so that it is served while one refresh runs.
+    ///
+    /// # Errors
+    ///
+    /// As [`invalidate`](Self::invalidate).
+    pub async fn mark_stale(&self, key: &str) -> Result<(), Error> {
+        self.engine.invalidate(&[Invalidation::MarkStale(Name::of_value(key).resource())]).await
+    }
+
+    /// Invalidates every value and response with this tag, at a cost that does not depend on how
+    /// many there are.
+    ///
+    /// # Errors
+    ///
+    /// As [`invalidate`](Self::invalidate).
+    pub async fn invalidate_tag(&self, tag: &str) -> Result<(), Error> {
+        self.engine.invalidate(&[Invalidation::Tag(Digest::of(tag))]).await
+    }
+
+    /// What this cache has done in this process.
+    pub fn stats(&self) -> Stats {
+        self.engine.counters.read(&self.engine.store)
+    }
+
+    /// Lets running computes finish for up to `grace`, then frees the leases that remain, so that
+    /// other processes need not wait for them to run out.
+    ///
+    /// The cache still answers afterwards, but takes no lease and so stores nothing in Redis.
+    pub async fn shutdown(&self, grace: Duration) {
+        self.engine.shutdown(grace).await;
+    }
+}
+
+impl fmt::Debug for Cache {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Cache")
+            .field("namespace", &self.engine.namespace.as_str())
+            .field("store", &self.engine.store)
+            .finish_non_exhaustive()
+    }
+}

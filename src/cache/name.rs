@@ -1,0 +1,86 @@
+//! What a caller asks for.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use crate::store::{Digest, Key, Namespace};
+
+/// Labelled parts: those of the resource, then of the family, then of the variant. A near hit
+/// needs only these bytes, so it pays for no digest. They may hold credentials, hence no `Debug`.
+#[derive(Clone, Default)]
+pub(crate) struct Name {
+    bytes: SmallVec<[u8; 112]>,
+    resource_len: usize,
+    family_len: usize,
+}
+
+impl Name {
+    /// The name of a key of `get_or_compute`.
+    pub(crate) fn of_value(key: &str) -> Self {
+        let mut name = Self::default();
+        name.push(b'k', key.as_bytes());
+        name.end_resource();
+        name
+    }
+
+    /// The label and the length keep any two lists of parts apart.
+    pub(crate) fn push(&mut self, label: u8, part: &[u8]) {
+        let [a, b, c, d, e, ..] = (part.len() as u64).to_le_bytes();
+        self.bytes.extend_from_slice(&[label, a, b, c, d, e]);
+        self.bytes.extend_from_slice(part);
+    }
+
+    pub(crate) fn push_lowercase(&mut self, label: u8, part: &[u8]) {
+        self.push(label, part);
+        let start = self.bytes.len() - part.len();
+        self.bytes[start..].make_ascii_lowercase();
+    }
+
+    pub(crate) fn end_resource(&mut self) {
+        self.resource_len = self.bytes.len();
+        self.end_family();
+    }
+
+    pub(crate) fn end_family(&mut self) {
+        self.family_len = self.bytes.len();
+    }
+
+    pub(crate) fn clear_variant(&mut self) {
+        self.bytes.truncate(self.family_len);
+    }
+
+    pub(crate) fn as_bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    pub(crate) fn resource(&self) -> Digest {
+        Digest::of(&self.bytes[..self.resource_len])
+    }
+
+    pub(crate) fn target(&self, namespace: &Namespace) -> Arc<Target> {
+        let resource = self.resource();
+        let digest_to = |len, shorter_len, shorter| {
+            if len == shorter_len { shorter } else { Digest::of(&self.bytes[..len]) }
+        };
+        let family = digest_to(self.family_len, self.resource_len, resource);
+        let variant = digest_to(self.bytes.len(), self.family_len, family);
+        let key = Key { namespace: namespace.clone(), resource, family, variant };
+        Arc::new(Target { name: self.as_bytes().into(), family_len: self.family_len, key })
+    }
+}
+
+/// A name together with its place in the store.
+pub(crate) struct Target {
+    pub name: Arc<[u8]>,
+    family_len: usize,
+    pub key: Key,
+}
+
+impl Target {
+    /// Where a caller looks first, before it knows what selects a variant.
+    pub(crate) fn family(&self) -> Arc<Self> {
+        let name = self.name[..self.family_len].into();
+        Arc::new(Self { name, family_len: self.family_len, key: self.key.sibling(self.key.family) })
+    }
+}

@@ -1,0 +1,118 @@
+//! `Cache-Control`, as a response states it.
+
+use std::time::Duration;
+
+use http::HeaderMap;
+use http::header::CACHE_CONTROL;
+
+use super::fields::{members, number, pair};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(super) struct Control {
+    pub no_store: bool,
+    pub no_cache: bool,
+    pub private: bool,
+    /// `must-revalidate` or `proxy-revalidate`.
+    pub must_revalidate: bool,
+    pub must_understand: bool,
+    pub max_age: Option<Duration>,
+    pub s_maxage: Option<Duration>,
+    pub stale_while_revalidate: Option<Duration>,
+    pub stale_if_error: Option<Duration>,
+}
+
+impl Control {
+    pub(super) fn of(headers: &HeaderMap) -> Self {
+        let mut control = Self::default();
+        for (name, value) in members(headers, CACHE_CONTROL).map(pair) {
+            // A malformed time is none at all, and of two the first counts.
+            let seconds = Some(Duration::from_secs(value.and_then(number).unwrap_or(0)));
+            let first = |field: &mut Option<Duration>| *field = field.or(seconds);
+            match &name.to_ascii_lowercase()[..] {
+                b"no-store" => control.no_store = true,
+                b"no-cache" => control.no_cache = true,
+                b"private" => control.private = true,
+                b"must-revalidate" | b"proxy-revalidate" => control.must_revalidate = true,
+                b"must-understand" => control.must_understand = true,
+                b"max-age" => first(&mut control.max_age),
+                b"s-maxage" => first(&mut control.s_maxage),
+                b"stale-while-revalidate" => first(&mut control.stale_while_revalidate),
+                b"stale-if-error" => first(&mut control.stale_if_error),
+                _ => {}
+            }
+        }
+        // `public; private` is malformed, but what its author meant is plain.
+        let words =
+            headers.get_all(CACHE_CONTROL).iter().filter(|line| !line.as_bytes().contains(&b'"'));
+        for word in words.flat_map(|line| line.as_bytes().split(|byte| b",; \t".contains(byte))) {
+            control.private |= word.eq_ignore_ascii_case(b"private");
+            control.no_store |= word.eq_ignore_ascii_case(b"no-store");
+            control.no_cache |= word.eq_ignore_ascii_case(b"no-cache");
+        }
+        control
+    }
+}
+
+pub(super) fn has_directive(headers: &HeaderMap, directive: &str) -> bool {
+    members(headers, CACHE_CONTROL).any(|member| member.eq_ignore_ascii_case(directive.as_bytes()))
+}
+
+#[cfg(test)]
+mod tests {
+    use http::HeaderValue;
+
+    use super::*;
+
+    fn parse<T: AsRef<[u8]>>(lines: impl IntoIterator<Item = T>) -> Control {
+        let values = lines.into_iter().flat_map(|line| HeaderValue::from_bytes(line.as_ref()));
+        Control::of(&values.map(|value| (CACHE_CONTROL, value)).collect())
+    }
+
+    #[test]
+    fn case_quotes_spacing_order_and_lines_make_no_difference() {
+        for seed in 0..2000 {
+            let rng = &mut fastrand::Rng::with_seed(seed);
+            let (max_age, window, private) = (rng.u64(..100_000), rng.u64(..100), rng.bool());
+            let mut directives = vec![
+                ("max-age", Some(max_age.to_string())),
+                ("stale-if-error", Some(window.to_string())),
+                (if private { "private" } else { "public" }, None),
+            ];
+            rng.shuffle(&mut directives);
+            let mut text = String::from(r#"other="a, no-store, \" no-cache""#);
+            for (name, value) in directives {
+                text += [",", " , ", ",,\t", "\n"][rng.usize(..4)];
+                text.extend(
+                    name.chars().map(|c| if rng.bool() { c.to_ascii_uppercase() } else { c }),
+                );
+                let quote = if rng.bool() { "\"" } else { "" };
+                text += &value.map(|value| format!("={quote}{value}{quote}")).unwrap_or_default();
+            }
+            let expected = Control {
+                private,
+                max_age: Some(Duration::from_secs(max_age)),
+                stale_if_error: Some(Duration::from_secs(window)),
+                ..Control::default()
+            };
+            assert_eq!(parse(text.lines()), expected, "seed {seed}: {text}");
+        }
+    }
+
+    #[test]
+    fn no_bytes_before_it_hide_private() {
+        for seed in 0..20_000 {
+            let rng = &mut fastrand::Rng::with_seed(seed);
+            let alphabet = b"\",=;\\ \tamx-ge0159\xff";
+            let mut line: Vec<u8> =
+                (0..rng.u8(..30)).map(|_| alphabet[rng.usize(..alphabet.len())]).collect();
+            line.extend_from_slice(b", private");
+            assert!(parse([line]).private, "seed {seed}");
+        }
+    }
+
+    #[test]
+    fn a_wrong_separator_does_not_hide_private() {
+        assert!(parse(["max-age=60; private"]).private);
+        assert!(parse(["public no-store"]).no_store);
+    }
+}

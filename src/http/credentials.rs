@@ -1,0 +1,88 @@
+//! What in a request may say who asks.
+
+use http::header::{AUTHORIZATION, COOKIE, PROXY_AUTHORIZATION};
+use http::{HeaderMap, HeaderName};
+use percent_encoding::percent_decode;
+
+use super::fields::{Names, pair};
+
+/// What a [`StampedeLayer`](super::StampedeLayer) does with a request that carries credentials.
+///
+/// Credentials are `Authorization`, `Proxy-Authorization`, `Cookie`, `X-Api-Key`, `X-Auth-Token`,
+/// `X-Forwarded-User`, any header marked sensitive, and any that you declare.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Credentials {
+    /// It goes to the service, and touches nothing in the cache.
+    #[default]
+    Bypass,
+    /// Each set of credentials has its own entry, which may hold a `private` response.
+    Separate,
+    /// It shares the entry of all other requests, because the route is the same for everyone.
+    Shared,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum CookieRule {
+    Only(Names),
+    AllBut(Names),
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct CredentialRules {
+    pub mode: Credentials,
+    pub declared: Vec<HeaderName>,
+    pub cookies: CookieRule,
+}
+
+impl Default for CredentialRules {
+    fn default() -> Self {
+        let cookies = CookieRule::AllBut(Names::default());
+        Self { mode: Credentials::default(), declared: Vec::new(), cookies }
+    }
+}
+
+impl CredentialRules {
+    /// Each credential as a header's name and a value. A cookie is one by itself.
+    pub(super) fn find<'a>(
+        &'a self,
+        headers: &'a HeaderMap,
+    ) -> impl Iterator<Item = (&'a str, &'a [u8])> {
+        let suspects =
+            headers.iter().filter(|(name, value)| value.is_sensitive() || self.names(name));
+        suspects.flat_map(move |(name, value)| {
+            let is_cookie = name == COOKIE;
+            let parts = value.as_bytes().split(move |byte| is_cookie && *byte == b';');
+            let parts =
+                parts.map(<[u8]>::trim_ascii).filter(move |part| !is_cookie || self.counts(part));
+            parts.map(|part| (name.as_str(), part))
+        })
+    }
+
+    fn names(&self, name: &HeaderName) -> bool {
+        name == COOKIE
+            || name == AUTHORIZATION
+            || name == PROXY_AUTHORIZATION
+            || matches!(name.as_str(), "x-api-key" | "x-auth-token" | "x-forwarded-user")
+            || self.declared.contains(name)
+    }
+
+    /// In doubt a cookie counts, since a service may read it more loosely than we do.
+    fn counts(&self, cookie: &[u8]) -> bool {
+        let mut rest = cookie.iter().skip_while(|byte| **byte != b'=');
+        let may_hide_another =
+            rest.any(|byte| b", \t".contains(byte)) && rest.any(|byte| *byte == b'=');
+        let name = pair(cookie).0;
+        match &self.cookies {
+            _ if cookie.is_empty() => false,
+            _ if may_hide_another => true,
+            CookieRule::AllBut(names) => !names.contain(name, <[u8]>::eq),
+            CookieRule::Only(names) => {
+                let name = std::borrow::Cow::from(percent_decode(name));
+                let mut words = name.split(|byte| b", \t".contains(byte));
+                words.any(|word| names.contain(word, <[u8]>::eq_ignore_ascii_case))
+            }
+        }
+    }
+}

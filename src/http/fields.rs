@@ -1,0 +1,125 @@
+//! Small readers for header fields.
+
+use std::time::SystemTime;
+
+use http::header::{AsHeaderName, CONNECTION, CONTENT_LENGTH, CONTENT_TYPE};
+use http::{HeaderMap, HeaderName};
+
+/// The members of a comma-separated field, over all its lines. A comma in quotes separates nothing.
+pub(super) fn members(headers: &HeaderMap, name: impl AsHeaderName) -> impl Iterator<Item = &[u8]> {
+    let lines = headers.get_all(name).into_iter();
+    lines.flat_map(|line| split_line(line.as_bytes())).filter(|member| !member.is_empty())
+}
+
+fn split_line(line: &[u8]) -> impl Iterator<Item = &[u8]> {
+    // A quote that is never closed must not hide a `private` behind it.
+    let closed = unquoted(line).last().is_none_or(|outside| outside);
+    let mut outside = unquoted(line);
+    let is_separator = move |byte: &u8| (outside.next() == Some(true) || !closed) && *byte == b',';
+    line.split(is_separator).map(<[u8]>::trim_ascii)
+}
+
+/// For each byte, whether the text is outside quotes after it.
+fn unquoted(line: &[u8]) -> impl Iterator<Item = bool> {
+    line.iter().scan((false, false), |(quoted, escaped), byte| {
+        if !std::mem::take(escaped) {
+            *escaped = *quoted && *byte == b'\\';
+            *quoted ^= *byte == b'"';
+        }
+        Some(!*quoted)
+    })
+}
+
+/// Splits `name=value`, and takes spaces and quotes off.
+pub(super) fn pair(member: &[u8]) -> (&[u8], Option<&[u8]>) {
+    let mut halves = member.splitn(2, |byte| *byte == b'=').map(<[u8]>::trim_ascii);
+    let name = halves.next().unwrap_or_default();
+    match halves.next() {
+        Some([b'"', value @ .., b'"']) => (name, Some(value)),
+        value => (name, value),
+    }
+}
+
+/// Digits only. Too many of them give the largest number, as RFC 9111 asks.
+pub(super) fn number(digits: &[u8]) -> Option<u64> {
+    let push = |number: u64, digit: &u8| {
+        digit
+            .is_ascii_digit()
+            .then(|| number.saturating_mul(10).saturating_add((digit - b'0').into()))
+    };
+    digits.iter().try_fold(0, push).filter(|_| !digits.is_empty())
+}
+
+/// Takes any letter case.
+pub(super) fn date(headers: &HeaderMap, name: impl AsHeaderName) -> Option<SystemTime> {
+    let text = headers.get(name)?.to_str().ok()?;
+    httpdate::parse_http_date(text).ok().or_else(|| {
+        let mut in_word = false;
+        let capitalize =
+            |letter: char| match std::mem::replace(&mut in_word, letter.is_alphabetic()) {
+                true => letter.to_ascii_lowercase(),
+                false => letter.to_ascii_uppercase(),
+            };
+        let text: String = text.chars().map(capitalize).collect();
+        httpdate::parse_http_date(&text.replace("Gmt", "GMT")).ok()
+    })
+}
+
+pub(super) fn content_length(headers: &HeaderMap) -> Option<u64> {
+    number(members(headers, CONTENT_LENGTH).next()?)
+}
+
+pub(super) fn content_type_starts_with(headers: &HeaderMap, start: &str) -> bool {
+    let matches = |value: &[u8]| {
+        value.get(..start.len()).is_some_and(|value| value.eq_ignore_ascii_case(start.as_bytes()))
+    };
+    headers.get_all(CONTENT_TYPE).iter().any(|value| matches(value.as_bytes().trim_ascii()))
+}
+
+/// Removes the fields that concern one connection or one proxy (RFC 9111, section 3.1).
+pub(super) fn remove_hop_by_hop(headers: &mut HeaderMap) {
+    let named: Vec<_> = members(headers, CONNECTION).flat_map(HeaderName::from_bytes).collect();
+    let always = [
+        "connection",
+        "keep-alive",
+        "proxy-authenticate",
+        "proxy-authentication-info",
+        "proxy-authorization",
+        "proxy-connection",
+        "te",
+        "transfer-encoding",
+        "upgrade",
+    ];
+    for name in named.iter().map(HeaderName::as_str).chain(always) {
+        headers.remove(name);
+    }
+}
+
+/// Names of cookies or query parameters. A final `*` matches any ending.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Names(Vec<String>);
+
+impl Names {
+    pub(super) fn new(names: impl IntoIterator<Item: AsRef<str>>) -> Self {
+        let mut all = Self::default();
+        all.extend(names);
+        all
+    }
+
+    pub(super) fn extend(&mut self, names: impl IntoIterator<Item: AsRef<str>>) {
+        self.0.extend(names.into_iter().map(|name| name.as_ref().trim().to_owned()));
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub(super) fn contain(&self, name: &[u8], equal: fn(&[u8], &[u8]) -> bool) -> bool {
+        self.0.iter().any(|pattern| match pattern.strip_suffix('*') {
+            Some(start) => {
+                name.get(..start.len()).is_some_and(|name| equal(name, start.as_bytes()))
+            }
+            None => equal(name, pattern.as_bytes()),
+        })
+    }
+}

@@ -1,0 +1,114 @@
+//! A request that may yet go to the inner service, and how it goes there.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use http::request::Parts;
+use http::{Request, Response, StatusCode};
+use http_body::Body;
+use tower::{BoxError, Service, ServiceExt};
+
+use super::answer::Wish;
+use super::key::RequestKey;
+use super::layer::Options;
+use super::rules::Context;
+use super::stored::Stored;
+use super::{ResponseBody, conditional, nesting};
+use crate::cache::{Freshness, Snapshot};
+
+/// The bounds that the layer puts on its inner service, under one name.
+pub(super) trait Inner<ReqBody>:
+    Service<Request<ReqBody>, Response = Response<Self::Body>, Error: Send, Future: Send>
+    + Send
+    + 'static
+{
+    type Body: Body<Error: Into<BoxError>> + Send + 'static;
+}
+
+impl<S, ReqBody, ResBody> Inner<ReqBody> for S
+where
+    S: Service<Request<ReqBody>, Response = Response<ResBody>, Error: Send, Future: Send>
+        + Send
+        + 'static,
+    ResBody: Body<Error: Into<BoxError>> + Send + 'static,
+{
+    type Body = ResBody;
+}
+
+/// What the layer gives for the inner service `S`.
+pub(super) type Answer<S, B> =
+    Result<Response<ResponseBody<<S as Inner<B>>::Body>>, <S as Service<Request<B>>>::Error>;
+
+/// Each caller keeps its own until it is served, so any of them can become the holder.
+pub(super) struct Origin<S, B> {
+    pub options: Arc<Options>,
+    pub key: RequestKey,
+    pub inner: S,
+    pub request: Parts,
+    pub body: B,
+}
+
+/// The inner service's response.
+pub(super) struct Fetched<B> {
+    pub response: Response<ResponseBody<B>>,
+    pub context: Context,
+    pub revalidation: Revalidation,
+    pub key: RequestKey,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Revalidation {
+    None,
+    /// The response is the copy, with the headers of the 304.
+    Confirmed,
+    /// The 304 named another version, so there is no body to give.
+    Mismatched,
+}
+
+impl<S: Inner<B>, B: Send + 'static> Origin<S, B> {
+    pub(super) fn wish(&self) -> Wish<'_> {
+        Wish { method: &self.request.method, headers: &self.request.headers }
+    }
+
+    /// Readies the inner service only now, so that neither hits nor waiters use up its capacity.
+    /// Unless the request has conditions of its own, it revalidates `copy`.
+    pub(super) async fn fetch(
+        mut self,
+        copy: Option<Arc<Snapshot>>,
+    ) -> Result<Fetched<S::Body>, S::Error> {
+        let headers = &mut self.request.headers;
+        let held = (copy.as_ref().filter(|_| !conditional::has_conditions(headers)))
+            .and_then(|copy| Some((Stored::decode(&copy.value.entry)?.head?, copy)))
+            .filter(|(head, _)| {
+                head.status.is_success() && conditional::add_validators(headers, &head.headers)
+            });
+        nesting::enter(&mut self.request.extensions, &self.options.engine, &self.key);
+
+        let asked_at = SystemTime::now();
+        let request = Request::from_parts(self.request, self.body);
+        let mut response = self.inner.oneshot(request).await?.map(ResponseBody::passed);
+
+        let mut revalidation = Revalidation::None;
+        if let Some((head, copy)) = held.filter(|_| response.status() == StatusCode::NOT_MODIFIED) {
+            revalidation = Revalidation::Mismatched;
+            *response.status_mut() = StatusCode::BAD_GATEWAY;
+            if let Some(headers) =
+                conditional::updated(head.headers, std::mem::take(response.headers_mut()))
+            {
+                revalidation = Revalidation::Confirmed;
+                (*response.status_mut(), *response.headers_mut()) = (head.status, headers);
+                *response.body_mut() =
+                    ResponseBody::whole(copy.value.entry.body.clone(), head.trailers);
+            }
+        }
+        let now = tokio::time::Instant::now();
+        let context = Context {
+            policy: self.options.policy,
+            private: self.key.private,
+            has_fallback: copy.is_some_and(|copy| copy.freshness(now) <= Freshness::Fallback),
+            asked_at,
+            answered_at: SystemTime::now(),
+        };
+        Ok(Fetched { response, context, revalidation, key: self.key })
+    }
+}

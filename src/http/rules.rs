@@ -1,0 +1,162 @@
+//! Whether a response may be stored, and for how long. Pure functions.
+
+use std::time::{Duration, SystemTime};
+
+use http::header::{AGE, DATE, ETAG, EXPIRES, LAST_MODIFIED, RETRY_AFTER, SET_COOKIE, VARY};
+use http::response::Parts;
+use http::{HeaderMap, HeaderName, StatusCode};
+
+use super::control::Control;
+use super::fields::{content_type_starts_with, date, members, number};
+use super::nesting::Personal;
+use super::tags;
+use crate::Policy;
+use crate::cache::Ending;
+use crate::policy::Lifetime;
+use crate::store::{Digest, Failure};
+
+/// How long past its lifetime an entry is kept for the sake of its validators.
+const KEPT_FOR_REVALIDATION: Duration = Duration::from_secs(300);
+
+/// The circumstances of a response.
+pub(super) struct Context {
+    pub policy: Policy,
+    /// The entry belongs to one user.
+    pub private: bool,
+    /// A copy exists that may be served in place of an error.
+    pub has_fallback: bool,
+    pub asked_at: SystemTime,
+    pub answered_at: SystemTime,
+}
+
+#[derive(Debug)]
+pub(super) struct Storable {
+    pub lifetime: Lifetime,
+    /// How old the response was on arrival.
+    pub age: Duration,
+    pub early_refresh: bool,
+    pub vary: Vec<HeaderName>,
+    pub tags: Vec<Digest>,
+}
+
+/// Gives how to store the response, or a word for why not.
+pub(super) fn judge(response: &Parts, context: &Context) -> Result<Storable, &'static str> {
+    let (status, headers) = (response.status, &response.headers);
+    let control = Control::of(headers);
+    let streams = ["text/event-stream", "multipart/x-mixed-replace", "application/grpc"];
+    let bars = [
+        (status.is_informational() || matches!(status.as_u16(), 206 | 304), "status"),
+        (control.must_understand && status.canonical_reason().is_none(), "status"),
+        (is_failure(status) && context.has_fallback, "status"),
+        (control.no_store, "no-store"),
+        (control.private && !context.private, "private"),
+        (response.extensions.get::<Personal>().is_some(), "private"),
+        (headers.contains_key(SET_COOKIE), "set-cookie"),
+        (streams.iter().any(|kind| content_type_starts_with(headers, kind)), "stream"),
+    ];
+    if let Some((_, why)) = bars.into_iter().find(|(applies, _)| *applies) {
+        return Err(why);
+    }
+    let vary = vary(headers).ok_or("vary")?;
+    // An entry that its tags cannot reach would survive their invalidation.
+    let tags = tags::of_response(response).ok_or("cache-groups")?;
+
+    let own_policy = response.extensions.get::<Policy>();
+    let policy = own_policy.unwrap_or(&context.policy);
+    let (lifetime, age) = lifetime(response, &control, policy, context).ok_or("no-lifetime")?;
+    let lifetime = if has_validator(headers) {
+        lifetime.kept_at_least(lifetime.fresh.saturating_add(KEPT_FOR_REVALIDATION))
+    } else {
+        lifetime
+    };
+    if lifetime.kept.is_zero() {
+        return Err("stale");
+    }
+    Ok(Storable { lifetime, age, early_refresh: policy.early_refresh, vary, tags })
+}
+
+/// Gives what is left of the lifetime, and the age on arrival.
+fn lifetime(
+    response: &Parts,
+    control: &Control,
+    policy: &Policy,
+    context: &Context,
+) -> Option<(Lifetime, Duration)> {
+    let headers = &response.headers;
+    let mut age = Duration::from_secs(members(headers, AGE).next().and_then(number).unwrap_or(0));
+    let dated = date(headers, DATE);
+    let expires = headers.contains_key(EXPIRES).then(|| {
+        let from = dated.unwrap_or(context.answered_at);
+        date(headers, EXPIRES).and_then(|end| end.duration_since(from).ok()).unwrap_or_default()
+    });
+
+    let fresh = match control.s_maxage.or(control.max_age).or(expires) {
+        Some(stated) => {
+            // From the request and in whole seconds: neither a slow query nor rounding is age.
+            let apparent = dated.and_then(|dated| context.asked_at.duration_since(dated).ok());
+            age = age.max(Duration::from_secs(apparent.unwrap_or_default().as_secs()));
+            stated
+        }
+        None => {
+            let by_policy = match response.status.as_u16() {
+                200 | 203 | 204 | 300 | 301 | 308 => policy.fresh_for,
+                404 | 410 => policy.not_found_for.unwrap_or(policy.fresh_for),
+                _ => return None,
+            };
+            if by_policy.is_zero() && !control.no_cache {
+                return None;
+            }
+            policy.jittered(by_policy, fastrand::f64())
+        }
+    };
+
+    if control.no_cache {
+        return Some((Lifetime::default(), age));
+    }
+    // `s-maxage` implies `proxy-revalidate`, which only the response itself can relax.
+    let policy_may_extend = age < fresh && control.s_maxage.is_none();
+    let window = |stated: Option<Duration>, by_policy| {
+        let window = stated.or(policy_may_extend.then_some(by_policy));
+        window.filter(|_| !control.must_revalidate).unwrap_or_default()
+    };
+    let lifetime = Lifetime::new(
+        fresh,
+        window(control.stale_while_revalidate, policy.stale_while_revalidate),
+        window(control.stale_if_error, policy.stale_if_error),
+    );
+    Some((lifetime.aged(age), age))
+}
+
+/// Gives `None` if no later request can be known to match.
+fn vary(headers: &HeaderMap) -> Option<Vec<HeaderName>> {
+    let name = |member| HeaderName::from_bytes(member).ok().filter(|name| name != "*");
+    let mut names: Vec<_> = members(headers, VARY).map(name).collect::<Option<_>>()?;
+    names.sort_by(|a, b| a.as_str().cmp(b.as_str()));
+    names.dedup();
+    Some(names)
+}
+
+fn has_validator(headers: &HeaderMap) -> bool {
+    headers.contains_key(ETAG) || headers.contains_key(LAST_MODIFIED)
+}
+
+pub(super) fn is_failure(status: StatusCode) -> bool {
+    matches!(status.as_u16(), 408 | 429 | 500..)
+}
+
+/// What a response that is not stored means for those who wait.
+pub(super) fn unstored_ending(status: StatusCode, headers: &HeaderMap) -> Ending {
+    if is_failure(status) {
+        let seconds = members(headers, RETRY_AFTER).next().and_then(number).unwrap_or(0);
+        let retry_after = seconds.try_into().unwrap_or(u32::MAX);
+        Ending::Failed(Failure { status: status.as_u16(), retry_after })
+    } else if status.is_client_error() {
+        Ending::Declined { gone: matches!(status.as_u16(), 401 | 403 | 404 | 410) }
+    } else {
+        Ending::Unshareable
+    }
+}
+
+#[cfg(test)]
+#[path = "rules_tests.rs"]
+mod tests;

@@ -1,0 +1,163 @@
+//! A response's head as an entry's `meta`. `docs/how-it-works.md` lays it out.
+
+use std::time::Duration;
+
+use bytes::{Buf, BufMut, Bytes};
+use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
+
+use super::status::{self, CACHE_STATUS};
+use crate::cache::Snapshot;
+use crate::store::Entry;
+
+const SIGNPOST: u8 = b'S';
+const RESPONSE: u8 = b'R';
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Stored {
+    pub vary: Vec<HeaderName>,
+    /// `None` in a signpost, which only says what selects a variant.
+    pub head: Option<Head>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Head {
+    pub status: StatusCode,
+    /// How old the response was on arrival.
+    pub age: Duration,
+    pub headers: HeaderMap,
+    pub trailers: Option<Box<HeaderMap>>,
+}
+
+impl Stored {
+    /// The form kept beside a near copy. Its headers already have the fields that a hit adds, so
+    /// that a hit never grows the map.
+    pub(super) fn prepared(copy: &Snapshot) -> Option<&Self> {
+        copy.value.parsed(|entry| {
+            let mut stored = Self::decode(entry)?;
+            if let Some(head) = &mut stored.head {
+                head.headers.try_insert(http::header::AGE, HeaderValue::from_static("0")).ok()?;
+                head.headers.try_append(CACHE_STATUS, status::HIT).ok()?;
+            }
+            Some(stored)
+        })
+    }
+
+    pub(super) fn encode(vary: &[HeaderName], head: Option<&Head>) -> Bytes {
+        let mut out = vec![if head.is_some() { RESPONSE } else { SIGNPOST }];
+        out.put_u32(vary.len() as u32);
+        vary.iter().for_each(|name| put_field(&mut out, name.as_ref()));
+        if let Some(head) = head {
+            out.put_u16(head.status.as_u16());
+            out.put_u64(head.age.as_secs());
+            put_map(&mut out, &head.headers);
+            put_map(&mut out, head.trailers.as_deref().unwrap_or(&HeaderMap::new()));
+        }
+        out.into()
+    }
+
+    pub(super) fn decode(entry: &Entry) -> Option<Self> {
+        let input = &mut entry.head.meta.clone();
+        let kind = input.try_get_u8().ok()?;
+        let vary =
+            (0..input.try_get_u32().ok()?).map(|_| take_name(input)).collect::<Option<_>>()?;
+        let head = match kind {
+            SIGNPOST => None,
+            RESPONSE => Some(Head {
+                status: StatusCode::from_u16(input.try_get_u16().ok()?).ok()?,
+                age: Duration::from_secs(input.try_get_u64().ok()?),
+                headers: take_map(input)?,
+                trailers: Some(take_map(input)?).filter(|map| !map.is_empty()).map(Box::new),
+            }),
+            _ => return None,
+        };
+        input.is_empty().then_some(Self { vary, head })
+    }
+}
+
+fn put_field(out: &mut Vec<u8>, field: &[u8]) {
+    out.put_u32(field.len() as u32);
+    out.put_slice(field);
+}
+
+fn put_map(out: &mut Vec<u8>, map: &HeaderMap) {
+    out.put_u32(map.len() as u32);
+    for (name, value) in map {
+        put_field(out, name.as_ref());
+        put_field(out, value.as_bytes());
+    }
+}
+
+fn take_field(input: &mut Bytes) -> Option<Bytes> {
+    let len = usize::try_from(input.try_get_u32().ok()?).ok()?;
+    (len <= input.len()).then(|| input.split_to(len))
+}
+
+fn take_name(input: &mut Bytes) -> Option<HeaderName> {
+    HeaderName::from_bytes(&take_field(input)?).ok()
+}
+
+fn take_map(input: &mut Bytes) -> Option<HeaderMap> {
+    let mut map = HeaderMap::new();
+    for _ in 0..input.try_get_u32().ok()? {
+        let name = take_name(input)?;
+        map.try_append(name, HeaderValue::from_maybe_shared(take_field(input)?).ok()?).ok()?;
+    }
+    Some(map)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn random_map(rng: &mut fastrand::Rng) -> HeaderMap {
+        let mut map = HeaderMap::new();
+        for _ in 0..rng.u8(..6) {
+            let name = HeaderName::from_static(["etag", "link", "x-own"][rng.usize(..3)]);
+            let value: Vec<u8> = (0..rng.u8(..20)).map(|_| rng.u8(128..)).collect();
+            map.append(name, HeaderValue::from_bytes(&value).unwrap());
+        }
+        map
+    }
+
+    fn random_stored(rng: &mut fastrand::Rng) -> Stored {
+        let vary = random_map(rng).keys().cloned().collect();
+        let head = rng.bool().then(|| Head {
+            status: StatusCode::from_u16(rng.u16(200..1000)).unwrap(),
+            age: Duration::from_secs(rng.u64(..)),
+            headers: random_map(rng),
+            trailers: Some(random_map(rng)).filter(|map| !map.is_empty()).map(Box::new),
+        });
+        Stored { vary, head }
+    }
+
+    fn decode(meta: Bytes) -> Option<Stored> {
+        Stored::decode(&Entry::new(crate::store::Head { meta, ..Default::default() }, &[]))
+    }
+
+    #[test]
+    fn heads_round_trip() {
+        for seed in 0..2000 {
+            let stored = random_stored(&mut fastrand::Rng::with_seed(seed));
+            let meta = Stored::encode(&stored.vary, stored.head.as_ref());
+            assert_eq!(decode(meta), Some(stored), "seed {seed}");
+        }
+    }
+
+    #[test]
+    fn damaged_heads_never_panic_or_reserve_what_they_only_claim() {
+        for seed in 0..20_000 {
+            let rng = &mut fastrand::Rng::with_seed(seed);
+            let stored = random_stored(rng);
+            let mut meta = Stored::encode(&stored.vary, stored.head.as_ref()).to_vec();
+            for _ in 0..rng.u8(1..4) {
+                let at = rng.usize(..meta.len());
+                meta[at] = rng.u8(..);
+            }
+            let size = meta.len();
+            if let Some(Stored { vary, head }) = decode(meta.into()) {
+                let reserved = vary.capacity() + head.map_or(0, |head| head.headers.capacity());
+                assert!(reserved <= size, "seed {seed}");
+            }
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! A lock that is held.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::lease::{Term, within};
+use crate::error::{Error, SHORTEST, check_duration};
+use crate::store::{Call, Store, Token, Undo};
+
+/// What the guard shares with its renewal.
+pub(super) struct Hold {
+    pub store: Store,
+    pub key: String,
+    pub token: Token,
+    pub term: Term,
+    /// When `max_hold` runs out.
+    pub limit: Option<Instant>,
+}
+
+impl Hold {
+    fn renewal(&self, length: Duration) -> Call {
+        Call::Renew { key: self.key.clone(), owner: self.token.to_string().into(), length }
+    }
+}
+
+/// A held [`Lock`](super::Lock). Dropping it releases the lock in the background.
+#[must_use = "the lock is released when the guard is dropped"]
+pub struct LockGuard {
+    hold: Arc<Hold>,
+    fence: u64,
+    renewal: Option<AbortOnDropHandle<()>>,
+    release: Undo,
+}
+
+impl LockGuard {
+    pub(super) fn new(hold: Hold, fence: u64, release: Undo, renew_by: Option<Duration>) -> Self {
+        let hold = Arc::new(hold);
+        let renewal = renew_by.map(|lease| {
+            let hold = hold.clone();
+            AbortOnDropHandle::new(tokio::spawn(async move {
+                hold.term.keep(&hold.store, lease, hold.limit, |length| hold.renewal(length)).await;
+            }))
+        });
+        Self { hold, fence, renewal, release }
+    }
+
+    /// A number above that of every earlier holder of this lock, as long as Redis's clock does
+    /// not step back. Have the resource refuse a write with a lower one than it has seen.
+    pub fn fence(&self) -> u64 {
+        self.fence
+    }
+
+    /// Resolves when the lock is no longer safe to rely on, at the latest when its lease ends.
+    pub async fn lost(&self) {
+        self.hold.term.over().await;
+    }
+
+    /// Makes the lock last at least this long from now, within `max_hold`.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::LockLost`] if it is no longer held, [`Error::Unavailable`] without Redis, and
+    /// [`Error::Invalid`] for a length below a millisecond.
+    pub async fn extend(&self, length: Duration) -> Result<(), Error> {
+        check_duration("length", length, SHORTEST)?;
+        let Hold { store, term, limit, .. } = &*self.hold;
+        let length = within(length, *limit);
+        let holds = term.renew(store, self.hold.renewal(length), length).await?;
+        holds.then_some(()).ok_or(Error::LockLost)
+    }
+
+    /// Releases the lock, and says whether this guard was still its owner.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Unavailable`] without Redis. The release is then retried in the background.
+    pub async fn release(self) -> Result<bool, Error> {
+        drop(self.renewal);
+        Ok(self.release.run().await?)
+    }
+}
+
+impl fmt::Debug for LockGuard {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("LockGuard")
+            .field("key", &self.hold.key)
+            .field("fence", &self.fence)
+            .finish_non_exhaustive()
+    }
+}

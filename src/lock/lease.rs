@@ -1,0 +1,85 @@
+//! Renewal, for locks, a cache's leases and its slots alike.
+
+use std::time::Duration;
+
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use crate::error::SHORTEST;
+use crate::store::{Call, Fault, Store};
+
+/// How long a lease is known to last. Time counts from when a call was sent, so the lease never
+/// ends later here than in the store.
+#[derive(Debug)]
+pub(crate) struct Term {
+    end: watch::Sender<Instant>,
+}
+
+impl Term {
+    pub(crate) fn until(end: Instant) -> Self {
+        Self { end: watch::Sender::new(end) }
+    }
+
+    pub(crate) fn is_over(&self) -> bool {
+        *self.end.borrow() <= Instant::now()
+    }
+
+    pub(crate) async fn over(&self) {
+        let mut ends = self.end.subscribe();
+        loop {
+            let end = *ends.borrow_and_update();
+            if end <= Instant::now() {
+                return;
+            }
+            tokio::select! {
+                () = sleep_until(end) => {}
+                _ = ends.changed() => {}
+            }
+        }
+    }
+
+    /// Sends `renewal`, which asks for `length` more, and says whether the lease still holds.
+    pub(crate) async fn renew(
+        &self,
+        store: &Store,
+        renewal: Call,
+        length: Duration,
+    ) -> Result<bool, Fault> {
+        let sent = Instant::now();
+        let owned = !self.is_over() && store.ask(renewal).await?;
+        // Once over, a term stays over: its holder may have been told.
+        let holds = owned && !self.is_over();
+        self.end.send_modify(|end| {
+            *end = if holds { (*end).max(sent + length) } else { (*end).min(sent) };
+        });
+        Ok(holds)
+    }
+
+    /// Renews every third of `length` until the lease is lost, but for no time past `limit`.
+    pub(crate) async fn keep(
+        &self,
+        store: &Store,
+        length: Duration,
+        limit: Option<Instant>,
+        renewal: impl Fn(Duration) -> Call,
+    ) {
+        let mut pause = length / 3;
+        loop {
+            sleep(pause).await;
+            let length = within(length, limit);
+            if length < SHORTEST {
+                return;
+            }
+            pause = match self.renew(store, renewal(length), length).await {
+                Ok(true) => length / 3,
+                Ok(false) => return,
+                Err(_) => length / 10,
+            };
+        }
+    }
+}
+
+/// As much of `length` as fits before `limit`.
+pub(super) fn within(length: Duration, limit: Option<Instant>) -> Duration {
+    limit.map_or(length, |limit| length.min(limit.saturating_duration_since(Instant::now())))
+}

@@ -1,0 +1,198 @@
+//! A lock for critical sections.
+
+mod guard;
+mod lease;
+
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep, timeout_at};
+
+use self::guard::Hold;
+pub use self::guard::LockGuard;
+pub(crate) use self::lease::Term;
+use crate::error::{Error, SHORTEST, check_duration};
+use crate::store::{Call, Store, Token, lock_channel};
+
+/// A holder in another language sends no message when it releases.
+const POLL: Duration = Duration::from_millis(50);
+
+#[derive(Clone, Copy, Debug)]
+enum Patience {
+    Wait(Duration),
+    Retry { times: u32, interval: Duration },
+}
+
+/// A named lock, shared by every process on the store. It is not re-entrant.
+///
+/// A failover or a long pause can make two holders; [`LockGuard::fence`] lets the guarded
+/// resource tell them apart.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> Result<(), tower_stampede::Error> {
+/// use tower_stampede::{Lock, Store};
+///
+/// let store = Store::memory();
+/// let guard = Lock::new(&store, "room:7").acquire().await?;
+/// // Read, change, write.
+/// assert!(guard.release().await?);
+/// # Ok(()) }
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Lock {
+    store: Store,
+    prefix: String,
+    name: String,
+    lease: Duration,
+    renew: bool,
+    max_hold: Option<Duration>,
+    patience: Patience,
+}
+
+impl Lock {
+    /// Describes a lock, and takes nothing yet.
+    pub fn new(store: &Store, name: impl Into<String>) -> Self {
+        Self {
+            store: store.clone(),
+            prefix: "lock:".to_owned(),
+            name: name.into(),
+            lease: Duration::from_secs(3),
+            renew: true,
+            max_hold: None,
+            patience: Patience::Wait(Duration::from_secs(30)),
+        }
+    }
+
+    /// The Redis key is exactly this prefix, `lock:` by default, and the name.
+    pub fn prefix(mut self, prefix: impl Into<String>) -> Self {
+        self.prefix = prefix.into();
+        self
+    }
+
+    /// How long the lock outlives a holder that crashed: 3 s by default.
+    pub fn lease(mut self, lease: Duration) -> Self {
+        self.lease = lease;
+        self
+    }
+
+    /// Whether the lease is renewed, every third of it, while the guard lives. On by default.
+    pub fn renew(mut self, on: bool) -> Self {
+        self.renew = on;
+        self
+    }
+
+    /// The lock is lost this long after it was taken, whatever renews it. No limit by default.
+    pub fn max_hold(mut self, longest: Duration) -> Self {
+        self.max_hold = Some(longest);
+        self
+    }
+
+    /// How long [`acquire`](Self::acquire) waits for a busy lock: 30 s by default.
+    pub fn wait(mut self, longest: Duration) -> Self {
+        self.patience = Patience::Wait(longest);
+        self
+    }
+
+    /// In place of [`wait`](Self::wait): try a busy lock this many more times, `interval` apart.
+    pub fn retry(mut self, times: u32, interval: Duration) -> Self {
+        self.patience = Patience::Retry { times, interval };
+        self
+    }
+
+    /// Takes the lock, waiting while it is busy. Cancelling this leaves nothing held.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Busy`] when the wait or the retries run out, [`Error::Unavailable`] without Redis,
+    /// and [`Error::Invalid`] for a setting that cannot work.
+    pub async fn acquire(&self) -> Result<LockGuard, Error> {
+        match self.patience {
+            Patience::Wait(longest) => {
+                check_duration("wait", longest, Duration::ZERO)?;
+                self.wait_until(Instant::now() + longest).await
+            }
+            Patience::Retry { times, interval } => {
+                check_duration("retry", interval, Duration::ZERO)?;
+                for _ in 0..times {
+                    match self.attempt().await? {
+                        Ok(guard) => return Ok(guard),
+                        Err(_) => sleep(interval).await,
+                    }
+                }
+                self.try_acquire().await?.ok_or(Error::Busy)
+            }
+        }
+    }
+
+    /// Takes the lock if it is free, and gives `None` if it is busy.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Unavailable`] without Redis, and [`Error::Invalid`] for a setting that cannot work.
+    pub async fn try_acquire(&self) -> Result<Option<LockGuard>, Error> {
+        Ok(self.attempt().await?.ok())
+    }
+
+    /// Acquires the lock, runs `work`, and releases it. If the lock is lost, `work` is dropped.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`acquire`](Self::acquire), and [`Error::LockLost`] if the lock did not last to
+    /// the end of `work`, which may have done some or all of its job by then.
+    pub async fn run<T>(&self, work: impl Future<Output = T>) -> Result<T, Error> {
+        let guard = self.acquire().await?;
+        let output = tokio::select! {
+            biased;
+            () = guard.lost() => return Err(Error::LockLost),
+            output = work => output,
+        };
+        // Without Redis the lease's own clock has to vouch for the work.
+        let in_time = futures_util::FutureExt::now_or_never(guard.lost()).is_none();
+        guard.release().await.unwrap_or(in_time).then_some(output).ok_or(Error::LockLost)
+    }
+
+    async fn wait_until(&self, deadline: Instant) -> Result<LockGuard, Error> {
+        if let Ok(guard) = self.attempt().await? {
+            return Ok(guard);
+        }
+        let watch = self.store.hub().watch(lock_channel(&self.key()));
+        let _turn = timeout_at(deadline, watch.turn()).await.map_err(|_| Error::Busy)?;
+        loop {
+            let lease_left = match self.attempt().await? {
+                Ok(guard) => return Ok(guard),
+                Err(left) => left,
+            };
+            let wait_left = deadline.saturating_duration_since(Instant::now());
+            if wait_left.is_zero() {
+                return Err(Error::Busy);
+            }
+            watch.message_or_poll(POLL, lease_left.min(wait_left)).await;
+        }
+    }
+
+    /// Gives the guard, or how long the holder's lease has left.
+    async fn attempt(&self) -> Result<Result<LockGuard, Duration>, Error> {
+        check_duration("lease", self.lease, SHORTEST)?;
+        self.max_hold.map_or(Ok(()), |longest| check_duration("max_hold", longest, SHORTEST))?;
+        let length = self.max_hold.map_or(self.lease, |longest| longest.min(self.lease));
+
+        let (key, token, sent) = (self.key(), Token::new(), Instant::now());
+        let mut release = self.store.undo_with(Call::Unlock { key: key.clone(), token });
+        let locked = self.store.lock(&key, token, length).await;
+        let fence = match locked.inspect_err(|fault| release.disarm_unless_in_doubt(fault))? {
+            Ok(fence) => fence,
+            Err(left) => {
+                release.disarm();
+                return Ok(Err(left));
+            }
+        };
+        let limit = self.max_hold.map(|longest| sent + longest);
+        let term = Term::until(sent + length);
+        let hold = Hold { store: self.store.clone(), key, token, term, limit };
+        Ok(Ok(LockGuard::new(hold, fence, release, self.renew.then_some(length))))
+    }
+
+    fn key(&self) -> String {
+        format!("{}{}", self.prefix, self.name)
+    }
+}

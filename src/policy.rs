@@ -1,0 +1,240 @@
+//! Lifetimes, as pure functions of time.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Deserializer};
+
+use crate::Error;
+
+const DEFAULT_JITTER: f64 = 0.1;
+
+/// How long a value is fresh, and how long it may be served stale after that.
+///
+/// A response's own `Cache-Control` or `Expires` wins over the policy. As a response extension,
+/// a `Policy` replaces the layer's for that one response.
+///
+/// ```
+/// use std::time::Duration;
+/// use tower_stampede::Policy;
+///
+/// let policy = Policy::fresh_for(Duration::from_secs(30))
+///     .stale_while_revalidate(Duration::from_secs(60));
+///
+/// let configured = r#"{ "fresh_for": "30s", "stale_while_revalidate": "1m" }"#;
+/// assert_eq!(policy, serde_json::from_str(configured)?);
+/// # Ok::<(), serde_json::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Policy {
+    #[serde(deserialize_with = "fresh_for")]
+    pub(crate) fresh_for: Duration,
+    #[serde(default, deserialize_with = "stale_while_revalidate")]
+    pub(crate) stale_while_revalidate: Duration,
+    #[serde(default, deserialize_with = "stale_if_error")]
+    pub(crate) stale_if_error: Duration,
+    #[serde(default, deserialize_with = "not_found_for")]
+    pub(crate) not_found_for: Option<Duration>,
+    #[serde(default = "default_jitter", deserialize_with = "jitter")]
+    jitter: f64,
+    #[serde(default)]
+    pub(crate) early_refresh: bool,
+}
+
+impl Policy {
+    /// A value is fresh for this long after its compute ends.
+    ///
+    /// With zero, only responses that state their own lifetime are stored.
+    pub const fn fresh_for(lifetime: Duration) -> Self {
+        Self {
+            fresh_for: lifetime,
+            stale_while_revalidate: Duration::ZERO,
+            stale_if_error: Duration::ZERO,
+            not_found_for: None,
+            jitter: DEFAULT_JITTER,
+            early_refresh: false,
+        }
+    }
+
+    /// For this long past its lifetime, a value is served at once while one refresh runs.
+    #[must_use]
+    pub const fn stale_while_revalidate(mut self, window: Duration) -> Self {
+        self.stale_while_revalidate = window;
+        self
+    }
+
+    /// For this long past its lifetime, a value is served when its compute fails or `wait` runs out.
+    #[must_use]
+    pub const fn stale_if_error(mut self, window: Duration) -> Self {
+        self.stale_if_error = window;
+        self
+    }
+
+    /// The lifetime of a 404 or 410. By default it is that of any other response.
+    #[must_use]
+    pub const fn not_found_for(mut self, lifetime: Duration) -> Self {
+        self.not_found_for = Some(lifetime);
+        self
+    }
+
+    /// Shortens each lifetime by a random part of it, up to this one (0.1 by default), so that
+    /// entries filled together do not expire together.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] unless the fraction is at least 0 and below 1.
+    pub fn jitter(mut self, fraction: f64) -> Result<Self, Error> {
+        self.jitter = check_jitter(fraction)?;
+        Ok(self)
+    }
+
+    /// Lets a hit in the last quarter of a lifetime start the refresh, the more likely the nearer
+    /// the end and the slower the compute. Off by default.
+    #[must_use]
+    pub const fn early_refresh(mut self, on: bool) -> Self {
+        self.early_refresh = on;
+        self
+    }
+
+    /// Shortens `lifetime` by the jitter; `random` is uniform in [0, 1).
+    pub(crate) fn jittered(&self, lifetime: Duration, random: f64) -> Duration {
+        let cut = lifetime.as_secs_f64() * self.jitter * random;
+        lifetime.saturating_sub(Duration::try_from_secs_f64(cut).unwrap_or_default())
+    }
+
+    /// The lifetime of a value that states none of its own.
+    pub(crate) fn lifetime(&self) -> Lifetime {
+        if self.fresh_for.is_zero() {
+            return Lifetime::default();
+        }
+        let fresh = self.jittered(self.fresh_for, fastrand::f64());
+        Lifetime::new(fresh, self.stale_while_revalidate, self.stale_if_error)
+    }
+}
+
+fn check_jitter(fraction: f64) -> Result<f64, Error> {
+    if (0.0..1.0).contains(&fraction) {
+        return Ok(fraction);
+    }
+    let reason = format!("must be at least 0 and below 1, not {fraction}");
+    Err(Error::invalid("jitter", reason))
+}
+
+fn default_jitter() -> f64 {
+    DEFAULT_JITTER
+}
+
+fn jitter<'de, D: Deserializer<'de>>(input: D) -> Result<f64, D::Error> {
+    check_jitter(f64::deserialize(input)?).map_err(serde::de::Error::custom)
+}
+
+/// Defines one reader for each field, since serde's own errors do not name the field.
+macro_rules! field_readers {
+    ($read:path as $type:ty => $($field:ident),+) => {$(
+        fn $field<'de, D: serde::Deserializer<'de>, T: From<$type>>(input: D) -> Result<T, D::Error> {
+            let value: Result<$type, _> = $read(input);
+            value.map(T::from).map_err(|error| {
+                serde::de::Error::custom($crate::Error::invalid(stringify!($field), error))
+            })
+        }
+    )+};
+}
+pub(crate) use field_readers;
+
+field_readers!(
+    humantime_serde::deserialize as Duration
+    => fresh_for, stale_while_revalidate, stale_if_error, not_found_for
+);
+
+/// The ages at which an entry's uses end.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Lifetime {
+    pub fresh: Duration,
+    /// Served without waiting, while a refresh runs.
+    pub servable: Duration,
+    /// Served in place of a failure.
+    pub on_error: Duration,
+    /// Held by the store, if only for its validators.
+    pub kept: Duration,
+}
+
+impl Lifetime {
+    pub(crate) fn new(fresh: Duration, while_revalidating: Duration, if_error: Duration) -> Self {
+        let servable = fresh.saturating_add(while_revalidating);
+        let on_error = fresh.saturating_add(if_error).max(servable);
+        Self { fresh, servable, on_error, kept: on_error }
+    }
+
+    /// What is left for a value that was already this old when it arrived.
+    pub(crate) fn aged(self, age: Duration) -> Self {
+        self.map(|end| end.saturating_sub(age))
+    }
+
+    pub(crate) fn capped(self, longest: Duration) -> Self {
+        self.map(|end| end.min(longest))
+    }
+
+    pub(crate) fn kept_at_least(self, time: Duration) -> Self {
+        Self { kept: self.kept.max(time), ..self }
+    }
+
+    /// Whether anyone but the holder's own caller may be given the value.
+    pub(crate) fn is_shareable(&self) -> bool {
+        self.servable.as_millis() > 0
+    }
+
+    /// The rule of "Optimal Probabilistic Cache Stampede Prevention"; `random` is in (0, 1].
+    pub(crate) fn is_due_early(&self, age: Duration, compute_time: Duration, random: f64) -> bool {
+        let left = self.fresh.saturating_sub(age);
+        left <= self.fresh / 4 && -compute_time.as_secs_f64() * random.ln() >= left.as_secs_f64()
+    }
+
+    fn map(self, change: impl Fn(Duration) -> Duration) -> Self {
+        Self {
+            fresh: change(self.fresh),
+            servable: change(self.servable),
+            on_error: change(self.on_error),
+            kept: change(self.kept),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const fn secs(count: u64) -> Duration {
+        Duration::from_secs(count)
+    }
+
+    #[test]
+    fn jitter_only_shortens_and_by_a_tenth_at_most() {
+        let policy = Policy::fresh_for(secs(100));
+        assert_eq!(policy.jittered(secs(100), 0.0), secs(100));
+        assert_eq!(policy.jittered(secs(100), 0.5), secs(95));
+        let drawn: Vec<_> = (0..100).map(|_| policy.lifetime().fresh).collect();
+        assert!(drawn.iter().all(|fresh| (secs(90)..=secs(100)).contains(fresh)));
+        assert!(drawn.iter().any(|fresh| *fresh != drawn[0]));
+    }
+
+    #[test]
+    fn the_two_stale_windows_both_start_at_expiry() {
+        let lifetime = Lifetime::new(secs(10), secs(5), secs(60));
+        assert_eq!((lifetime.servable, lifetime.on_error), (secs(15), secs(70)));
+    }
+
+    #[test]
+    fn the_longest_durations_are_capped_without_overflow() {
+        let policy = Policy::fresh_for(Duration::MAX).stale_if_error(Duration::MAX);
+        assert_eq!(policy.lifetime().capped(secs(9)).kept, secs(9));
+    }
+
+    #[test]
+    fn early_refresh_needs_the_last_quarter_and_a_long_enough_draw() {
+        let lifetime = Lifetime::new(secs(100), secs(0), secs(0));
+        let one_compute = (-1.0_f64).exp();
+        assert!(!lifetime.is_due_early(secs(74), secs(1000), one_compute));
+        assert!(lifetime.is_due_early(secs(91), secs(10), one_compute));
+        assert!(!lifetime.is_due_early(secs(89), secs(10), one_compute));
+    }
+}

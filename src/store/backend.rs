@@ -1,0 +1,260 @@
+//! What a back end must do. Each call is atomic, and harmless when it runs twice or late.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+
+use super::{Digest, Hub, Key, Namespace, TagMark};
+use crate::Error;
+
+/// Older stamps are trimmed from a tag record beyond this many.
+pub(crate) const MAX_TAG_STAMPS: usize = 100_000;
+
+pub(crate) trait Backend: Send + Sync + 'static {
+    fn call(&self, call: Call) -> BoxFuture<'_, Result<Reply, Fault>>;
+
+    fn hub(&self) -> &Arc<Hub>;
+
+    fn health(&self) -> Health {
+        Health::Sound
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Health {
+    Sound,
+    /// Answers, but takes no writes: full, read-only, or short of rights.
+    Refusing,
+    Unreachable,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Fault {
+    pub kind: FaultKind,
+    pub cause: Arc<str>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum FaultKind {
+    NotSent,
+    /// The call may have run, or may still.
+    Unanswered,
+    Refused,
+}
+
+impl Fault {
+    pub(crate) fn new(kind: FaultKind, cause: impl Into<Arc<str>>) -> Self {
+        Self { kind, cause: cause.into() }
+    }
+
+    pub(crate) fn odd_reply() -> Self {
+        Self::new(FaultKind::Unanswered, "the reply has an unexpected form")
+    }
+}
+
+impl From<Fault> for Error {
+    fn from(fault: Fault) -> Self {
+        Self::Unavailable { cause: fault.cause.to_string() }
+    }
+}
+
+/// Names one acquisition of a lease, a lock or a slot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Token(uuid::Uuid);
+
+impl Token {
+    pub(crate) fn new() -> Self {
+        Self(uuid::Uuid::new_v4())
+    }
+
+    /// What a cache's lease holds: with the epoch in it, an invalidation voids it unseen.
+    pub(crate) fn with_epoch(&self, epoch: &[u8]) -> Bytes {
+        [self.to_string().as_bytes(), b" ", epoch].concat().into()
+    }
+}
+
+impl fmt::Display for Token {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// The Lua script of the same name says what each call does and replies.
+#[derive(Clone, Debug)]
+pub(crate) enum Call {
+    /// No script, since large values are slow through Lua.
+    Read {
+        key: Key,
+        id_only: bool,
+    },
+    Acquire(Acquire),
+    Finish(Finish),
+    /// Deletes the key's outcome record.
+    Unmark(Key),
+    Renew {
+        key: String,
+        owner: Bytes,
+        length: Duration,
+    },
+    Invalidate(Namespace, Invalidation),
+    MarkTags {
+        namespace: Namespace,
+        keep: Duration,
+    },
+    CheckTags {
+        namespace: Namespace,
+        mark: TagMark,
+        tags: Vec<Digest>,
+        keep: Duration,
+    },
+    TakeSlot {
+        namespace: Namespace,
+        token: Token,
+        rank: Rank,
+        cap: usize,
+        length: Duration,
+    },
+    FreeSlot {
+        namespace: Namespace,
+        token: Token,
+    },
+    Lock {
+        key: String,
+        token: Token,
+        length: Duration,
+    },
+    Unlock {
+        key: String,
+        token: Token,
+    },
+    Probe,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Acquire {
+    pub key: Key,
+    pub token: Token,
+    pub intent: Intent,
+    /// The id of the entry, and the outcome record, that the caller already knows.
+    pub seen_entry: Bytes,
+    pub seen_outcome: Bytes,
+    pub lease: Duration,
+    /// How long the compute can last, and so the epoch must.
+    pub horizon: Duration,
+    pub max_variants: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Intent {
+    /// Say whether the lease is free, but leave it.
+    Ask,
+    Take,
+    /// Invalidate the resource and take the lease, whoever holds it.
+    Seize,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Finish {
+    pub key: Key,
+    pub token: Token,
+    /// The epoch that came with the lease. Empty to release it and change nothing else.
+    pub epoch: Bytes,
+    pub writes: Vec<Write>,
+    pub remove_entry: bool,
+    pub outcome: Option<(Bytes, Duration)>,
+}
+
+impl Finish {
+    pub(crate) fn release(key: Key, token: Token) -> Self {
+        let epoch = Bytes::new();
+        Self { key, token, epoch, writes: Vec::new(), remove_entry: false, outcome: None }
+    }
+}
+
+/// The first write of a fill is the value. The others are signposts to it, which several
+/// variants rely on, so their expiry is never brought forward.
+#[derive(Clone, Debug)]
+pub(crate) struct Write {
+    pub variant: Digest,
+    pub encoded: Bytes,
+    pub keep: Duration,
+}
+
+/// A place in the `max_recomputes` queue. Lower goes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Rank {
+    Running = 0,
+    Miss = 1,
+    Refresh = 2,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) enum Invalidation {
+    Resource(Digest),
+    MarkStale(Digest),
+    Tag(Digest),
+}
+
+impl Invalidation {
+    pub(crate) fn message(self) -> Bytes {
+        let (kind, digest) = match self {
+            Self::Resource(digest) => (b'r', digest),
+            Self::MarkStale(digest) => (b's', digest),
+            Self::Tag(digest) => (b't', digest),
+        };
+        std::iter::once(kind).chain(digest.0).collect()
+    }
+
+    pub(crate) fn from_message(message: &[u8]) -> Option<Self> {
+        let (kind, digest) = message.split_first()?;
+        let digest = Digest(digest.try_into().ok()?);
+        match kind {
+            b'r' => Some(Self::Resource(digest)),
+            b's' => Some(Self::MarkStale(digest)),
+            b't' => Some(Self::Tag(digest)),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Reply {
+    Found(Found),
+    Attempt(Attempt),
+    Mark(TagMark),
+    /// The fencing number, or how long the present holder has left.
+    Locked(Result<u64, Duration>),
+    Flag(bool),
+}
+
+/// Absent records are empty.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Found {
+    pub epoch: Bytes,
+    pub stored: Bytes,
+    /// Until the entry expires, by the store's clock. `None` if it was filled during the read.
+    pub left: Option<Duration>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Attempt {
+    Won {
+        epoch: Bytes,
+    },
+    /// The entry is not the one that the caller saw.
+    Changed,
+    /// There is an outcome record that the caller has not seen.
+    Ended {
+        record: Bytes,
+        left: Duration,
+    },
+    Busy {
+        left: Duration,
+    },
+    /// The family has `max_variants` others.
+    Crowded,
+    Free,
+}

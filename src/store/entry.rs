@@ -1,0 +1,200 @@
+//! Format 1 of a stored entry. `docs/how-it-works.md` lays it out.
+
+use std::time::Duration;
+
+use bytes::{Buf, BufMut, Bytes};
+
+use super::Digest;
+use crate::policy::Lifetime;
+
+const MAGIC: &[u8; 4] = b"STP\x01";
+
+/// An entry's first bytes, the magic and a UUID, tell it from every other fill.
+pub(crate) const ID_LEN: usize = 20;
+
+/// The state of a namespace's tag record when a compute began.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct TagMark {
+    /// Random, and new whenever the record is created, so that its loss shows.
+    pub record: u64,
+    pub sequence: u64,
+}
+
+/// All that an entry holds but its body.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Head {
+    /// The resource's epoch when the compute began: `generation:revision`.
+    pub epoch: Bytes,
+    pub lifetime: Lifetime,
+    /// Zero unless the entry is to be refreshed early.
+    pub compute_time: Duration,
+    pub mark: TagMark,
+    pub tags: Vec<Digest>,
+    /// Tells the reader what the body is: a response's head, or a value's encoding.
+    pub meta: Bytes,
+}
+
+/// An entry, whose parts all share one buffer.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Entry {
+    pub head: Head,
+    pub body: Bytes,
+    pub encoded: Bytes,
+}
+
+/// How an entry's epoch stands to its resource's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Standing {
+    Current,
+    MarkedStale,
+    Invalidated,
+}
+
+impl Entry {
+    pub(crate) fn new(mut head: Head, body: &[Bytes]) -> Self {
+        let Lifetime { fresh, servable, on_error, kept } = head.lifetime;
+        let body_len: usize = body.iter().map(Bytes::len).sum();
+        let tags_len = head.tags.len() * Digest::LEN;
+        let len = ID_LEN + 11 * 8 + head.epoch.len() + tags_len + head.meta.len() + body_len;
+
+        let mut out = Vec::with_capacity(len);
+        out.put_slice(MAGIC);
+        out.put_slice(uuid::Uuid::new_v4().as_bytes());
+        for time in [fresh, servable, on_error, kept, head.compute_time] {
+            out.put_u64(millis(time));
+        }
+        out.put_u64(head.mark.record);
+        out.put_u64(head.mark.sequence);
+        put_field(&mut out, &head.epoch);
+        out.put_u64(tags_len as u64);
+        head.tags.iter().for_each(|tag| out.put_slice(&tag.0));
+        put_field(&mut out, &head.meta);
+        let meta = out.len() - head.meta.len()..out.len();
+        out.put_u64(body_len as u64);
+        body.iter().for_each(|chunk| out.put_slice(chunk));
+
+        let encoded = Bytes::from(out);
+        head.meta = encoded.slice(meta);
+        Self { head, body: encoded.slice(encoded.len() - body_len..), encoded }
+    }
+
+    pub(crate) fn decode(encoded: Bytes) -> Option<Self> {
+        if encoded.len() < ID_LEN || !encoded.starts_with(MAGIC) {
+            return None;
+        }
+        let input = &mut encoded.slice(ID_LEN..);
+        let mut time = || input.try_get_u64().ok().map(Duration::from_millis);
+        let lifetime =
+            Lifetime { fresh: time()?, servable: time()?, on_error: time()?, kept: time()? };
+        let compute_time = time()?;
+        let mut number = || input.try_get_u64().ok();
+        let mark = TagMark { record: number()?, sequence: number()? };
+        let epoch = take_field(input)?;
+        let tags = match take_field(input)?.as_chunks() {
+            (tags, []) => tags.iter().copied().map(Digest).collect(),
+            _ => return None,
+        };
+        let head = Head { epoch, lifetime, compute_time, mark, tags, meta: take_field(input)? };
+        let body = take_field(input)?;
+        input.is_empty().then_some(Self { head, body, encoded })
+    }
+
+    pub(crate) fn id(&self) -> Bytes {
+        id_of(&self.encoded)
+    }
+
+    /// Whether `stored` begins with this entry's id.
+    pub(crate) fn has_id(&self, stored: &[u8]) -> bool {
+        stored.get(..ID_LEN) == self.encoded.get(..ID_LEN)
+    }
+
+    pub(crate) fn standing(&self, epoch: &[u8]) -> Standing {
+        fn generation(epoch: &[u8]) -> Option<&[u8]> {
+            epoch.iter().position(|byte| *byte == b':').map(|end| &epoch[..end])
+        }
+        match generation(epoch) {
+            Some(_) if self.head.epoch == epoch => Standing::Current,
+            Some(current) if generation(&self.head.epoch) == Some(current) => Standing::MarkedStale,
+            _ => Standing::Invalidated,
+        }
+    }
+}
+
+/// The id of whatever lies under an entry's key, junk included.
+pub(crate) fn id_of(stored: &Bytes) -> Bytes {
+    Bytes::copy_from_slice(&stored[..stored.len().min(ID_LEN)])
+}
+
+pub(crate) fn millis(time: Duration) -> u64 {
+    u64::try_from(time.as_millis()).unwrap_or(u64::MAX)
+}
+
+fn put_field(out: &mut Vec<u8>, field: &[u8]) {
+    out.put_u64(field.len() as u64);
+    out.put_slice(field);
+}
+
+fn take_field(input: &mut Bytes) -> Option<Bytes> {
+    let len = usize::try_from(input.try_get_u64().ok()?).ok()?;
+    (len <= input.len()).then(|| input.split_to(len))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn random_bytes(rng: &mut fastrand::Rng, most: usize) -> Bytes {
+        (0..rng.usize(..=most)).map(|_| rng.u8(..)).collect()
+    }
+
+    fn random_entry(rng: &mut fastrand::Rng) -> Entry {
+        let mut time = || Duration::from_millis(rng.u64(..));
+        let head = Head {
+            lifetime: Lifetime { fresh: time(), servable: time(), on_error: time(), kept: time() },
+            compute_time: time(),
+            epoch: random_bytes(rng, 40),
+            mark: TagMark { record: rng.u64(..), sequence: rng.u64(..) },
+            tags: (0..rng.u8(..4)).map(|tag| Digest::of([tag])).collect(),
+            meta: random_bytes(rng, 60),
+        };
+        Entry::new(head, &[random_bytes(rng, 50), random_bytes(rng, 50)])
+    }
+
+    #[test]
+    fn entries_round_trip_and_no_part_of_one_decodes() {
+        for seed in 0..500 {
+            let entry = random_entry(&mut fastrand::Rng::with_seed(seed));
+            assert_eq!(Entry::decode(entry.encoded.clone()).as_ref(), Some(&entry), "seed {seed}");
+            for len in 0..entry.encoded.len() {
+                assert_eq!(Entry::decode(entry.encoded.slice(..len)), None, "seed {seed}");
+            }
+        }
+    }
+
+    #[test]
+    fn damaged_entries_never_panic_or_outgrow_their_bytes() {
+        for seed in 0..20_000 {
+            let rng = &mut fastrand::Rng::with_seed(seed);
+            let mut bytes = random_entry(rng).encoded.to_vec();
+            for _ in 0..rng.u8(1..6) {
+                let at = rng.usize(..bytes.len());
+                bytes[at] = rng.u8(..);
+            }
+            let size = bytes.len();
+            if let Some(Entry { head, body, .. }) = Entry::decode(bytes.into()) {
+                let held = head.tags.capacity() * Digest::LEN + head.meta.len() + body.len();
+                assert!(held < size, "seed {seed}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_lost_epoch_invalidates_and_a_new_revision_marks_stale() {
+        let entry = Entry::new(Head { epoch: "a-1:0".into(), ..Head::default() }, &[]);
+        assert_eq!(entry.standing(b"a-1:0"), Standing::Current);
+        assert_eq!(entry.standing(b"a-1:1"), Standing::MarkedStale);
+        assert_eq!(entry.standing(b"a-2:0"), Standing::Invalidated);
+        assert_eq!(entry.standing(b""), Standing::Invalidated);
+        assert_eq!(Entry::new(Head::default(), &[]).standing(b""), Standing::Invalidated);
+    }
+}

@@ -1,0 +1,151 @@
+//! Hands a store's messages to those in this process who listen. Messages may be lost.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::{Notify, OwnedMutexGuard};
+
+/// Gets each message, and an empty one whenever the subscription starts to work.
+type Listener = Arc<dyn Fn(&[u8]) + Send + Sync>;
+
+#[derive(Default)]
+pub(crate) struct Hub {
+    state: Mutex<State>,
+    changed: Notify,
+    /// Messages arrive without a subscription, as in the memory store.
+    direct: bool,
+}
+
+#[derive(Default)]
+struct State {
+    channels: HashMap<String, Channel>,
+    /// Channels that gained their first listener or lost their last. `None` with no subscriber.
+    changes: Option<HashSet<String>>,
+    last_id: u64,
+}
+
+#[derive(Default)]
+struct Channel {
+    listeners: HashMap<u64, Listener>,
+    subscribed: bool,
+    turn: Arc<tokio::sync::Mutex<()>>,
+}
+
+impl Hub {
+    pub(crate) fn direct() -> Self {
+        Self { direct: true, ..Self::default() }
+    }
+
+    pub(crate) fn listen(
+        self: &Arc<Self>,
+        channel: String,
+        listener: impl Fn(&[u8]) + Send + Sync + 'static,
+    ) -> Subscription {
+        let mut state = self.state.lock();
+        state.last_id += 1;
+        let id = state.last_id;
+        let entry = state.channels.entry(channel.clone()).or_default();
+        if entry.subscribed || self.direct {
+            listener(&[]);
+        }
+        entry.listeners.insert(id, Arc::new(listener));
+        let turn = entry.turn.clone();
+        if entry.listeners.len() == 1 {
+            self.note_change(&mut state, &channel);
+        }
+        Subscription { hub: self.clone(), channel, id, turn }
+    }
+
+    pub(crate) fn watch(self: &Arc<Self>, channel: String) -> Watch {
+        let woken = Arc::new(Notify::new());
+        let wake = woken.clone();
+        Watch { woken, subscription: self.listen(channel, move |_| wake.notify_one()) }
+    }
+
+    pub(crate) fn deliver(&self, channel: &str, message: &[u8]) {
+        if let Some(channel) = self.state.lock().channels.get(channel) {
+            channel.listeners.values().for_each(|listener| listener(message));
+        }
+    }
+
+    /// Starts over with a new subscriber, or with none.
+    pub(crate) fn reset(&self, attached: bool) {
+        let mut state = self.state.lock();
+        state.channels.values_mut().for_each(|channel| channel.subscribed = false);
+        state.changes = attached.then(|| state.channels.keys().cloned().collect());
+        self.changed.notify_one();
+    }
+
+    /// The channels to subscribe to (`true`) or to leave, once there may be any.
+    pub(crate) async fn changes(&self) -> Vec<(String, bool)> {
+        self.changed.notified().await;
+        let mut state = self.state.lock();
+        let changes = state.changes.as_mut().map(std::mem::take).unwrap_or_default();
+        let with_wish = |channel: String| {
+            let wanted = state.channels.contains_key(&channel);
+            (channel, wanted)
+        };
+        changes.into_iter().map(with_wish).collect()
+    }
+
+    /// Wakes the listeners, since what they wait for may have happened unheard.
+    pub(crate) fn confirm(&self, channel: &str) {
+        if let Some(channel) = self.state.lock().channels.get_mut(channel) {
+            channel.subscribed = true;
+        }
+        self.deliver(channel, &[]);
+    }
+
+    fn note_change(&self, state: &mut State, channel: &str) {
+        if let Some(changes) = &mut state.changes {
+            changes.insert(channel.to_owned());
+            self.changed.notify_one();
+        }
+    }
+}
+
+pub(crate) struct Subscription {
+    hub: Arc<Hub>,
+    channel: String,
+    id: u64,
+    turn: Arc<tokio::sync::Mutex<()>>,
+}
+
+impl Drop for Subscription {
+    fn drop(&mut self) {
+        let mut state = self.hub.state.lock();
+        let Some(channel) = state.channels.get_mut(&self.channel) else { return };
+        channel.listeners.remove(&self.id);
+        if channel.listeners.is_empty() {
+            state.channels.remove(&self.channel);
+            self.hub.note_change(&mut state, &self.channel);
+        }
+    }
+}
+
+/// A waiter's ear on one channel.
+pub(crate) struct Watch {
+    woken: Arc<Notify>,
+    subscription: Subscription,
+}
+
+impl Watch {
+    pub(crate) async fn message(&self) {
+        self.woken.notified().await;
+    }
+
+    /// Waits for a message (`true`), or for about `poll` but no longer than `at_most`.
+    pub(crate) async fn message_or_poll(&self, poll: Duration, at_most: Duration) -> bool {
+        // The extra millisecond lands past an expiry that the store rounded down.
+        let at_most = at_most.saturating_add(Duration::from_millis(1));
+        let pause = poll.mul_f64(0.75 + fastrand::f64() / 2.0).min(at_most);
+        tokio::time::timeout(pause, self.message()).await.is_ok()
+    }
+
+    /// Lines up behind the channel's other watchers, so that one per process asks the store.
+    pub(crate) async fn turn(&self) -> OwnedMutexGuard<()> {
+        self.subscription.turn.clone().lock_owned().await
+    }
+}

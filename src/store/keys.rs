@@ -1,0 +1,124 @@
+//! The names of records and channels. Users' text appears in them only as a digest.
+
+use std::fmt;
+use std::sync::Arc;
+
+use sha2::{Digest as _, Sha256};
+
+use crate::Error;
+
+/// The format's version is in every name, so that two versions can share a Redis.
+const PREFIX: &str = "stampede:1";
+
+/// Written and deleted at once, to learn whether Redis takes writes.
+pub(super) const PROBE: &str = "stampede:1:probe";
+
+/// The first 160 bits of a SHA-256.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) struct Digest(pub [u8; Digest::LEN]);
+
+impl Digest {
+    pub(crate) const LEN: usize = 20;
+
+    pub(crate) fn of(bytes: impl AsRef<[u8]>) -> Self {
+        let hash = Sha256::digest(bytes);
+        Self(std::array::from_fn(|index| hash[index]))
+    }
+}
+
+impl fmt::Display for Digest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let digit = |nibble: u8| b"0123456789abcdef"[usize::from(nibble)];
+        let hex = self.0.map(|byte| [digit(byte >> 4), digit(byte & 15)]);
+        f.write_str(str::from_utf8(hex.as_flattened()).map_err(|_| fmt::Error)?)
+    }
+}
+
+/// One cache's part of a store.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Namespace(Arc<str>);
+
+impl Namespace {
+    pub(crate) fn new(name: &str) -> Result<Self, Error> {
+        let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.:/".contains(&byte);
+        if (1..=64).contains(&name.len()) && name.bytes().all(allowed) {
+            return Ok(Self(name.into()));
+        }
+        let reason = format!("{name:?} must be 1 to 64 ASCII letters, digits or any of `-_.:/`");
+        Err(Error::invalid("namespace", reason))
+    }
+
+    pub(crate) fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    /// The channel that carries invalidations.
+    pub(crate) fn channel(&self) -> String {
+        format!("{PREFIX}:{}:invalidated", self.0)
+    }
+
+    pub(crate) fn tags(&self) -> String {
+        format!("{PREFIX}:{}:tags", self.0)
+    }
+
+    /// The order of the `max_recomputes` queue, and the channel that tells of a free slot.
+    pub(crate) fn slots(&self) -> String {
+        format!("{PREFIX}:{{{}}}:slots", self.0)
+    }
+
+    pub(crate) fn slot_deadlines(&self) -> String {
+        format!("{PREFIX}:{{{}}}:deadlines", self.0)
+    }
+}
+
+/// Where one entry lives. All records of a resource share a Cluster slot.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Key {
+    pub namespace: Namespace,
+    /// A URL or a user's key: what one invalidation covers.
+    pub resource: Digest,
+    /// The entries that differ only by `Vary`, and count together against `max_variants`.
+    pub family: Digest,
+    pub variant: Digest,
+}
+
+impl Key {
+    /// The entry that a resource has when nothing else selects one.
+    pub(crate) fn plain(namespace: Namespace, resource: Digest) -> Self {
+        Self { namespace, resource, family: resource, variant: resource }
+    }
+
+    pub(crate) fn sibling(&self, variant: Digest) -> Self {
+        Self { variant, ..self.clone() }
+    }
+
+    pub(crate) fn epoch(&self) -> String {
+        format!("{PREFIX}:{}:{{{}}}:epoch", self.namespace.0, self.resource)
+    }
+
+    pub(crate) fn entry(&self) -> String {
+        self.record("entry", self.variant)
+    }
+
+    /// The lease, and the channel that tells of its release.
+    pub(crate) fn lease(&self) -> String {
+        self.record("lease", self.variant)
+    }
+
+    pub(crate) fn outcome(&self) -> String {
+        self.record("outcome", self.variant)
+    }
+
+    pub(crate) fn variants(&self) -> String {
+        self.record("variants", self.family)
+    }
+
+    fn record(&self, kind: &str, which: Digest) -> String {
+        format!("{PREFIX}:{}:{{{}}}:{kind}:{which}", self.namespace.0, self.resource)
+    }
+}
+
+/// The channel that tells of a lock's release.
+pub(crate) fn lock_channel(key: &str) -> String {
+    format!("{PREFIX}:unlocked:{}", Digest::of(key))
+}

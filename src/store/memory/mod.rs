@@ -1,0 +1,177 @@
+//! A store for one process, which answers every call as the Redis scripts do.
+
+mod leases;
+mod records;
+mod tags;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use self::records::Records;
+use self::tags::Tags;
+use super::{Backend, Call, Fault, Found, Hub, Namespace, Rank, Reply, Token, lock_channel};
+
+pub(super) struct Memory {
+    state: Mutex<State>,
+    hub: Arc<Hub>,
+}
+
+impl Memory {
+    pub(super) fn new(limit: usize) -> Self {
+        Self { state: Mutex::new(State::new(limit)), hub: Arc::new(Hub::direct()) }
+    }
+}
+
+impl Backend for Memory {
+    fn call(&self, call: Call) -> BoxFuture<'_, Result<Reply, Fault>> {
+        let mut state = self.state.lock();
+        let reply = state.apply(call);
+        state.outbox.drain(..).for_each(|(channel, message)| self.hub.deliver(&channel, &message));
+        Box::pin(std::future::ready(reply))
+    }
+
+    fn hub(&self) -> &Arc<Hub> {
+        &self.hub
+    }
+}
+
+/// A slot, or a place in the queue for one.
+struct Place {
+    token: Token,
+    rank: Rank,
+    deadline: Instant,
+}
+
+pub(crate) struct State {
+    records: Records,
+    /// Leases and locks, which are never evicted.
+    leases: Records,
+    tags: HashMap<Namespace, Tags>,
+    slots: HashMap<Namespace, Vec<Place>>,
+    last_number: u64,
+    /// The channels and messages that calls have published.
+    pub outbox: Vec<(String, Bytes)>,
+}
+
+impl State {
+    pub(crate) fn new(limit: usize) -> Self {
+        Self {
+            records: Records::new(limit),
+            leases: Records::new(usize::MAX),
+            tags: HashMap::new(),
+            slots: HashMap::new(),
+            last_number: 0,
+            outbox: Vec::new(),
+        }
+    }
+
+    pub(crate) fn apply(&mut self, call: Call) -> Result<Reply, Fault> {
+        self.records.remove_expired();
+        self.leases.remove_expired();
+        Ok(match call {
+            Call::Read { key, .. } => {
+                let (stored, left) = self.records.get(&key.entry()).unzip();
+                let epoch = self.records.value(&key.epoch());
+                Reply::Found(Found { epoch, stored: stored.unwrap_or_default(), left })
+            }
+            Call::Acquire(call) => Reply::Attempt(self.acquire(call)),
+            Call::Finish(call) => Reply::Flag(self.finish(call)?),
+            Call::Unmark(key) => {
+                self.records.remove(&key.outcome());
+                Reply::Flag(true)
+            }
+            Call::Renew { key, owner, length } => {
+                let owned = self.leases.value(&key) == owner;
+                if owned {
+                    self.leases.set_for_at_least(&key, owner, length);
+                }
+                Reply::Flag(owned)
+            }
+            Call::Invalidate(namespace, what) => {
+                self.invalidate(&namespace, what);
+                Reply::Flag(true)
+            }
+            Call::MarkTags { namespace, .. } => {
+                Reply::Mark(self.tags.entry(namespace).or_default().mark())
+            }
+            Call::CheckTags { namespace, mark, tags, .. } => {
+                Reply::Flag(self.tags.entry(namespace).or_default().are_valid(mark, &tags))
+            }
+            Call::TakeSlot { namespace, token, rank, cap, length } => Reply::Flag(take_slot(
+                self.slots.entry(namespace).or_default(),
+                token,
+                rank,
+                cap,
+                length,
+            )),
+            Call::FreeSlot { namespace, token } => {
+                self.outbox.push((namespace.slots(), Bytes::from_static(b"released")));
+                self.slots.entry(namespace).or_default().retain(|place| place.token != token);
+                Reply::Flag(true)
+            }
+            Call::Lock { key, token, length } => Reply::Locked(self.lock(&key, token, length)),
+            Call::Unlock { key, token } => Reply::Flag(self.unlock(&key, token)),
+            Call::Probe => Reply::Flag(true),
+        })
+    }
+
+    fn lock(&mut self, key: &str, token: Token, length: Duration) -> Result<u64, Duration> {
+        match self.leases.get(key) {
+            Some((owner, left)) if owner != token.to_string() => return Err(left),
+            Some(_) => {}
+            None => self.leases.set(key, token.to_string().into(), length),
+        }
+        Ok(self.next_number())
+    }
+
+    fn unlock(&mut self, key: &str, token: Token) -> bool {
+        let owned = self.leases.value(key) == token.to_string();
+        if owned {
+            self.leases.remove(key);
+            self.outbox.push((lock_channel(key), Bytes::from_static(b"released")));
+        }
+        owned
+    }
+
+    /// Follows the clock, so that fencing numbers grow across a restart too.
+    fn next_number(&mut self) -> u64 {
+        let micros = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros();
+        self.last_number = u64::try_from(micros).unwrap_or(0).max(self.last_number + 1);
+        self.last_number
+    }
+
+    /// How many records, leases and slots have not expired.
+    #[cfg(test)]
+    pub fn live_records(&mut self) -> usize {
+        self.records.remove_expired();
+        self.leases.remove_expired();
+        let slots = self.slots.values().flatten().filter(|place| place.deadline > Instant::now());
+        self.records.len() + self.leases.len() + slots.count()
+    }
+}
+
+fn take_slot(
+    queue: &mut Vec<Place>,
+    token: Token,
+    rank: Rank,
+    cap: usize,
+    length: Duration,
+) -> bool {
+    let now = Instant::now();
+    queue.retain(|place| place.deadline > now);
+    match queue.iter_mut().find(|place| place.token == token) {
+        Some(place) => (place.rank, place.deadline) = (place.rank.min(rank), now + length),
+        None => queue.push(Place { token, rank, deadline: now + length }),
+    }
+    queue.sort_by_key(|place| place.rank);
+    if let Some(place) = queue.iter_mut().take(cap).find(|place| place.token == token) {
+        place.rank = Rank::Running;
+    }
+    queue.iter().any(|place| place.token == token && place.rank == Rank::Running)
+}

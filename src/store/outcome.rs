@@ -1,0 +1,60 @@
+//! The record that a compute leaves when it ends without a value to share.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::{Token, millis};
+
+/// How a compute failed, as far as those who waited for it may know.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Failure {
+    pub status: u16,
+    /// The seconds that the origin asked clients to wait, or zero.
+    pub retry_after: u32,
+}
+
+impl Failure {
+    pub(crate) const ERROR: Self = Self { status: 500, retry_after: 0 };
+    pub(crate) const TIMEOUT: Self = Self { status: 504, retry_after: 0 };
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Outcome {
+    Failed(Failure),
+    /// Every caller has to run its own.
+    Unshareable,
+    /// The origin turned down that one request, which says little about the next.
+    Declined,
+}
+
+impl Outcome {
+    /// The token makes each record differ from the last. For its final `linger`, a record speaks
+    /// only to those who waited for that compute.
+    pub(crate) fn encode(self, token: &Token, linger: Duration) -> Bytes {
+        let linger = millis(linger);
+        Bytes::from(match self {
+            Self::Failed(Failure { status, retry_after }) => {
+                format!("{token} {linger} failed {status} {retry_after}")
+            }
+            Self::Unshareable => format!("{token} {linger} unshareable"),
+            Self::Declined => format!("{token} {linger} declined"),
+        })
+    }
+
+    /// Gives the outcome and its `linger`.
+    pub(crate) fn decode(record: &[u8]) -> Option<(Self, Duration)> {
+        let mut words = str::from_utf8(record).ok()?.split(' ').skip(1);
+        let linger = Duration::from_millis(words.next()?.parse().ok()?);
+        let outcome = match words.next()? {
+            "failed" => Self::Failed(Failure {
+                status: words.next()?.parse().ok().filter(|status| (400..1000).contains(status))?,
+                retry_after: words.next()?.parse().ok()?,
+            }),
+            "unshareable" => Self::Unshareable,
+            "declined" => Self::Declined,
+            _ => return None,
+        };
+        Some((outcome, linger))
+    }
+}

@@ -1,0 +1,214 @@
+//! Reads a Redis URL. No error quotes it, since any part of a mistyped one may be the password.
+
+use std::path::PathBuf;
+
+use percent_encoding::percent_decode_str;
+use url::Url;
+
+use crate::Error;
+
+#[derive(Clone, Default, PartialEq, Eq)]
+#[cfg_attr(test, derive(Debug))]
+pub(super) struct Login {
+    pub user: Option<String>,
+    pub password: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Node {
+    Tcp(String, u16),
+    Unix(PathBuf),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Topology {
+    Single,
+    Cluster,
+    Sentinel { name: String },
+}
+
+#[derive(Clone, PartialEq, Eq)]
+#[cfg_attr(test, derive(Debug))]
+pub(super) struct Address {
+    pub topology: Topology,
+    /// The server, the cluster's seeds, or the sentinels. Never empty.
+    pub nodes: Vec<Node>,
+    pub tls: bool,
+    pub database: u32,
+    pub login: Login,
+    pub sentinel_login: Login,
+}
+
+fn invalid(reason: impl std::fmt::Display) -> Error {
+    Error::invalid("url", reason)
+}
+
+impl Address {
+    pub(super) fn parse(text: &str) -> Result<Self, Error> {
+        let (scheme, rest) =
+            text.trim().split_once("://").ok_or_else(|| invalid("must start like `redis://`"))?;
+        let scheme = scheme.to_ascii_lowercase();
+        let (protocol, kind) = scheme.split_once('+').unwrap_or((&scheme, ""));
+        let tls = match (protocol, kind) {
+            ("redis", "" | "unix" | "cluster" | "sentinel") => false,
+            ("rediss", "" | "cluster" | "sentinel") => true,
+            _ => {
+                return Err(invalid(
+                    "the scheme must be `redis` or `rediss`, alone or with `+cluster` or \
+                     `+sentinel`, or `redis+unix`",
+                ));
+            }
+        };
+
+        // A list of hosts is no URL, so it is taken out, and the library reads the rest.
+        let (authority, tail) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
+        let (login, hosts) = authority.rsplit_once('@').unwrap_or(("", authority));
+        let url = Url::parse(&format!("redis://{login}@host{tail}")).map_err(invalid)?;
+        if url.fragment().is_some() || (kind != "unix" && url.path().contains('@')) {
+            return Err(invalid("a `/`, `?` or `#` in the password must be percent-encoded"));
+        }
+
+        let mut address = Self {
+            topology: Topology::Single,
+            nodes: Vec::new(),
+            tls,
+            database: 0,
+            login: Login {
+                user: decode(url.username())?,
+                password: decode(url.password().unwrap_or(""))?,
+            },
+            sentinel_login: Login::default(),
+        };
+        if kind == "unix" {
+            let path = decode(url.path())?.filter(|_| hosts.is_empty());
+            let path = path.ok_or_else(|| invalid("write `redis+unix:///absolute/path`"))?;
+            address.nodes.push(Node::Unix(path.into()));
+        } else {
+            address.read_hosts_and_path(kind, hosts, url.path())?;
+        }
+        address.read_options(&url)?;
+        if address.topology == Topology::Cluster && address.database != 0 {
+            return Err(invalid("a cluster has only database 0"));
+        }
+        Ok(address)
+    }
+
+    fn read_hosts_and_path(&mut self, kind: &str, hosts: &str, path: &str) -> Result<(), Error> {
+        let default_port = if kind == "sentinel" { 26379 } else { 6379 };
+        for host in hosts.split(',') {
+            self.nodes.push(node(host.trim(), default_port)?);
+        }
+        let mut segments = path.split('/').filter(|segment| !segment.is_empty());
+        self.topology = match kind {
+            "cluster" => Topology::Cluster,
+            "sentinel" => Topology::Sentinel {
+                name: decode(segments.next().unwrap_or(""))?
+                    .ok_or_else(|| invalid("the primary's name must follow the sentinels"))?,
+            },
+            _ if self.nodes.len() == 1 => Topology::Single,
+            _ => return Err(invalid("several hosts need `redis+cluster` or `redis+sentinel`")),
+        };
+        if let Some(number) = segments.next() {
+            self.database = database(number)?;
+        }
+        match segments.next() {
+            Some(_) => Err(invalid("the path goes on after the database number")),
+            None => Ok(()),
+        }
+    }
+
+    fn read_options(&mut self, url: &Url) -> Result<(), Error> {
+        for (name, value) in url.query_pairs() {
+            match &*name.to_ascii_lowercase() {
+                "db" => self.database = database(&value)?,
+                "user" => self.login.user = Some(value.into()),
+                "pass" => self.login.password = Some(value.into()),
+                "sentinel_user" => self.sentinel_login.user = Some(value.into()),
+                "sentinel_pass" => self.sentinel_login.password = Some(value.into()),
+                _ => {
+                    return Err(invalid(
+                        "the only options are `db`, `user`, `pass`, `sentinel_user` and \
+                         `sentinel_pass`",
+                    ));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Some servers repeat a command that they do not know, AUTH and its password included, and
+    /// may cut it short.
+    pub(super) fn scrub(&self, text: &str) -> String {
+        let text = text.split(", with args beginning with").next().unwrap_or(text);
+        let passwords = [&self.login.password, &self.sentinel_login.password];
+        let passwords = passwords.into_iter().flatten().filter(|password| !password.is_empty());
+        passwords.fold(text.to_owned(), |text, password| text.replace(password, "***"))
+    }
+}
+
+fn node(host: &str, default_port: u16) -> Result<Node, Error> {
+    let url = Url::parse(&format!("redis://{host}")).map_err(invalid)?;
+    let name = url.host_str().ok_or_else(|| invalid("a host is missing"))?;
+    match url.port().unwrap_or(default_port) {
+        0 => Err(invalid("invalid port number")),
+        port => Ok(Node::Tcp(name.trim_matches(['[', ']']).to_owned(), port)),
+    }
+}
+
+fn database(text: &str) -> Result<u32, Error> {
+    text.parse().map_err(|_| invalid("the database must be a number"))
+}
+
+fn decode(text: &str) -> Result<Option<String>, Error> {
+    let text = percent_decode_str(text).decode_utf8().map_err(|_| invalid("is not UTF-8"))?;
+    Ok((!text.is_empty()).then(|| text.into_owned()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_part_of_a_sentinel_url_is_read() {
+        let url = " REDISS+Sentinel://app:p%40ss@a, [::1]:7/main/3?sentinel_pass=other\n";
+        let expected = Address {
+            topology: Topology::Sentinel { name: "main".into() },
+            nodes: vec![Node::Tcp("a".into(), 26379), Node::Tcp("::1".into(), 7)],
+            tls: true,
+            database: 3,
+            login: Login { user: Some("app".into()), password: Some("p@ss".into()) },
+            sentinel_login: Login { user: None, password: Some("other".into()) },
+        };
+        assert_eq!(Address::parse(url), Ok(expected));
+    }
+
+    #[test]
+    fn a_unix_url_takes_a_login_and_a_database() {
+        let address = Address::parse("redis+unix://:secret@/run/my%20redis.sock?db=2").unwrap();
+        assert_eq!(address.nodes, [Node::Unix("/run/my redis.sock".into())]);
+        assert_eq!((address.database, address.login.password), (2, Some("secret".into())));
+    }
+
+    #[test]
+    fn a_bad_url_names_the_fault_and_hides_the_password() {
+        for (url, fault) in [
+            ("hunter2", "must start like"),
+            ("http://:hunter2@host", "scheme"),
+            ("redis://:hunter2@host:port", "port"),
+            ("redis://:hunter2@host:0", "port"),
+            ("redis://:hunter2@", "host"),
+            ("redis://:hunter2@a,b", "several hosts"),
+            ("redis://:hunter2@host/x", "database"),
+            ("redis://:hunter2@host/1/2", "goes on"),
+            ("redis://:hunter2/x@host", "percent-encoded"),
+            ("redis://:x#hunter2@host", "percent-encoded"),
+            ("redis://host?hunter2", "options"),
+            ("redis+cluster://:hunter2@host/1", "only database 0"),
+            ("redis+sentinel://:hunter2@host", "name"),
+            ("redis+unix://:hunter2@relative/path", "absolute"),
+        ] {
+            let error = Address::parse(url).unwrap_err().to_string();
+            assert!(error.contains(fault) && !error.contains("hunter2"), "{url}: {error}");
+        }
+    }
+}

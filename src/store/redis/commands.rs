@@ -1,0 +1,261 @@
+//! Turns the back end's calls into Redis commands, and their replies back.
+
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use bytes::Bytes;
+use redis::aio::ConnectionLike;
+use redis::{ErrorKind, RedisResult, ServerErrorKind, Value};
+
+use crate::store::keys::PROBE;
+use crate::store::{
+    Acquire, Attempt, Call, Digest, Finish, Found, ID_LEN, Intent, Invalidation, Key,
+    MAX_TAG_STAMPS, Reply, TagMark, lock_channel, millis,
+};
+
+struct Script {
+    source: &'static str,
+    hash: String,
+}
+
+macro_rules! script {
+    ($name:literal) => {{
+        static SCRIPT: LazyLock<Script> = LazyLock::new(|| {
+            let source = concat!(
+                include_str!("scripts/prelude.lua"),
+                include_str!(concat!("scripts/", $name, ".lua"))
+            );
+            Script { source, hash: redis::Script::new(source).get_hash().to_owned() }
+        });
+        &*SCRIPT
+    }};
+}
+
+/// One run of a script.
+struct Eval {
+    script: &'static Script,
+    keys: Vec<String>,
+    args: Vec<Bytes>,
+}
+
+impl Eval {
+    fn new(script: &'static Script, keys: impl Into<Vec<String>>) -> Self {
+        Self { script, keys: keys.into(), args: Vec::new() }
+    }
+
+    fn bytes(mut self, arg: impl Into<Bytes>) -> Self {
+        self.args.push(arg.into());
+        self
+    }
+
+    fn text(self, arg: impl ToString) -> Self {
+        self.bytes(arg.to_string())
+    }
+
+    fn time(self, arg: Duration) -> Self {
+        self.text(millis(arg))
+    }
+
+    /// Falls back to EVAL: SCRIPT LOAD goes to every node of a cluster, and a frozen one hangs it.
+    async fn run(&self, connection: &mut impl ConnectionLike) -> RedisResult<Value> {
+        let command = |name, script: &str| {
+            let mut command = redis::cmd(name);
+            command.arg(script).arg(self.keys.len()).arg(&self.keys);
+            self.args.iter().fold(&mut command, |command, arg| command.arg(&arg[..]));
+            command
+        };
+        match command("EVALSHA", &self.script.hash).query_async(connection).await {
+            Err(error) if error.kind() == ErrorKind::Server(ServerErrorKind::NoScript) => {
+                command("EVAL", self.script.source).query_async(connection).await
+            }
+            result => result,
+        }
+    }
+}
+
+/// Whether the call can carry a large value, and so must stay out of the renewals' way.
+pub(super) fn is_bulky(call: &Call) -> bool {
+    match call {
+        Call::Read { id_only, .. } => !id_only,
+        Call::Finish(finish) => !finish.writes.is_empty(),
+        _ => false,
+    }
+}
+
+/// Gives `None` for a reply of a form that the call never has.
+pub(super) async fn run(
+    call: &Call,
+    connection: &mut impl ConnectionLike,
+) -> RedisResult<Option<Reply>> {
+    let eval = match call {
+        Call::Read { key, id_only } => return read(key, *id_only, connection).await,
+        Call::Unmark(key) => {
+            redis::cmd("DEL").arg(key.outcome()).exec_async(connection).await?;
+            return Ok(Some(Reply::Flag(true)));
+        }
+        Call::Acquire(call) => acquire(call),
+        Call::Finish(call) => finish(call),
+        Call::Renew { key, owner, length } => {
+            Eval::new(script!("renew"), [key.clone()]).bytes(owner.clone()).time(*length)
+        }
+        Call::Invalidate(namespace, what) => match *what {
+            Invalidation::Resource(resource) | Invalidation::MarkStale(resource) => {
+                let key = Key::plain(namespace.clone(), resource);
+                Eval::new(script!("invalidate"), [key.epoch(), key.entry()])
+                    .text(u8::from(matches!(what, Invalidation::MarkStale(_))))
+            }
+            Invalidation::Tag(tag) => Eval::new(script!("invalidate_tag"), [namespace.tags()])
+                .text(tag)
+                .text(MAX_TAG_STAMPS),
+        }
+        .bytes(namespace.channel())
+        .bytes(what.message()),
+        Call::MarkTags { namespace, keep } => {
+            // Lua's numbers are exact up to 53 bits.
+            let id = (uuid::Uuid::new_v4().as_u64_pair().1 & ((1 << 52) - 1)) + 1;
+            Eval::new(script!("mark_tags"), [namespace.tags()]).text(id).time(*keep)
+        }
+        Call::CheckTags { namespace, mark, tags, keep } => {
+            let eval = Eval::new(script!("check_tags"), [namespace.tags()]);
+            tags.iter().fold(eval.text(mark.record).text(mark.sequence).time(*keep), Eval::text)
+        }
+        Call::TakeSlot { namespace, token, rank, cap, length } => {
+            Eval::new(script!("take_slot"), [namespace.slots(), namespace.slot_deadlines()])
+                .text(token)
+                .text(*rank as u8)
+                .text(cap)
+                .time(*length)
+        }
+        Call::FreeSlot { namespace, token } => {
+            Eval::new(script!("free_slot"), [namespace.slots(), namespace.slot_deadlines()])
+                .text(token)
+        }
+        Call::Lock { key, token, length } => {
+            Eval::new(script!("lock"), [key.clone()]).text(token).time(*length)
+        }
+        Call::Unlock { key, token } => {
+            Eval::new(script!("unlock"), [key.clone()]).text(token).bytes(lock_channel(key))
+        }
+        Call::Probe => Eval::new(script!("probe"), [PROBE.to_owned()]),
+    };
+    Ok(reply(call, eval.run(connection).await?))
+}
+
+fn records(key: &Key) -> [String; 5] {
+    [key.epoch(), key.entry(), key.lease(), key.outcome(), key.variants()]
+}
+
+/// A variant's name in its family's count. The family's own entry does not count.
+fn counted(key: &Key, variant: Digest) -> String {
+    if variant == key.family { String::new() } else { variant.to_string() }
+}
+
+fn acquire(call: &Acquire) -> Eval {
+    let intent = match call.intent {
+        Intent::Ask => "ask",
+        Intent::Take => "take",
+        Intent::Seize => "seize",
+    };
+    Eval::new(script!("acquire"), records(&call.key))
+        .text(call.token)
+        .bytes(intent)
+        .bytes(call.seen_entry.clone())
+        .bytes(call.seen_outcome.clone())
+        .time(call.lease)
+        .time(call.horizon)
+        .bytes(counted(&call.key, call.key.variant))
+        .text(call.max_variants)
+        .bytes(call.key.namespace.channel())
+        .bytes(Invalidation::Resource(call.key.resource).message())
+}
+
+fn finish(call: &Finish) -> Eval {
+    let key = &call.key;
+    let (outcome, outcome_keep) = call.outcome.clone().unwrap_or_default();
+    let mut eval = Eval::new(script!("finish"), records(key))
+        .text(call.token)
+        .bytes(call.epoch.clone())
+        .text(u8::from(call.remove_entry))
+        .bytes(outcome)
+        .time(outcome_keep)
+        .bytes(counted(key, key.variant))
+        .bytes(call.writes.first().map(|write| counted(key, write.variant)).unwrap_or_default());
+    for write in &call.writes {
+        eval.keys.push(key.sibling(write.variant).entry());
+        eval = eval.bytes(write.encoded.clone()).time(write.keep);
+    }
+    eval
+}
+
+/// The expiry is asked first: a fill in between can then misdate only an entry that is brand new.
+async fn read(
+    key: &Key,
+    id_only: bool,
+    connection: &mut impl ConnectionLike,
+) -> RedisResult<Option<Reply>> {
+    let entry = key.entry();
+    let mut pipeline = redis::pipe();
+    pipeline.cmd("PTTL").arg(&entry);
+    if id_only {
+        pipeline.cmd("GETRANGE").arg(&entry).arg(0).arg(ID_LEN - 1).cmd("GET").arg(key.epoch());
+    } else {
+        pipeline.cmd("MGET").arg(&entry).arg(key.epoch());
+    }
+    let mut values = Vec::with_capacity(3);
+    for value in connection.req_packed_commands(&pipeline, 0, pipeline.len()).await? {
+        match value {
+            Value::Array(several) => values.extend(several),
+            Value::ServerError(error) if error.code() == "WRONGTYPE" => values.push(Value::Nil),
+            value => values.push(value.extract_error()?),
+        }
+    }
+    let Ok([Value::Int(left), stored, epoch]) = <[Value; 3]>::try_from(values) else {
+        return Ok(None);
+    };
+    let left = (left != -2).then(|| time(left));
+    Ok(Some(Reply::Found(Found { epoch: bytes(epoch), stored: bytes(stored), left })))
+}
+
+fn reply(call: &Call, value: Value) -> Option<Reply> {
+    use Value::{BulkString as Text, Int};
+    let values = match value {
+        Int(flag) => return Some(Reply::Flag(flag == 1)),
+        Value::Array(values) => values,
+        _ => return None,
+    };
+    Some(match (call, &values[..]) {
+        (Call::MarkTags { .. }, [Int(record), Int(sequence)]) => Reply::Mark(TagMark {
+            record: record.unsigned_abs(),
+            sequence: u64::try_from(*sequence).unwrap_or(0),
+        }),
+        (Call::Lock { .. }, [Text(word), Int(number)]) => Reply::Locked(match &word[..] {
+            b"won" => Ok(number.unsigned_abs()),
+            _ if *number < 0 => Err(Duration::MAX),
+            _ => Err(time(*number)),
+        }),
+        (Call::Acquire(_), [Text(word), rest @ ..]) => Reply::Attempt(match (&word[..], rest) {
+            (b"won", [Text(epoch)]) => Attempt::Won { epoch: epoch.clone().into() },
+            (b"changed", []) => Attempt::Changed,
+            (b"ended", [Text(record), Int(left)]) => {
+                Attempt::Ended { record: record.clone().into(), left: time(*left) }
+            }
+            (b"busy", [_, Int(left)]) => Attempt::Busy { left: time(*left) },
+            (b"crowded", []) => Attempt::Crowded,
+            (b"free", []) => Attempt::Free,
+            _ => return None,
+        }),
+        _ => return None,
+    })
+}
+
+fn bytes(value: Value) -> Bytes {
+    match value {
+        Value::BulkString(bytes) => bytes.into(),
+        _ => Bytes::new(),
+    }
+}
+
+/// A record without an expiry is not ours, and counts as run out.
+fn time(millis: i64) -> Duration {
+    Duration::from_millis(millis.try_into().unwrap_or(0))
+}

@@ -1,0 +1,21 @@
+-- Says whether none of an entry's tags was invalidated since its compute began.
+-- KEYS: the tag record
+-- ARGV: the mark's id, its stamp, ms that the record must last (0 to write nothing), the tags
+-- Replies: 1 if the entry is valid, else 0
+local began = tonumber(ARGV[2])
+local record = read('ZMSCORE', KEYS[1], 'id', 'floor')
+if not (record and record[1] and record[2]) then
+  return 0
+end
+if -record[1] ~= tonumber(ARGV[1]) or -record[2] > began then
+  return 0
+end
+for index = 4, #ARGV do
+  if tonumber(redis.call('ZSCORE', KEYS[1], ARGV[index]) or 0) > began then
+    return 0
+  end
+end
+if ARGV[3] ~= '0' then
+  keep_at_least(KEYS[1], ARGV[3])
+end
+return 1

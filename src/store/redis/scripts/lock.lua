@@ -1,0 +1,8 @@
+-- Takes a lock.
+-- KEYS: the lock
+-- ARGV: token, ms
+-- Replies: {'won', fencing number} | {'busy', ms left or -1}
+if redis.call('SET', KEYS[1], ARGV[1], 'NX', 'PX', ARGV[2]) or read('GET', KEYS[1]) == ARGV[1] then
+  return {'won', now()}
+end
+return {'busy', redis.call('PTTL', KEYS[1])}

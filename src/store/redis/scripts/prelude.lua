@@ -1,0 +1,35 @@
+-- Put in front of every script. No `#!lua` line: with one, a full Redis refuses even a release.
+
+-- Redis's clock in microseconds. Give it to Redis through `digits`; `tostring` would round it.
+local function now()
+  local time = redis.call('TIME')
+  return time[1] * 1000000 + time[2]
+end
+
+local function digits(number)
+  return string.format('%.0f', number)
+end
+
+local function keep_at_least(key, millis)
+  if redis.call('PTTL', key) < tonumber(millis) then
+    redis.call('PEXPIRE', key, millis)
+  end
+end
+
+-- Runs a read. A key of the wrong type is junk, and counts as absent.
+local function read(...)
+  local reply = redis.pcall(...)
+  if type(reply) == 'table' and reply.err then
+    if string.find(reply.err, 'WRONGTYPE', 1, true) then
+      return false
+    end
+    error(reply)
+  end
+  return reply
+end
+
+-- An ACL user may have no channels. Waiters then find out by polling.
+local function announce(channel, message)
+  redis.pcall('PUBLISH', channel, message)
+end
+
