@@ -1,0 +1,161 @@
+//! Caches and servers within the test's process, on either store.
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::Request;
+use axum::response::IntoResponse;
+use http::Version;
+use http::request::Parts;
+use tower_stampede::{Cache, CacheBuilder, Policy, StampedeLayer, Store};
+
+use super::{Ask, Client, Gate, HOUR, Herd, Redis, Server, until};
+
+pub struct World {
+    pub redis: Option<Redis>,
+    pub version: Version,
+    memory: Store,
+}
+
+impl World {
+    pub async fn new(on_redis: bool, version: Version) -> Self {
+        let redis = if on_redis { Some(Redis::start().await) } else { None };
+        Self { redis, version, memory: Store::memory() }
+    }
+
+    /// On Redis each has connections of its own, as another process would.
+    pub fn store(&self) -> Store {
+        self.redis.as_ref().map_or(self.memory.clone(), Redis::store)
+    }
+
+    pub fn cache(&self) -> Cache {
+        self.cache_with(|settings| settings)
+    }
+
+    pub fn cache_with(&self, settings: impl Fn(CacheBuilder) -> CacheBuilder) -> Cache {
+        settings(Cache::builder(&self.store(), "test")).build().unwrap()
+    }
+
+    /// A site whose handler is `answer`, which gets the number of the call.
+    pub fn site<R: IntoResponse + 'static>(
+        &self,
+        answer: impl Fn(usize, &Parts) -> R + Send + Sync + 'static,
+    ) -> Site {
+        self.site_with(|settings| settings, Site::layer, answer)
+    }
+
+    pub fn site_with<R: IntoResponse + 'static>(
+        &self,
+        settings: impl Fn(CacheBuilder) -> CacheBuilder,
+        layer: impl Fn(&Cache) -> StampedeLayer,
+        answer: impl Fn(usize, &Parts) -> R + Send + Sync + 'static,
+    ) -> Site {
+        let answer = Arc::new(answer);
+        self.routed(settings, |cache, gate| {
+            let answer = answer.clone();
+            let handler = async move |request: Request| {
+                let request = request.into_parts().0;
+                answer(gate.pass().await, &request).into_response()
+            };
+            Router::new().fallback(handler).layer(layer(cache))
+        })
+    }
+
+    pub fn routed(
+        &self,
+        settings: impl Fn(CacheBuilder) -> CacheBuilder,
+        router: impl Fn(&Cache, Gate) -> Router,
+    ) -> Site {
+        let (gate, caches) = (Gate::default(), [(); 2].map(|()| self.cache_with(&settings)));
+        let servers = caches.each_ref().map(|cache| Server::start(router(cache, gate.clone())));
+        let clients = servers.each_ref().map(|server| server.client(self.version));
+        Site { gate, caches, servers, clients }
+    }
+}
+
+/// Two servers with one handler, each with a cache of its own.
+pub struct Site {
+    pub gate: Gate,
+    pub caches: [Cache; 2],
+    pub servers: [Server; 2],
+    clients: [Client; 2],
+}
+
+impl Site {
+    pub fn layer(cache: &Cache) -> StampedeLayer {
+        StampedeLayer::new(cache, Policy::fresh_for(HOUR))
+    }
+
+    pub fn get(&self, target: &str) -> Ask {
+        self.at(0, target)
+    }
+
+    /// Odd numbers go to the second server.
+    pub fn at(&self, index: usize, target: &str) -> Ask {
+        self.clients[index % 2].get(target)
+    }
+
+    pub fn herd(&self, count: usize, target: &str) -> Herd {
+        Herd::of(count, |index| self.at(index, target))
+    }
+
+    /// Closes the gate, and gives the herd once one of it computes and the others wait.
+    pub async fn held(&self, count: usize, ask: impl FnMut(usize) -> Ask) -> Herd {
+        let before = self.gate.calls();
+        self.gate.close();
+        let herd = Herd::of(count, ask);
+        self.gate.reached(before + 1).await;
+        self.waiting(count - 1).await;
+        herd
+    }
+
+    /// Returns once so many callers wait, and every flight has heard from the store.
+    pub async fn waiting(&self, count: usize) {
+        let waiters = || self.caches.iter().map(|cache| cache.stats().waiters_now).sum::<usize>();
+        until(&format!("{count} wait"), async || waiters() == count).await;
+        for cache in &self.caches {
+            // On one thread, flights send their calls before this and hear back before it.
+            let _ = cache.mark_stale("a key that nobody uses").await;
+        }
+    }
+
+    pub async fn settled(&self) {
+        let is_idle = |cache: &Cache| cache.stats().computes_now == 0;
+        until("no compute runs", async || self.caches.iter().all(is_idle)).await;
+    }
+}
+
+/// Makes tests of `async fn(World)`s: one on the memory store and one on Redis.
+#[macro_export]
+macro_rules! on_both_stores {
+    ($($name:ident),+ $(,)?) => {$(
+        mod $name {
+            $crate::in_world!($name: memory false HTTP_11, redis true HTTP_11);
+        }
+    )+};
+}
+
+/// Like [`on_both_stores`], over both versions of HTTP.
+#[macro_export]
+macro_rules! on_both_stores_and_versions {
+    ($($name:ident),+ $(,)?) => {$(
+        mod $name {
+            $crate::in_world!(
+                $name: memory_http1 false HTTP_11, memory_http2 false HTTP_2,
+                redis_http1 true HTTP_11, redis_http2 true HTTP_2
+            );
+        }
+    )+};
+}
+
+#[macro_export]
+macro_rules! in_world {
+    ($name:ident: $($test:ident $on_redis:literal $version:ident),+) => {$(
+        #[tokio::test]
+        async fn $test() {
+            let world = $crate::support::World::new($on_redis, ::http::Version::$version).await;
+            let test: ::futures_util::future::LocalBoxFuture<()> = Box::pin(super::$name(world));
+            tokio::time::timeout(4 * $crate::support::PATIENCE, test).await.expect("it hangs");
+        }
+    )+};
+}

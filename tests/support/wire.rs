@@ -1,0 +1,117 @@
+//! A relay in front of Redis, which counts round trips and can hold back replies or messages.
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio_util::task::AbortOnDropHandle;
+use tower_stampede::Store;
+
+use super::{Redis, soon};
+
+#[derive(Default)]
+struct State {
+    round_trips: usize,
+    client_spoke_last: bool,
+    bytes_received: usize,
+    /// Replies with these bytes in them are held back.
+    holding: Option<&'static str>,
+    held: usize,
+    deaf: bool,
+}
+
+pub struct Wire {
+    pub store: Store,
+    state: watch::Sender<State>,
+    _task: AbortOnDropHandle<()>,
+}
+
+impl Wire {
+    pub async fn to(redis: &Redis) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let store = Redis::patient_store(&format!("redis://{}", listener.local_addr().unwrap()));
+        let state = watch::Sender::new(State::default());
+        let (shared, port) = (state.clone(), redis.port);
+        let task = tokio::spawn(async move {
+            let mut relays = JoinSet::new();
+            while let Ok((client, _)) = listener.accept().await {
+                relays.spawn(relay(client, port, shared.clone()));
+            }
+        });
+        Self { store, state, _task: AbortOnDropHandle::new(task) }
+    }
+
+    /// How often the client spoke again after a reply, subscriptions aside.
+    pub async fn round_trips_of(&self, work: impl Future) -> usize {
+        let before = self.state.borrow().round_trips;
+        work.await;
+        self.state.borrow().round_trips - before
+    }
+
+    pub fn bytes_received(&self) -> usize {
+        self.state.borrow().bytes_received
+    }
+
+    pub fn hold_replies_with(&self, text: &'static str) {
+        self.state.send_modify(|state| (state.holding, state.held) = (Some(text), 0));
+    }
+
+    pub async fn a_reply_is_held(&self) {
+        soon(self.state.subscribe().wait_for(|state| state.held > 0)).await.unwrap();
+    }
+
+    pub fn release_replies(&self) {
+        self.state.send_modify(|state| state.holding = None);
+    }
+
+    pub fn lose_messages(&self) {
+        self.state.send_modify(|state| state.deaf = true);
+    }
+}
+
+fn contains(bytes: &[u8], text: &str) -> bool {
+    text.is_empty() || bytes.windows(text.len()).any(|window| window == text.as_bytes())
+}
+
+async fn relay(mut client: TcpStream, port: u16, state: watch::Sender<State>) -> anyhow::Result<()> {
+    let mut server = TcpStream::connect(("127.0.0.1", port)).await?;
+    client.set_nodelay(true).and(server.set_nodelay(true))?;
+    let (mut asked, mut answered) = (vec![0; 1 << 16], vec![0; 1 << 16]);
+    let mut is_subscriber = false;
+    loop {
+        tokio::select! {
+            len = client.read(&mut asked) => {
+                let bytes = &asked[..len?];
+                anyhow::ensure!(!bytes.is_empty());
+                is_subscriber |= contains(bytes, "SUBSCRIBE");
+                if !is_subscriber {
+                    state.send_modify(|state| {
+                        state.round_trips += usize::from(!state.client_spoke_last);
+                        state.client_spoke_last = true;
+                    });
+                }
+                server.write_all(bytes).await?;
+            }
+            len = server.read(&mut answered) => {
+                let bytes = &answered[..len?];
+                anyhow::ensure!(!bytes.is_empty());
+                if !is_subscriber {
+                    hold_if_asked(bytes, &state).await;
+                } else if state.borrow().deaf && contains(bytes, "message") {
+                    continue;
+                }
+                client.write_all(bytes).await?;
+            }
+        }
+    }
+}
+
+async fn hold_if_asked(reply: &[u8], state: &watch::Sender<State>) {
+    let is_held = |state: &State| state.holding.is_some_and(|text| contains(reply, text));
+    state.send_modify(|state| {
+        state.held += usize::from(is_held(state));
+        state.bytes_received += reply.len();
+        state.client_spoke_last = false;
+    });
+    state.subscribe().wait_for(|state| !is_held(state)).await.unwrap();
+}
