@@ -21,7 +21,7 @@ pub use self::gate::Gate;
 pub use self::outage::Outage;
 pub use self::process::{Process, example, free_port};
 pub use self::redis_server::Redis;
-pub use self::site::{Site, World};
+pub use self::site::{Site, User, World, defaults, numbered, sign_in};
 pub use self::topology::{Cluster, Sentinels};
 pub use self::wire::Wire;
 

@@ -29,7 +29,7 @@ impl World {
     }
 
     pub fn cache(&self) -> Cache {
-        self.cache_with(|settings| settings)
+        self.cache_with(defaults)
     }
 
     pub fn cache_with(&self, settings: impl Fn(CacheBuilder) -> CacheBuilder) -> Cache {
@@ -41,7 +41,7 @@ impl World {
         &self,
         answer: impl Fn(usize, &Parts) -> R + Send + Sync + 'static,
     ) -> Site {
-        self.site_with(|settings| settings, Site::layer, answer)
+        self.site_with(defaults, Site::layer, answer)
     }
 
     pub fn site_with<R: IntoResponse + 'static>(
@@ -123,6 +123,27 @@ impl Site {
         let is_idle = |cache: &Cache| cache.stats().computes_now == 0;
         until("no compute runs", async || self.caches.iter().all(is_idle)).await;
     }
+}
+
+/// A handler that answers with the number of its call.
+pub fn numbered(call: usize, _: &Parts) -> String {
+    call.to_string()
+}
+
+pub fn defaults(settings: CacheBuilder) -> CacheBuilder {
+    settings
+}
+
+#[derive(Clone)]
+pub struct User(pub String);
+
+/// Stands for authentication: it believes `X-Name`.
+pub async fn sign_in(mut request: Request) -> Request {
+    if let Some(name) = request.headers().get("x-name") {
+        let user = User(name.to_str().unwrap().to_owned());
+        request.extensions_mut().insert(user);
+    }
+    request
 }
 
 /// Makes tests of `async fn(World)`s: one on the memory store and one on Redis.

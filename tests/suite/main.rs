@@ -1,0 +1,26 @@
+//! The tests that need servers. They are one binary, so that they link once.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod avalanche;
+mod endings;
+mod examples;
+mod fleet;
+mod format;
+mod http_answers;
+mod http_bodies;
+mod http_keys;
+mod http_sharing;
+mod http_storing;
+mod http_writes;
+mod invalidation;
+mod lock;
+mod observability;
+mod outages;
+mod round_trips;
+mod services;
+mod settings;
+mod shutdown;
+mod topologies;
+mod values;
