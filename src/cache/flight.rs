@@ -171,7 +171,8 @@ impl Engine {
     pub(super) fn join_waiters(&self, target: &Target, need: Need) -> Option<Seat> {
         let flights = self.flights.0.lock();
         let flight = self.current(&flights, target)?;
-        (flight.state.lock().need != Need::Refresh).then(|| flight.seat(need))
+        let has_waiters = flight.state.lock().need != Need::Refresh;
+        has_waiters.then(|| flight.seat(need))
     }
 
     pub(super) fn join_or_start(
@@ -237,7 +238,7 @@ impl Engine {
 
 #[cfg(test)]
 impl Flights {
-    pub fn len(&self) -> usize {
+    pub(super) fn len(&self) -> usize {
         self.0.lock().len()
     }
 }

@@ -173,7 +173,7 @@ impl Engine {
 
 #[cfg(test)]
 impl Lookups {
-    pub fn len(&self) -> usize {
+    pub(super) fn len(&self) -> usize {
         self.0.lock().len()
     }
 }

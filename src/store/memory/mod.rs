@@ -148,7 +148,7 @@ impl State {
 
     /// How many records, leases and slots have not expired.
     #[cfg(test)]
-    pub fn live_records(&mut self) -> usize {
+    pub(crate) fn live_records(&mut self) -> usize {
         self.records.remove_expired();
         self.leases.remove_expired();
         let slots = self.slots.values().flatten().filter(|place| place.deadline > Instant::now());
