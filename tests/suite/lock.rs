@@ -1,0 +1,216 @@
+//! `Lock`.
+
+use std::process::Command;
+
+use futures_util::FutureExt;
+use tokio::runtime::Handle;
+use tower_stampede::{Error, Lock, Store};
+
+use crate::support::*;
+
+crate::on_both_stores!(
+    one_holds_at_a_time_and_fences_only_grow,
+    a_busy_lock_is_tried_once_retried_or_waited_for,
+    renewal_outlasts_the_lease,
+    a_late_holder_cannot_free_its_successors_lock,
+    extend_lengthens_the_hold_within_max_hold,
+    run_cancels_its_work_when_the_lock_is_lost,
+    dropping_the_guard_releases,
+);
+
+fn lock(store: &Store) -> Lock {
+    Lock::new(store, "room").lease(HOUR)
+}
+
+async fn one_holds_at_a_time_and_fences_only_grow(world: World) {
+    let (stores, gate) = ([world.store(), world.store()], Gate::default());
+    let fences = parking_lot::Mutex::new(Vec::new());
+    let holders = (0..100).map(async |index| {
+        let guard = lock(&stores[index % 2]).acquire().await.unwrap();
+        let inside = gate.enter().await;
+        fences.lock().push(guard.fence());
+        tokio::task::yield_now().await;
+        drop(inside);
+        assert!(guard.release().await.unwrap());
+    });
+    futures_util::future::join_all(holders).await;
+    assert_eq!(gate.peak(), 1);
+    assert!(fences.lock().is_sorted_by(|earlier, later| earlier < later));
+    assert!(world.redis.iter().all(|redis| redis.keys("*").is_empty()));
+}
+
+async fn a_busy_lock_is_tried_once_retried_or_waited_for(world: World) {
+    let (guard, other) = (lock(&world.store()).acquire().await.unwrap(), lock(&world.store()));
+    assert!(other.try_acquire().await.unwrap().is_none());
+    assert_eq!(other.clone().wait(BRIEF).acquire().await.unwrap_err(), Error::Busy);
+
+    let commands = world.redis.as_ref().map(Redis::monitor);
+    assert_eq!(other.clone().retry(2, ms(1)).acquire().await.unwrap_err(), Error::Busy);
+    if let Some(commands) = commands {
+        assert_eq!(commands().iter().filter(|line| line.contains("\"SET\"")).count(), 3);
+    }
+    let (waited, released) = tokio::join!(other.acquire(), guard.release());
+    assert!(waited.is_ok() && released.unwrap());
+}
+
+async fn renewal_outlasts_the_lease(world: World) {
+    let guard = lock(&world.store()).lease(secs(1)).acquire().await.unwrap();
+    outlast(secs(3)).await;
+    assert!(guard.lost().now_or_never().is_none());
+    assert!(guard.release().await.unwrap());
+}
+
+async fn a_late_holder_cannot_free_its_successors_lock(world: World) {
+    let late = lock(&world.store()).lease(BRIEF).renew(false).acquire().await.unwrap();
+    let successor = lock(&world.store()).acquire().await.unwrap();
+    assert!(late.lost().now_or_never().is_some(), "it knows before another can hold");
+    assert_eq!(late.extend(HOUR).await, Err(Error::LockLost));
+    assert!(!late.release().await.unwrap());
+    assert!(successor.release().await.unwrap());
+}
+
+async fn extend_lengthens_the_hold_within_max_hold(world: World) {
+    let unrenewed = lock(&world.store()).lease(secs(1)).renew(false).max_hold(secs(3));
+    let guard = unrenewed.acquire().await.unwrap();
+    guard.extend(HOUR).await.unwrap();
+    outlast(secs(1)).await;
+    assert!(lock(&world.store()).try_acquire().await.unwrap().is_none());
+    soon(guard.lost()).await;
+    assert!(lock(&world.store()).acquire().await.is_ok());
+}
+
+async fn run_cancels_its_work_when_the_lock_is_lost(world: World) {
+    let (lock, gate) = (lock(&world.store()), Gate::closed());
+    assert_eq!(lock.run(async { 7 }).await, Ok(7));
+    assert_eq!(lock.max_hold(BRIEF).run(gate.pass()).await, Err(Error::LockLost));
+    assert_eq!(gate.inside(), 0);
+}
+
+async fn dropping_the_guard_releases(world: World) {
+    let lock = lock(&world.store());
+    drop(lock.acquire().await.unwrap());
+    let guard = lock.acquire().await.unwrap();
+    std::thread::spawn(|| drop(guard)).join().unwrap();
+    assert!(lock.acquire().await.is_ok());
+}
+
+#[test]
+fn a_guard_may_outlive_its_runtime() {
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    let lock = lock(&Store::memory()).lease(BRIEF);
+    let guard = runtime.block_on(lock.acquire()).unwrap();
+    drop(runtime);
+    drop(guard);
+    assert!(tokio::runtime::Runtime::new().unwrap().block_on(lock.acquire()).is_ok());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_waiter_is_woken_by_message() {
+    let lock = lock(&Store::memory());
+    let guard = lock.acquire().await.unwrap();
+    let waiter = tokio::spawn(async move { lock.acquire().await });
+    outlast(ms(1)).await;
+    let released = tokio::time::Instant::now();
+    guard.release().await.unwrap();
+    assert!(waiter.await.unwrap().is_ok());
+    assert_eq!(released.elapsed(), secs(0));
+}
+
+#[tokio::test]
+async fn the_key_is_prefix_and_name_and_holds_a_token_with_an_expiry() {
+    let redis = Redis::start().await;
+    let (lock, commands) = (lock(&redis.store()).prefix("game/"), redis.monitor());
+    let guard = lock.acquire().await.unwrap();
+    let token: uuid::Uuid = redis.ask::<String>("GET game/room").parse().unwrap();
+    assert_eq!(token.get_version_num(), 4);
+    let set = format!(r#""SET" "game/room" "{token}" "NX" "PX" "3600000""#);
+    assert!(commands().iter().any(|line| line.ends_with(&set)));
+
+    redis.run("PEXPIRE game/room 60000");
+    assert!(lock.try_acquire().await.unwrap().is_none());
+    assert!(redis.ask::<u64>("PTTL game/room") <= 60_000, "a loser leaves the expiry alone");
+
+    let commands = redis.monitor();
+    guard.release().await.unwrap();
+    let commands = commands();
+    let touches = |line: &&String| line.contains("\"GET\"") || line.contains("\"DEL\"");
+    let in_script: Vec<_> = commands.iter().filter(touches).map(|line| line.contains(" lua]")).collect();
+    assert_eq!(in_script, [true, true]);
+}
+
+#[tokio::test]
+async fn a_lock_that_is_taken_away_is_reported_lost_and_left_alone() {
+    let redis = Redis::start().await;
+    let guard = lock(&redis.store()).lease(secs(1)).acquire().await.unwrap();
+    redis.run("SET lock:room another");
+    soon(guard.lost()).await;
+    assert!(!guard.release().await.unwrap());
+    assert_eq!((redis.ask("GET lock:room"), redis.ask("PTTL lock:room")), ("another".to_owned(), -1));
+}
+
+#[tokio::test]
+async fn without_redis_a_lock_is_unavailable_and_a_held_one_is_lost() {
+    for outage in Outage::ALL {
+        let (mut redis, url) = Outage::redis().await;
+        let store = Store::builder(&url).redis_timeout(secs(1)).build().unwrap();
+        let guard = lock(&store).lease(secs(1)).acquire().await.unwrap();
+        outage.begin(&mut redis);
+        let attempt = Lock::new(&store, "other").lease(HOUR).acquire().await;
+        assert!(matches!(attempt, Err(Error::Unavailable { .. })), "{outage:?}: {attempt:?}");
+        // A full Redis still renews.
+        if outage != Outage::Full {
+            soon(guard.lost()).await;
+        }
+        outage.end(&mut redis).await;
+        let is_free = async || matches!(Lock::new(&store, "other").try_acquire().await, Ok(Some(_)));
+        until("an unanswered acquire is undone", is_free).await;
+    }
+}
+
+#[tokio::test]
+async fn cancelled_cycles_leave_no_key_and_no_task() {
+    let redis = Redis::start().await;
+    let store = redis.store();
+    store.check().await.unwrap();
+    until("all is connected", async || redis.info("connected_clients") == "4").await;
+    outlast(BRIEF).await;
+    let tasks = || Handle::current().metrics().num_alive_tasks();
+    let (before, mut rng) = (tasks(), fastrand::Rng::with_seed(1));
+
+    for cycle in 0..1000 {
+        let lock = Lock::new(&store, (cycle % 7).to_string()).lease(HOUR);
+        let mut run = std::pin::pin!(lock.run(tokio::task::yield_now()));
+        let mut polls = rng.u8(1..7);
+        let cut_short = std::future::poll_fn(|cx| {
+            polls -= 1;
+            if run.poll_unpin(cx).is_ready() || polls == 0 { ().into() } else { std::task::Poll::Pending }
+        });
+        soon(cut_short).await;
+    }
+    until("no key remains", async || redis.keys("*").is_empty()).await;
+    until("no task remains", async || tasks() <= before).await;
+}
+
+#[tokio::test]
+#[ignore = "needs php-cli and php-redis"]
+async fn a_lock_in_php_and_ours_exclude_each_other() {
+    let redis = Redis::start().await;
+    let php = |action| {
+        let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/suite/lock.php");
+        let mut php = Command::new("php");
+        let output = php.args([script, &redis.port.to_string(), action]).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        String::from_utf8(output.stdout).unwrap()
+    };
+    let lock = lock(&redis.store());
+    let guard = lock.acquire().await.unwrap();
+    assert_eq!([php("acquire"), php("release")], ["no", "no"]);
+    assert!(guard.release().await.unwrap());
+
+    assert_eq!(php("acquire"), "yes");
+    assert!(lock.try_acquire().await.unwrap().is_none());
+    let waiter = tokio::spawn(async move { lock.acquire().await });
+    until("ours waits", async || redis.ask::<Vec<String>>("PUBSUB CHANNELS").len() == 1).await;
+    assert_eq!(php("release"), "yes");
+    assert!(waiter.await.unwrap().is_ok());
+}

@@ -1,0 +1,83 @@
+//! What each way costs in Redis.
+
+use bytes::Bytes;
+use tower_stampede::{Cache, Lock};
+
+use crate::support::*;
+
+/// With the scripts loaded.
+async fn wired(near_ttl: u64) -> (Redis, Wire, Cache) {
+    let redis = Redis::start().await;
+    exercise(&[redis.store(), redis.store()], "warm").await;
+    let wire = Wire::to(&redis).await;
+    let cache = Cache::builder(&wire.store, "test").near_ttl(secs(near_ttl)).lease(HOUR).build();
+    wire.store.check().await.unwrap();
+    until("it listens", async || redis.subscribers("stampede:1:test:invalidated") == 1).await;
+    (redis, wire, cache.unwrap())
+}
+
+#[tokio::test]
+async fn a_miss_takes_three_and_a_hit_one() {
+    let ((_redis, wire, cache), gate) = (wired(0).await, Gate::default());
+    assert_eq!(wire.round_trips_of(count(&cache, "key", &gate)).await, 3);
+    assert_eq!(wire.round_trips_of(count(&cache, "key", &gate)).await, 1);
+    assert_eq!(wire.round_trips_of(count_tagged(&cache, "tagged", &["a"], &gate)).await, 4);
+    assert_eq!(wire.round_trips_of(count(&cache, "tagged", &gate)).await, 2);
+}
+
+#[tokio::test]
+async fn a_near_hit_takes_none() {
+    let ((_redis, wire, cache), gate) = (wired(3600).await, Gate::default());
+    count(&cache, "key", &gate).await;
+    assert_eq!(wire.round_trips_of(count(&cache, "key", &gate)).await, 0);
+}
+
+#[tokio::test]
+async fn a_large_near_copy_is_confirmed_without_fetching_it_again() {
+    let ((_redis, wire, cache), large) = (wired(0).await, Bytes::from(vec![7; 1 << 20]));
+    cache.set("key", LASTING, large.clone()).await.unwrap();
+    let before = wire.bytes_received();
+    assert_eq!(cache.get("key").await, Some(large));
+    assert!((1..1000).contains(&(wire.bytes_received() - before)));
+}
+
+#[tokio::test]
+async fn a_lock_takes_two() {
+    let (_redis, wire, _) = wired(0).await;
+    assert_eq!(wire.round_trips_of(Lock::new(&wire.store, "room").lease(HOUR).run(async {})).await, 2);
+}
+
+#[tokio::test]
+async fn ten_thousand_waiters_send_the_commands_of_ten() {
+    let (redis, _wire, holder) = wired(0).await;
+    let store = redis.store();
+    store.check().await.unwrap();
+    let caches = [Cache::builder(&store, "test").poll(HOUR).build().unwrap()];
+    let mut costs = Vec::new();
+    for waiters in [10, 10_000] {
+        let (key, gate) = (waiters.to_string(), Gate::closed());
+        let _holder = count(&holder, &key, &gate);
+        gate.reached(1).await;
+        let (lease, commands) = (&redis.keys("*:lease:*")[0], redis.monitor());
+        let mut herd = vec![count(&caches[0], &key, &gate)];
+        until("it listens", async || redis.subscribers(lease) == 1).await;
+        herd.extend((1..waiters).map(|_| count(&caches[0], &key, &gate)));
+        until_waiting(&caches, waiters).await;
+        gate.open();
+        assert!(futures_util::future::join_all(herd).await.iter().all(|call| *call == 1));
+        let is_sent = |line: &&String| !line.contains(" lua]") && line.contains(":entry:");
+        costs.push(commands().iter().filter(is_sent).count());
+    }
+    // The fill may come before or after the look that follows the subscription.
+    assert!(costs[1] <= costs[0] + 3 && costs[1] < 15, "{costs:?}");
+}
+
+#[tokio::test]
+async fn a_fill_that_nobody_waits_for_sends_no_message() {
+    let (redis, _wire, cache) = wired(0).await;
+    let commands = redis.monitor();
+    count(&cache, "key", &Gate::default()).await;
+    let channel = |line: &String| Some(line.split_once("\"PUBLISH\" \"")?.1.split('"').next()?.to_owned());
+    let listeners: Vec<_> = commands().iter().filter_map(channel).map(|name| redis.subscribers(&name)).collect();
+    assert_eq!(listeners, [0]);
+}

@@ -1,0 +1,101 @@
+//! Settings that cannot work, and settings from a user's configuration.
+
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use tower_stampede::{Cache, CacheBuilder, Lock, Policy, Settings, Store, StoreBuilder};
+
+use crate::support::*;
+
+#[track_caller]
+fn assert_names<T>(result: Result<T, impl ToString>, name: &str) {
+    let error = result.err().expect(name).to_string();
+    assert!(error.contains(&format!("`{name}`")) && !error.contains("hunter2"), "{error}");
+}
+
+fn read<T: DeserializeOwned>(fields: &str) -> serde_json::Result<T> {
+    serde_json::from_str(&format!("{{ {fields} }}"))
+}
+
+#[tokio::test]
+async fn an_impossible_setting_is_an_error_that_names_it() {
+    let (store, zero) = (Store::memory(), Duration::ZERO);
+    let cache = || Cache::builder(&store, "test");
+    let cases: [(CacheBuilder, _); 9] = [
+        (cache().lease(zero), "lease"),
+        (cache().wait(Duration::MAX), "wait"),
+        (cache().poll(zero), "poll"),
+        (cache().compute_timeout(zero), "compute_timeout"),
+        (cache().max_lifetime(zero), "max_lifetime"),
+        (cache().max_recomputes(0), "max_recomputes"),
+        (cache().max_body(usize::MAX), "max_body"),
+        (Cache::builder(&store, ""), "namespace"),
+        (Cache::builder(&store, "a{b}"), "namespace"),
+    ];
+    for (builder, name) in cases {
+        assert_names(builder.build(), name);
+    }
+    assert_names(LASTING.jitter(f64::NAN), "jitter");
+    assert_names(Lock::new(&store, "a").lease(zero).acquire().await, "lease");
+    assert_names(Lock::new(&store, "a").wait(Duration::MAX).acquire().await, "wait");
+    assert_names(Store::builder("redis://127.0.0.1").redis_timeout(zero).build(), "redis_timeout");
+    assert_names(Store::open("redis://:hunter2@127.0.0.1:port"), "url");
+    let junk = Store::builder("rediss://127.0.0.1").root_certificates("junk");
+    assert_names(junk.build(), "root_certificates");
+}
+
+#[tokio::test]
+async fn the_largest_settings_work() {
+    let (redis, years, most) = (Redis::start().await, secs(10 * 365 * 24 * 3600), usize::MAX);
+    let cache = Cache::builder(&redis.store(), "test").lease(years).wait(years).poll(years);
+    let cache = cache.compute_timeout(years).max_lifetime(years).near_ttl(years).near_size(most);
+    let cache = cache.max_recomputes(most).max_variants(most).max_local_computes(most);
+    let (cache, policy) = (cache.build().unwrap(), Policy::fresh_for(Duration::MAX));
+    assert_eq!(cache.get_or_compute("key", policy, async || Ok::<_, ()>(1)).await, Ok(1));
+    assert_eq!(redis.keys("*:entry:*").len(), 1);
+}
+
+#[test]
+fn a_configuration_gives_what_the_builders_do() {
+    let policy = read(r#""fresh_for": "1h", "stale_if_error": "1m 30s", "jitter": 0"#);
+    assert_eq!(LASTING.stale_if_error(secs(90)).jitter(0.0).ok(), policy.ok());
+
+    let cache = || Cache::builder(&Store::memory(), "test");
+    let settings = read(r#""lease": "500ms", "max_recomputes": 8"#).unwrap();
+    let [configured, built] = [cache().settings(settings), cache().lease(ms(500)).max_recomputes(8)];
+    assert_eq!(format!("{configured:?}"), format!("{built:?}"));
+    assert_eq!(read::<Settings>(r#""max_recomputes": null"#).unwrap(), Settings::default());
+
+    let store: StoreBuilder = read(r#""url": "redis://:hunter2@127.0.0.1", "redis_timeout": "1s""#).unwrap();
+    assert!(!format!("{store:?}").contains("hunter2"));
+}
+
+#[test]
+fn an_unknown_or_impossible_field_is_an_error_that_names_it() {
+    assert_names(read::<Policy>(r#""fresh_for": "1s", "stale": "1s""#), "stale");
+    assert_names(read::<Policy>(r#""fresh_for": 30"#), "fresh_for");
+    assert_names(read::<Policy>(r#""fresh_for": "1s", "jitter": 2"#), "jitter");
+    assert_names(read::<Policy>(r#""fresh_for": "1s", "jitter": "much""#), "jitter");
+    assert_names(read::<Policy>(r#""fresh_for": "1s", "early_refresh": 1"#), "early_refresh");
+    assert_names(read::<Policy>(""), "fresh_for");
+    assert_names(read::<Settings>(r#""leas": "1s""#), "leas");
+    assert_names(read::<Settings>(r#""lease": "0s""#), "lease");
+    assert_names(read::<Settings>(r#""wait": "soon""#), "wait");
+    assert_names(read::<Settings>(r#""max_waiters": -1"#), "max_waiters");
+    assert_names(read::<Settings>(r#""pass_after_wait": "yes""#), "pass_after_wait");
+    assert_names(read::<StoreBuilder>(r#""url": 6379"#), "url");
+}
+
+#[tokio::test]
+async fn the_memory_store_keeps_to_its_limit_and_drops_the_least_used() {
+    let cache = Cache::builder(&Store::memory_with_limit(100_000), "test").near_size(0).build().unwrap();
+    let mut kept = 0;
+    for key in 0..100 {
+        cache.set(&key.to_string(), LASTING, "x".repeat(10_000)).await.unwrap();
+        assert!(cache.get::<String>("0").await.is_some());
+    }
+    for key in 0..100 {
+        kept += cache.get::<String>(&key.to_string()).await.map_or(0, |text| text.len());
+    }
+    assert!((50_000..=100_000).contains(&kept), "{kept}");
+}

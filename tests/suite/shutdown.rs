@@ -1,0 +1,77 @@
+//! Nothing is left behind.
+
+use tokio::runtime::Handle;
+use tower_stampede::{Cache, CacheBuilder, Computed, Policy};
+
+use crate::support::*;
+
+crate::on_both_stores!(a_shutdown_lets_a_fill_finish, a_shutdown_frees_the_leases_at_its_deadline);
+
+fn long_lease(cache: CacheBuilder) -> CacheBuilder {
+    cache.lease(HOUR).max_recomputes(1)
+}
+
+async fn a_shutdown_lets_a_fill_finish(world: World) {
+    let (cache, gate) = (world.cache_with(long_lease), Gate::closed());
+    let _holder = count(&cache, "key", &gate);
+    gate.reached(1).await;
+    tokio::join!(biased; cache.shutdown(HOUR), async { gate.open() });
+    assert_eq!(world.cache().get("key").await, Some(1));
+    assert_eq!(count(&cache, "it still answers", &gate).await, 2);
+}
+
+async fn a_shutdown_frees_the_leases_at_its_deadline(world: World) {
+    let (cache, gate) = (world.cache_with(long_lease), Gate::closed());
+    let holder = count(&cache, "key", &gate);
+    gate.reached(1).await;
+    cache.shutdown(BRIEF).await;
+    assert!(world.redis.iter().all(|redis| redis.leases().is_empty()));
+    gate.release(2);
+    assert_eq!(count(&world.cache_with(long_lease), "key", &gate).await, 2);
+    gate.open();
+    assert_eq!(holder.await, 1);
+}
+
+#[tokio::test]
+async fn a_terminated_process_costs_no_lease() {
+    let redis = Redis::start().await;
+    let fleet = Fleet::of_four(&redis.url(), "--lease 1h").await;
+    fleet.gate.close();
+    let _holder = tokio::spawn(fleet.proxies[0].client.get("/").attempt());
+    fleet.gate.reached(1).await;
+    fleet.proxies[0].process.terminate();
+    fleet.gate.release(2);
+    assert_eq!(fleet.proxies[1].client.get("/").await.text(), "answer 2");
+}
+
+#[tokio::test]
+async fn dropping_the_last_handle_ends_every_task_and_connection() {
+    let redis = Redis::start().await;
+    exercise(&[redis.store(), redis.store()], "test").await;
+    until("only this connection remains", async || redis.info("connected_clients") == "1").await;
+    until("no task remains", async || Handle::current().metrics().num_alive_tasks() == 0).await;
+}
+
+#[tokio::test]
+async fn every_key_runs_out() {
+    let redis = Redis::start().await;
+    let cache = Cache::builder(&redis.store(), "test").lease(secs(1)).max_recomputes(4);
+    let cache = cache.compute_timeout(secs(1)).max_body_time(BRIEF).pass_for(BRIEF).build().unwrap();
+    let endings = (0..30).map(|key| async move {
+        match key % 3 {
+            0 => Ok(Computed::new(key, Policy::fresh_for(BRIEF)).tag("row")),
+            1 => Ok(Computed::unshared(key)),
+            _ => Err(()),
+        }
+    });
+    for (key, ending) in endings.enumerate() {
+        let _ = cache.get_or_compute_with(&key.to_string(), || ending).await;
+    }
+    let varying = axum::Router::new().fallback(async || [("vary", "accept")]);
+    let layer = tower_stampede::StampedeLayer::new(&cache, Policy::fresh_for(BRIEF));
+    Server::start(varying.layer(layer)).client(Default::default()).get("/").await;
+    cache.mark_stale("0").await.unwrap();
+    cache.invalidate_tag("row").await.unwrap();
+    assert!(!redis.keys("*").is_empty());
+    until("redis is empty", async || redis.keys("*").is_empty()).await;
+}

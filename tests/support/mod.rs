@@ -4,6 +4,7 @@
 #![allow(dead_code, unused_imports)]
 
 mod client;
+mod exercise;
 mod fleet;
 mod gate;
 mod outage;
@@ -11,11 +12,13 @@ mod process;
 mod redis_server;
 mod site;
 mod topology;
+mod values;
 mod wire;
 
 use std::time::Duration;
 
 pub use self::client::{Ask, Client, Herd, Reply, Server};
+pub use self::exercise::exercise;
 pub use self::fleet::{Fleet, Proxy, Upstream};
 pub use self::gate::Gate;
 pub use self::outage::Outage;
@@ -23,6 +26,7 @@ pub use self::process::{Process, example, free_port};
 pub use self::redis_server::Redis;
 pub use self::site::{Site, User, World, defaults, numbered, sign_in};
 pub use self::topology::{Cluster, Sentinels};
+pub use self::values::{LASTING, count, count_tagged, until_waiting};
 pub use self::wire::Wire;
 
 /// How long a test waits for what must happen, before it fails.

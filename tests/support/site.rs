@@ -7,9 +7,9 @@ use axum::extract::Request;
 use axum::response::IntoResponse;
 use http::Version;
 use http::request::Parts;
-use tower_stampede::{Cache, CacheBuilder, Policy, StampedeLayer, Store};
+use tower_stampede::{Cache, CacheBuilder, StampedeLayer, Store};
 
-use super::{Ask, Client, Gate, HOUR, Herd, Redis, Server, until};
+use super::{Ask, Client, Gate, Herd, LASTING, Redis, Server, until_waiting};
 
 pub struct World {
     pub redis: Option<Redis>,
@@ -83,7 +83,7 @@ pub struct Site {
 
 impl Site {
     pub fn layer(cache: &Cache) -> StampedeLayer {
-        StampedeLayer::new(cache, Policy::fresh_for(HOUR))
+        StampedeLayer::new(cache, LASTING)
     }
 
     pub fn get(&self, target: &str) -> Ask {
@@ -109,19 +109,8 @@ impl Site {
         herd
     }
 
-    /// Returns once so many callers wait, and every flight has heard from the store.
     pub async fn waiting(&self, count: usize) {
-        let waiters = || self.caches.iter().map(|cache| cache.stats().waiters_now).sum::<usize>();
-        until(&format!("{count} wait"), async || waiters() == count).await;
-        for cache in &self.caches {
-            // On one thread, flights send their calls before this and hear back before it.
-            let _ = cache.mark_stale("a key that nobody uses").await;
-        }
-    }
-
-    pub async fn settled(&self) {
-        let is_idle = |cache: &Cache| cache.stats().computes_now == 0;
-        until("no compute runs", async || self.caches.iter().all(is_idle)).await;
+        until_waiting(&self.caches, count).await;
     }
 }
 
