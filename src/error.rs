@@ -99,3 +99,15 @@ pub(crate) fn check_duration(
     let reason = format!("must be between {least:?} and ten years, not {value:?}");
     Err(Error::invalid(name, reason))
 }
+
+/// Defines one reader for each field, since serde's own errors do not name the field.
+macro_rules! field_readers {
+    ($($read:path => $type:ty: $($field:ident),+;)+) => {$($(
+        fn $field<'de, D: serde::Deserializer<'de>>(input: D) -> Result<$type, D::Error> {
+            $read(input).map_err(|error| {
+                serde::de::Error::custom($crate::Error::invalid(stringify!($field), error))
+            })
+        }
+    )+)+};
+}
+pub(crate) use field_readers;

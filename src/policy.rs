@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Deserializer};
 
-use crate::Error;
+use crate::error::{Error, field_readers};
 
 const DEFAULT_JITTER: f64 = 0.1;
 
@@ -37,7 +37,7 @@ pub struct Policy {
     pub(crate) not_found_for: Option<Duration>,
     #[serde(default = "default_jitter", deserialize_with = "jitter")]
     jitter: f64,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "early_refresh")]
     pub(crate) early_refresh: bool,
 }
 
@@ -125,26 +125,15 @@ fn default_jitter() -> f64 {
 }
 
 fn jitter<'de, D: Deserializer<'de>>(input: D) -> Result<f64, D::Error> {
-    check_jitter(f64::deserialize(input)?).map_err(serde::de::Error::custom)
+    let fraction = f64::deserialize(input).map_err(|error| Error::invalid("jitter", error));
+    fraction.and_then(check_jitter).map_err(serde::de::Error::custom)
 }
 
-/// Defines one reader for each field, since serde's own errors do not name the field.
-macro_rules! field_readers {
-    ($read:path as $type:ty => $($field:ident),+) => {$(
-        fn $field<'de, D: serde::Deserializer<'de>, T: From<$type>>(input: D) -> Result<T, D::Error> {
-            let value: Result<$type, _> = $read(input);
-            value.map(T::from).map_err(|error| {
-                serde::de::Error::custom($crate::Error::invalid(stringify!($field), error))
-            })
-        }
-    )+};
+field_readers! {
+    humantime_serde::deserialize => Duration: fresh_for, stale_while_revalidate, stale_if_error;
+    humantime_serde::deserialize => Option<Duration>: not_found_for;
+    Deserialize::deserialize => bool: early_refresh;
 }
-pub(crate) use field_readers;
-
-field_readers!(
-    humantime_serde::deserialize as Duration
-    => fresh_for, stale_while_revalidate, stale_if_error, not_found_for
-);
 
 /// The ages at which an entry's uses end.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

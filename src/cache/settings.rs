@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use super::Cache;
 use super::engine::Engine;
-use crate::error::{Error, SHORTEST, check_duration};
+use crate::error::{Error, SHORTEST, check_duration, field_readers};
 use crate::store::{Namespace, Store};
 
 /// Redis takes no string beyond 512 MiB, and an entry holds more than its body.
@@ -57,6 +57,7 @@ pub(crate) struct Limits {
     pub max_body_time: Duration,
     #[serde(deserialize_with = "near_ttl")]
     pub near_ttl: Duration,
+    #[serde(deserialize_with = "pass_after_wait")]
     pub pass_after_wait: bool,
     #[serde(deserialize_with = "max_waiters")]
     pub max_waiters: usize,
@@ -72,14 +73,14 @@ pub(crate) struct Limits {
     pub near_size: usize,
 }
 
-crate::policy::field_readers!(
-    humantime_serde::deserialize as Duration
-    => lease, compute_timeout, wait, poll, retry_after, pass_for, max_lifetime, max_body_time, near_ttl
-);
-crate::policy::field_readers!(
-    usize::deserialize as usize
-    => max_waiters, max_recomputes, max_local_computes, max_variants, max_body, near_size
-);
+field_readers! {
+    humantime_serde::deserialize => Duration:
+        lease, compute_timeout, wait, poll, retry_after, pass_for, max_lifetime, max_body_time, near_ttl;
+    Deserialize::deserialize => usize:
+        max_waiters, max_local_computes, max_variants, max_body, near_size;
+    Deserialize::deserialize => Option<usize>: max_recomputes;
+    Deserialize::deserialize => bool: pass_after_wait;
+}
 
 impl Default for Limits {
     fn default() -> Self {

@@ -15,7 +15,7 @@ use super::snapshot::{Snapshot, Value};
 use super::stamps::Moment;
 use super::stats::Event;
 use crate::policy::Lifetime;
-use crate::store::{Call, Entry, Fault, Finish, Head, Outcome, Standing, Write};
+use crate::store::{Call, Entry, Fault, Finish, Head, Health, Outcome, Standing, Write};
 
 pub(super) enum Fate {
     /// The store took it, with a command sent at this moment.
@@ -191,8 +191,13 @@ impl Settlement<'_> {
         fate: &Fate,
         ended: Instant,
     ) -> Arc<Snapshot> {
+        let trusted_from = |moment: &Moment| (moment.tick, moment.at + self.engine.limits.trust());
         let (vouched, trusted_until) = match fate {
-            Fate::Stored(sent) => (sent.tick, sent.at + self.engine.limits.trust()),
+            Fate::Stored(sent) => trusted_from(sent),
+            // The store came back during the compute, and may have taken an invalidation unheard.
+            Fate::Local(None) if self.engine.store.health() == Health::Sound => {
+                trusted_from(&self.began)
+            }
             Fate::Voided => (self.began.tick, self.began.at),
             Fate::Local(_) => (self.began.tick, self.engine.local_trust(Instant::now())),
         };

@@ -22,7 +22,7 @@ pub(crate) use self::entry::{Entry, Head, ID_LEN, Standing, TagMark, id_of, mill
 pub(crate) use self::hub::{Hub, Subscription, Watch};
 pub(crate) use self::keys::{Digest, Key, Namespace, lock_channel};
 pub(crate) use self::outcome::{Failure, Outcome};
-use crate::error::{Error, SHORTEST, check_duration};
+use crate::error::{Error, SHORTEST, check_duration, field_readers};
 
 const DEFAULT_MEMORY_BYTES: usize = 256 << 20;
 
@@ -118,6 +118,7 @@ impl fmt::Debug for Store {
 #[serde(deny_unknown_fields)]
 #[must_use]
 pub struct StoreBuilder {
+    #[serde(deserialize_with = "url")]
     url: String,
     #[serde(default = "default_timeout", deserialize_with = "redis_timeout")]
     redis_timeout: Duration,
@@ -125,7 +126,10 @@ pub struct StoreBuilder {
     certificates: redis::Certificates,
 }
 
-crate::policy::field_readers!(humantime_serde::deserialize as Duration => redis_timeout);
+field_readers! {
+    Deserialize::deserialize => String: url;
+    humantime_serde::deserialize => Duration: redis_timeout;
+}
 
 fn default_timeout() -> Duration {
     Duration::from_millis(250)

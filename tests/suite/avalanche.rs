@@ -115,7 +115,8 @@ async fn no_process_starves(world: World) {
     let lone = count(&caches[1], "lone", &gate);
     until_waiting(&caches, 51).await;
     if let Some(redis) = &world.redis {
-        until("both queue", async || redis.ask::<usize>("ZCARD stampede:1:{test}:slots") == 3).await;
+        until("both queue", async || redis.ask::<usize>("ZCARD stampede:1:{test}:slots") == 3)
+            .await;
     }
     occupied.open();
     assert!(lone.await <= 2);
@@ -139,7 +140,8 @@ async fn a_nested_compute_uses_its_parents_slot(world: World) {
         let child = |key| inner_cache.get_or_compute(key, LASTING, async || Ok::<_, ()>(1));
         Ok::<_, ()>(child("new").await.unwrap() + child("queued").await.unwrap())
     };
-    let parent = tokio::spawn(async move { cache.get_or_compute("parent", LASTING, compute).await });
+    let parent =
+        tokio::spawn(async move { cache.get_or_compute("parent", LASTING, compute).await });
     gate.reached(1).await;
     let queued = count(&caches[0], "queued", &Gate::default());
     until_waiting(&caches, 1).await;

@@ -217,7 +217,8 @@ async fn a_refresh_that_is_gone_or_private_removes_the_stale_copy(world: World) 
 async fn a_lifetime_starts_when_the_compute_ends(world: World) {
     let now = || httpdate::fmt_http_date(std::time::SystemTime::now());
     let began = now();
-    let site = world.site(move |_, _| [("cache-control", "max-age=60".into()), ("date", began.clone())]);
+    let site =
+        world.site(move |_, _| [("cache-control", "max-age=60".into()), ("date", began.clone())]);
     let holder = site.held(1, |_| site.get("/")).await;
     outlast(secs(3)).await;
     let ended = std::time::Instant::now();

@@ -112,7 +112,8 @@ async fn head_and_conditions_are_answered_from_the_entry(world: World) {
         assert_eq!((reply.status, reply.header("etag")), (status, "\"v1\""), "{value}");
         assert_eq!(reply.body.is_empty(), status == 304);
     }
-    let both = site.get("/").header("if-none-match", "\"v0\"").header("if-modified-since", MODIFIED);
+    let both =
+        site.get("/").header("if-none-match", "\"v0\"").header("if-modified-since", MODIFIED);
     assert_eq!(both.await.status, 200);
     assert_eq!(site.gate.calls(), 1);
 }

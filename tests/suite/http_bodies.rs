@@ -62,7 +62,8 @@ async fn the_holders_client_gets_bytes_as_they_come(world: World) {
 
 async fn a_client_that_does_not_read_delays_nobody(world: World) {
     // More than the sockets' buffers take.
-    let chunks = || stream::iter(vec![Bytes::from(vec![7; 1 << 16]); 256].into_iter().map(io::Result::Ok));
+    let chunks =
+        || stream::iter(vec![Bytes::from(vec![7; 1 << 16]); 256].into_iter().map(io::Result::Ok));
     let settings = |cache| patient(cache).max_body(16 << 20);
     let site = world.site_with(settings, Site::layer, move |_, _| Body::from_stream(chunks()));
     let _unread = site.get("/").stream().await.unwrap();
@@ -118,7 +119,8 @@ async fn an_upgrade_passes_untouched() {
         let ask = proxy.client.get("/").header("connection", "upgrade");
         let response = ask.header("upgrade", "websocket").stream().await.unwrap();
         assert!(!response.headers().contains_key("cache-status"));
-        let (mut socket, mut text) = (TokioIo::new(hyper::upgrade::on(response).await.unwrap()), [0; 5]);
+        let (mut socket, mut text) =
+            (TokioIo::new(hyper::upgrade::on(response).await.unwrap()), [0; 5]);
         socket.read_exact(&mut text).await.unwrap();
         assert_eq!(&text, b"hello");
     }

@@ -20,9 +20,24 @@ async fn different_targets_never_collide(world: World) {
     let site = world.site(numbered);
     let long = format!("/{}", "a".repeat(8000));
     let targets = [
-        "/a", "/A", "/a/", "//a", "/a?", "/a?b", "/a%3Fb", "/a?b=1&c=2", "/a?c=2&b=1", "/a/b",
-        "/a%2Fb", "/%7Ba%7D", "/}", "http://other.example/a", "http://shop.example:8080/a",
-        "http://shop.exampl/ea", &long, &format!("{long}b"),
+        "/a",
+        "/A",
+        "/a/",
+        "//a",
+        "/a?",
+        "/a?b",
+        "/a%3Fb",
+        "/a?b=1&c=2",
+        "/a?c=2&b=1",
+        "/a/b",
+        "/a%2Fb",
+        "/%7Ba%7D",
+        "/}",
+        "http://other.example/a",
+        "http://shop.example:8080/a",
+        "http://shop.exampl/ea",
+        &long,
+        &format!("{long}b"),
     ];
     for server in 0..2 {
         for (target, call) in targets.iter().zip(1..) {

@@ -39,8 +39,9 @@ async fn is_cached(ask: Ask) -> bool {
 async fn a_url_covers_all_its_variants_users_and_schemes(world: World) {
     let site = site(&world, |cache| Site::layer(cache).credentials(Credentials::Separate));
     let all = || {
-        [("accept", "a"), ("accept", "b"), ("cookie", "id=1"), ("x-forwarded-proto", "https")]
-            .map(|(name, value)| site.get("/a?b='c'").header(name, value).header("x-vary", "accept"))
+        [("accept", "a"), ("accept", "b"), ("cookie", "id=1"), ("x-forwarded-proto", "https")].map(
+            |(name, value)| site.get("/a?b='c'").header(name, value).header("x-vary", "accept"),
+        )
     };
     site.get("/a").await;
     for url in ["https://shop.example/a?b='c'", "HTTP://Shop.Example:80/a?b='c'#top"] {
@@ -113,7 +114,10 @@ async fn a_write_invalidates_the_groups_that_it_names(world: World) {
     let tagged = |path, groups| site.get(path).header("x-cache-groups", groups);
     tagged("/a", "\"product:7\", \"catalog\"").await;
     tagged("/b", "\"product:8\"").await;
-    site.at(1, "/").method("PUT").header("x-cache-group-invalidation", "\"x\" ,\"product:7\"").await;
+    site.at(1, "/")
+        .method("PUT")
+        .header("x-cache-group-invalidation", "\"x\" ,\"product:7\"")
+        .await;
     assert_eq!((is_cached(site.get("/a")).await, is_cached(site.get("/b")).await), (false, true));
 
     site.get("/c").header("x-cache-group-invalidation", "\"product:8\"").await;
@@ -124,7 +128,9 @@ async fn a_write_invalidates_the_groups_that_it_names(world: World) {
 async fn a_revalidated_entry_keeps_its_tags(world: World) {
     let site = world.site(|call, request| match request.headers.contains_key("if-none-match") {
         true => StatusCode::NOT_MODIFIED.into_response(),
-        false => (Extension(Tags::new(["row"])), [("etag", "\"1\"")], call.to_string()).into_response(),
+        false => {
+            (Extension(Tags::new(["row"])), [("etag", "\"1\"")], call.to_string()).into_response()
+        }
     });
     site.get("/").await;
     site.caches[0].mark_url_stale("http://shop.example/").await.unwrap();

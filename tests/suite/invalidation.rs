@@ -245,7 +245,8 @@ async fn a_tag_costs_the_same_however_many_entries_have_it() {
     cache.invalidate_tag("loads the script").await.unwrap();
     let mut costs = Vec::new();
     for entries in [10, 1000] {
-        let fills = (0..entries).map(|key| count_tagged(&cache, &key.to_string(), &["row"], &Gate::default()));
+        let fills = (0..entries)
+            .map(|key| count_tagged(&cache, &key.to_string(), &["row"], &Gate::default()));
         futures_util::future::join_all(fills).await;
         let commands = redis.monitor();
         cache.invalidate_tag("row").await.unwrap();

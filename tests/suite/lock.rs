@@ -134,7 +134,8 @@ async fn the_key_is_prefix_and_name_and_holds_a_token_with_an_expiry() {
     guard.release().await.unwrap();
     let commands = commands();
     let touches = |line: &&String| line.contains("\"GET\"") || line.contains("\"DEL\"");
-    let in_script: Vec<_> = commands.iter().filter(touches).map(|line| line.contains(" lua]")).collect();
+    let in_script: Vec<_> =
+        commands.iter().filter(touches).map(|line| line.contains(" lua]")).collect();
     assert_eq!(in_script, [true, true]);
 }
 
@@ -145,7 +146,10 @@ async fn a_lock_that_is_taken_away_is_reported_lost_and_left_alone() {
     redis.run("SET lock:room another");
     soon(guard.lost()).await;
     assert!(!guard.release().await.unwrap());
-    assert_eq!((redis.ask("GET lock:room"), redis.ask("PTTL lock:room")), ("another".to_owned(), -1));
+    assert_eq!(
+        (redis.ask("GET lock:room"), redis.ask("PTTL lock:room")),
+        ("another".to_owned(), -1)
+    );
 }
 
 #[tokio::test]
@@ -162,7 +166,8 @@ async fn without_redis_a_lock_is_unavailable_and_a_held_one_is_lost() {
             soon(guard.lost()).await;
         }
         outage.end(&mut redis).await;
-        let is_free = async || matches!(Lock::new(&store, "other").try_acquire().await, Ok(Some(_)));
+        let is_free =
+            async || matches!(Lock::new(&store, "other").try_acquire().await, Ok(Some(_)));
         until("an unanswered acquire is undone", is_free).await;
     }
 }
@@ -183,7 +188,11 @@ async fn cancelled_cycles_leave_no_key_and_no_task() {
         let mut polls = rng.u8(1..7);
         let cut_short = std::future::poll_fn(|cx| {
             polls -= 1;
-            if run.poll_unpin(cx).is_ready() || polls == 0 { ().into() } else { std::task::Poll::Pending }
+            if run.poll_unpin(cx).is_ready() || polls == 0 {
+                ().into()
+            } else {
+                std::task::Poll::Pending
+            }
         });
         soon(cut_short).await;
     }

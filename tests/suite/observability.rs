@@ -34,7 +34,8 @@ async fn each_request_is_counted_under_one_outcome(world: World) {
     site.get("/").await;
 
     let stats = site.caches[0].stats();
-    let outcomes = [stats.near_hits, stats.hits, stats.stale, stats.collapsed, stats.computed, stats.refused];
+    let outcomes =
+        [stats.near_hits, stats.hits, stats.stale, stats.collapsed, stats.computed, stats.refused];
     assert_eq!(outcomes, [1, 1, 1, 2, 1, 1]);
     assert_eq!((stats.bypassed["credentials"], stats.bypassed["method"]), (1, 1));
     assert_eq!((stats.computes, stats.waits, stats.waiters_now), (1, 2, 0));
@@ -81,8 +82,11 @@ async fn a_compute_is_inside_its_request_and_a_refresh_links_to_it() {
     let spans = Spans::default();
     let ours = tracing_subscriber::filter::filter_fn(|span| !span.target().starts_with('h'));
     let thread = std::thread::current().id();
-    let here = tracing_subscriber::filter::dynamic_filter_fn(move |_, _| std::thread::current().id() == thread);
-    let subscriber = tracing_subscriber::registry().with(spans.clone().with_filter(here).with_filter(ours));
+    let here = tracing_subscriber::filter::dynamic_filter_fn(move |_, _| {
+        std::thread::current().id() == thread
+    });
+    let subscriber =
+        tracing_subscriber::registry().with(spans.clone().with_filter(here).with_filter(ours));
     tracing::subscriber::set_global_default(subscriber).unwrap();
 
     let (cache, gate) = (Cache::new(&Store::memory(), "test").unwrap(), Gate::default());
@@ -99,7 +103,9 @@ async fn a_compute_is_inside_its_request_and_a_refresh_links_to_it() {
     gate.reached(2).await;
 
     let seen = spans.0.lock();
-    for expected in ["flight in request", "compute in request", "refresh follows request", "compute in refresh"] {
+    for expected in
+        ["flight in request", "compute in request", "refresh follows request", "compute in refresh"]
+    {
         assert!(seen.iter().any(|line| line == expected), "{expected} in {seen:#?}");
     }
     assert!(!seen.concat().contains("secret"));

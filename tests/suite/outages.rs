@@ -55,7 +55,10 @@ async fn each_process_computes_once_and_the_fleet_recovers(outage: Outage) {
     for proxy in &fleet.proxies {
         let log = proxy.process.output();
         let lines: Vec<_> = log.lines().filter(|line| line.contains("tower_stampede")).collect();
-        assert!(matches!(lines[..], [down, up] if down.contains("cause=") && up.contains("again")), "{log}");
+        assert!(
+            matches!(lines[..], [down, up] if down.contains("cause=") && up.contains("again")),
+            "{log}"
+        );
         assert!(!log.contains(Outage::PASSWORD));
     }
 }
@@ -92,7 +95,7 @@ async fn check_says_why(outage: Outage) {
         Outage::Frozen => "no answer",
         Outage::Full => "maxmemory",
         Outage::ReadOnly => "read only",
-        Outage::PasswordRefused => "authentication",
+        Outage::PasswordRefused => "password",
     };
     let why = store.check().await.unwrap_err().to_string();
     assert!(why.contains(expected) && !why.contains(Outage::PASSWORD), "{why}");
@@ -103,7 +106,9 @@ async fn check_says_why(outage: Outage) {
 async fn an_invalidation_holds_locally_and_is_replayed(outage: Outage) {
     let (mut redis, url) = Outage::redis().await;
     let (cache, gate) = (Cache::new(&store(&url), "test").unwrap(), Gate::default());
-    let ask = async || (count(&cache, "key", &gate).await, count_tagged(&cache, "tagged", &["row"], &gate).await);
+    let ask = async || {
+        (count(&cache, "key", &gate).await, count_tagged(&cache, "tagged", &["row"], &gate).await)
+    };
     assert_eq!(ask().await, (1, 2));
     redis.run("SAVE");
 
@@ -161,7 +166,8 @@ async fn closed_connections_lost_scripts_and_lost_data_are_no_outage() {
     let redis = Redis::start().await;
     let fleet = Fleet::of_four(&redis.url(), "").await;
     assert_eq!(fleet.calls_for_herd(20, "/").await, 1);
-    let mishaps = ["CLIENT KILL TYPE normal", "CLIENT KILL TYPE pubsub", "SCRIPT FLUSH", "FLUSHALL"];
+    let mishaps =
+        ["CLIENT KILL TYPE normal", "CLIENT KILL TYPE pubsub", "SCRIPT FLUSH", "FLUSHALL"];
     for (index, mishap) in mishaps.into_iter().enumerate() {
         redis.run(mishap);
         assert_eq!(fleet.calls_for_herd(20, &format!("/{index}")).await, 1, "{mishap}");
@@ -184,7 +190,13 @@ async fn junk_under_any_key_costs_one_call() {
     }
     keys.extend(["slots", "deadlines"].map(|kind| format!("stampede:1:{{test}}:{kind}")));
 
-    for junk in ["SET KEY junk", "SET KEY ", "SET KEY STP\u{1}0123456789abcdefg", "RPUSH KEY junk", "ZADD KEY 1 junk"] {
+    for junk in [
+        "SET KEY junk",
+        "SET KEY ",
+        "SET KEY STP\u{1}0123456789abcdefg",
+        "RPUSH KEY junk",
+        "ZADD KEY 1 junk",
+    ] {
         for key in &keys {
             redis.run(&format!("DEL {key}"));
             redis.run(&junk.replace("KEY", key));

@@ -44,7 +44,10 @@ async fn a_large_near_copy_is_confirmed_without_fetching_it_again() {
 #[tokio::test]
 async fn a_lock_takes_two() {
     let (_redis, wire, _) = wired(0).await;
-    assert_eq!(wire.round_trips_of(Lock::new(&wire.store, "room").lease(HOUR).run(async {})).await, 2);
+    assert_eq!(
+        wire.round_trips_of(Lock::new(&wire.store, "room").lease(HOUR).run(async {})).await,
+        2
+    );
 }
 
 #[tokio::test]
@@ -77,7 +80,9 @@ async fn a_fill_that_nobody_waits_for_sends_no_message() {
     let (redis, _wire, cache) = wired(0).await;
     let commands = redis.monitor();
     count(&cache, "key", &Gate::default()).await;
-    let channel = |line: &String| Some(line.split_once("\"PUBLISH\" \"")?.1.split('"').next()?.to_owned());
-    let listeners: Vec<_> = commands().iter().filter_map(channel).map(|name| redis.subscribers(&name)).collect();
+    let channel =
+        |line: &String| Some(line.split_once("\"PUBLISH\" \"")?.1.split('"').next()?.to_owned());
+    let listeners: Vec<_> =
+        commands().iter().filter_map(channel).map(|name| redis.subscribers(&name)).collect();
     assert_eq!(listeners, [0]);
 }

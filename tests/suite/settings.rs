@@ -62,11 +62,13 @@ fn a_configuration_gives_what_the_builders_do() {
 
     let cache = || Cache::builder(&Store::memory(), "test");
     let settings = read(r#""lease": "500ms", "max_recomputes": 8"#).unwrap();
-    let [configured, built] = [cache().settings(settings), cache().lease(ms(500)).max_recomputes(8)];
+    let [configured, built] =
+        [cache().settings(settings), cache().lease(ms(500)).max_recomputes(8)];
     assert_eq!(format!("{configured:?}"), format!("{built:?}"));
     assert_eq!(read::<Settings>(r#""max_recomputes": null"#).unwrap(), Settings::default());
 
-    let store: StoreBuilder = read(r#""url": "redis://:hunter2@127.0.0.1", "redis_timeout": "1s""#).unwrap();
+    let store: StoreBuilder =
+        read(r#""url": "redis://:hunter2@127.0.0.1", "redis_timeout": "1s""#).unwrap();
     assert!(!format!("{store:?}").contains("hunter2"));
 }
 
@@ -88,7 +90,8 @@ fn an_unknown_or_impossible_field_is_an_error_that_names_it() {
 
 #[tokio::test]
 async fn the_memory_store_keeps_to_its_limit_and_drops_the_least_used() {
-    let cache = Cache::builder(&Store::memory_with_limit(100_000), "test").near_size(0).build().unwrap();
+    let cache =
+        Cache::builder(&Store::memory_with_limit(100_000), "test").near_size(0).build().unwrap();
     let mut kept = 0;
     for key in 0..100 {
         cache.set(&key.to_string(), LASTING, "x".repeat(10_000)).await.unwrap();

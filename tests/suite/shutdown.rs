@@ -56,7 +56,8 @@ async fn dropping_the_last_handle_ends_every_task_and_connection() {
 async fn every_key_runs_out() {
     let redis = Redis::start().await;
     let cache = Cache::builder(&redis.store(), "test").lease(secs(1)).max_recomputes(4);
-    let cache = cache.compute_timeout(secs(1)).max_body_time(BRIEF).pass_for(BRIEF).build().unwrap();
+    let cache =
+        cache.compute_timeout(secs(1)).max_body_time(BRIEF).pass_for(BRIEF).build().unwrap();
     let endings = (0..30).map(|key| async move {
         match key % 3 {
             0 => Ok(Computed::new(key, Policy::fresh_for(BRIEF)).tag("row")),

@@ -97,7 +97,9 @@ async fn cluster_through_a_frozen_primary() {
 async fn cluster_through_a_slot_migration_under_load() {
     let cluster = Cluster::start().await;
     let stores = two_stores(&cluster.url());
-    let caches = stores.each_ref().map(|store| Cache::builder(store, "test").near_ttl(secs(0)).build().unwrap());
+    let caches = stores
+        .each_ref()
+        .map(|store| Cache::builder(store, "test").near_ttl(secs(0)).build().unwrap());
     let gate = Gate::default();
     count(&caches[0], "key", &gate).await;
     let epoch = cluster.nodes[..3].iter().flat_map(|node| node.keys("*:epoch")).next().unwrap();
@@ -146,7 +148,8 @@ impl Authority {
 
     /// A certificate and its key.
     fn issue(&self) -> (String, String) {
-        let (key, params) = (KeyPair::generate().unwrap(), CertificateParams::new(["127.0.0.1".into()]));
+        let (key, params) =
+            (KeyPair::generate().unwrap(), CertificateParams::new(["127.0.0.1".into()]));
         (params.unwrap().signed_by(&key, &self.0).unwrap().pem(), key.serialize_pem())
     }
 }

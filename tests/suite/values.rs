@@ -100,7 +100,8 @@ async fn herd_ending_in(
 }
 
 async fn the_holder_gets_its_own_error_and_the_waiters_a_variant(world: World) {
-    let (holder, waiters) = herd_ending_in([world.cache(), world.cache()], || Some(Err("mine"))).await;
+    let (holder, waiters) =
+        herd_ending_in([world.cache(), world.cache()], || Some(Err("mine"))).await;
     assert_eq!(holder.unwrap(), Err(ComputeError::Own("mine")));
     assert_eq!(waiters, vec![Err(ComputeError::Cache(Error::HolderFailed)); 2]);
 }
@@ -199,12 +200,18 @@ async fn a_value_that_never_decodes_is_no_loop(world: World) {
         own: usize,
     }
     let cache = world.cache();
-    let herd = (0..10).map(async |own| assert_eq!(ready(&cache, "key", Lossy { own }).await.own, own));
+    let herd =
+        (0..10).map(async |own| assert_eq!(ready(&cache, "key", Lossy { own }).await.own, own));
     futures_util::future::join_all(herd).await;
 }
 
 /// Asks for `outer`, whose compute asks for `inner`.
-async fn nested(cache: Cache, outer: &str, inner: &'static str, gate: Gate) -> Result<u8, ComputeError<Failure>> {
+async fn nested(
+    cache: Cache,
+    outer: &str,
+    inner: &'static str,
+    gate: Gate,
+) -> Result<u8, ComputeError<Failure>> {
     let same = cache.clone();
     let compute = async move || {
         gate.pass().await;

@@ -47,7 +47,10 @@ impl tower::Service<http::Uri> for Pinned {
     type Error = <HttpConnector as tower::Service<http::Uri>>::Error;
     type Future = <HttpConnector as tower::Service<http::Uri>>::Future;
 
-    fn poll_ready(&mut self, _: &mut std::task::Context) -> std::task::Poll<Result<(), Self::Error>> {
+    fn poll_ready(
+        &mut self,
+        _: &mut std::task::Context,
+    ) -> std::task::Poll<Result<(), Self::Error>> {
         Ok(()).into()
     }
 

@@ -52,7 +52,9 @@ impl Proxy {
     pub async fn start(upstream: &Server, flags: &str) -> Self {
         let mut command = example("proxy");
         command.args(["--listen", "127.0.0.1:0", "--metrics", "127.0.0.1:0", "--threads", "1"]);
-        command.arg(format!("--upstream=http://{}", upstream.address)).args(flags.split_whitespace());
+        command
+            .arg(format!("--upstream=http://{}", upstream.address))
+            .args(flags.split_whitespace());
         if !flags.contains("--redis-timeout") {
             command.arg("--redis-timeout=25s");
         }

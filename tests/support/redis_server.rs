@@ -115,7 +115,8 @@ impl Redis {
         move || {
             redis::cmd("ECHO").arg("end-of-record").exec(&mut other).unwrap();
             let next = || String::from_redis_value(monitor.recv_response().unwrap()).unwrap();
-            let lines = std::iter::repeat_with(next).take_while(|line| !line.contains("end-of-record"));
+            let lines =
+                std::iter::repeat_with(next).take_while(|line| !line.contains("end-of-record"));
             lines.filter(|line| !line.contains(" unix:")).collect()
         }
     }

@@ -22,7 +22,8 @@ pub struct Sentinels {
 impl Sentinels {
     pub async fn start() -> Self {
         let primary = Redis::start().await;
-        let replica = Redis::configured(&format!("replicaof 127.0.0.1 {}", primary.port), &[]).await;
+        let replica =
+            Redis::configured(&format!("replicaof 127.0.0.1 {}", primary.port), &[]).await;
         until_in_sync(&replica).await;
         let lines = format!(
             "sentinel monitor main 127.0.0.1 {} 2\n\
@@ -66,7 +67,8 @@ impl Cluster {
     pub async fn start() -> Self {
         let mut nodes = Vec::new();
         for epoch in 1..=6 {
-            let lines = "cluster-enabled yes\ncluster-node-timeout 3000\ncluster-replica-validity-factor 0";
+            let lines =
+                "cluster-enabled yes\ncluster-node-timeout 3000\ncluster-replica-validity-factor 0";
             let node = Redis::configured(lines, &[]).await;
             node.run(&format!("CLUSTER SET-CONFIG-EPOCH {epoch}"));
             nodes.push(node);

@@ -73,7 +73,11 @@ fn contains(bytes: &[u8], text: &str) -> bool {
     text.is_empty() || bytes.windows(text.len()).any(|window| window == text.as_bytes())
 }
 
-async fn relay(mut client: TcpStream, port: u16, state: watch::Sender<State>) -> anyhow::Result<()> {
+async fn relay(
+    mut client: TcpStream,
+    port: u16,
+    state: watch::Sender<State>,
+) -> anyhow::Result<()> {
     let mut server = TcpStream::connect(("127.0.0.1", port)).await?;
     client.set_nodelay(true).and(server.set_nodelay(true))?;
     let (mut asked, mut answered) = (vec![0; 1 << 16], vec![0; 1 << 16]);

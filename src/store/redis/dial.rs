@@ -255,7 +255,10 @@ fn with_tls(
         return Ok((template, certificates));
     }
     // `redis` panics without a provider. This fails, harmlessly, if the program chose its own.
-    #[allow(deprecated, reason = "ring builds quickly everywhere, and a program can choose another")]
+    #[allow(
+        deprecated,
+        reason = "ring builds quickly everywhere, and a program can choose another"
+    )]
     let _ = rustls::crypto::ring::default_provider().install_default();
     let client = Client::build_with_tls(template, certificates.clone())
         .map_err(|error| Error::invalid("certificates", error))?;

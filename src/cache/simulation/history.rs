@@ -1,0 +1,214 @@
+//! What happened in a simulation, and whether the promises allow it.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::network::LATENCY;
+use super::{COMPUTE_TIMEOUT, LEASE, NEAR_TTL, WAIT, tag_of};
+use crate::cache::Name;
+use crate::store::{Attempt, Call, Digest, Invalidation, Reply, Token};
+
+/// The step orders events of the same millisecond.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct When {
+    step: u64,
+    at: Duration,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Scope {
+    Key(usize),
+    /// The tag of this key.
+    Tag(usize),
+}
+
+#[derive(Debug)]
+pub(super) struct Compute {
+    pub process: usize,
+    pub key: usize,
+    pub began: When,
+    pub ended: When,
+}
+
+#[derive(Debug)]
+pub(super) struct Request {
+    pub process: usize,
+    pub near: bool,
+    pub key: usize,
+    pub began: When,
+    pub ended: When,
+    pub value: Option<usize>,
+}
+
+#[derive(Debug)]
+pub(super) struct Write {
+    pub process: usize,
+    pub scope: Scope,
+    pub began: When,
+    pub returned: When,
+    pub taken: bool,
+}
+
+/// A lease, as the replies that the store gave say it must be.
+#[derive(Debug)]
+struct Lease {
+    token: Token,
+    end: Duration,
+}
+
+pub(super) struct History {
+    pub computes: Vec<Compute>,
+    pub requests: Vec<Request>,
+    pub writes: Vec<Write>,
+    start: Instant,
+    steps: u64,
+    faults: Vec<(usize, Duration)>,
+    pauses: Vec<(usize, Duration, Duration)>,
+    /// When the store voided each resource's lease.
+    voidings: Vec<(Digest, Duration)>,
+    leases: HashMap<Digest, Lease>,
+    trespass: Option<String>,
+}
+
+impl History {
+    pub(super) fn new() -> Self {
+        let (computes, requests, writes, faults, pauses, voidings, leases) = Default::default();
+        let (start, steps, trespass) = (Instant::now(), 0, None);
+        Self {
+            computes,
+            requests,
+            writes,
+            start,
+            steps,
+            faults,
+            pauses,
+            voidings,
+            leases,
+            trespass,
+        }
+    }
+
+    pub(super) fn now(&mut self) -> When {
+        self.steps += 1;
+        When { step: self.steps, at: self.start.elapsed() }
+    }
+
+    pub(super) fn faulted(&mut self, process: usize) {
+        self.faults.push((process, self.start.elapsed()));
+    }
+
+    pub(super) fn paused(&mut self, process: usize, length: Duration) {
+        self.pauses.push((process, self.start.elapsed(), self.start.elapsed() + length));
+    }
+
+    /// Promise 2: only a lease's owner fills or renews, and nobody else ends it early.
+    pub(super) fn observe(&mut self, call: &Call, reply: &Reply) {
+        let now = self.start.elapsed();
+        self.leases.retain(|_, lease| lease.end > now);
+        let trespass = match (call, reply) {
+            (Call::Acquire(call), Reply::Attempt(Attempt::Won { .. })) => {
+                let new = Lease { token: call.token, end: now + call.lease };
+                let lease = self.leases.entry(call.key.resource).or_insert(new);
+                (lease.token != call.token).then_some("a lease was won while another held it")
+            }
+            (Call::Finish(call), Reply::Flag(stored)) => {
+                let before = self.leases.len();
+                self.leases.retain(|_, lease| lease.token != call.token);
+                (*stored && self.leases.len() == before).then_some("a fill came without the lease")
+            }
+            (Call::Renew { owner, length, .. }, Reply::Flag(true)) => {
+                let is_owner = |lease: &&mut Lease| owner.starts_with(&lease.token.with_epoch(b""));
+                self.leases
+                    .values_mut()
+                    .filter(is_owner)
+                    .for_each(|lease| lease.end = now + *length);
+                None
+            }
+            (
+                Call::Invalidate(_, Invalidation::Resource(key) | Invalidation::MarkStale(key)),
+                _,
+            ) => {
+                self.leases.remove(key);
+                self.voidings.push((*key, now));
+                None
+            }
+            _ => None,
+        };
+        let report = trespass.map(|what| format!("promise 2: at {now:?} {what}"));
+        self.trespass = self.trespass.take().or(report);
+    }
+
+    pub(super) fn check(&self, cap: Option<usize>) -> Result<(), String> {
+        self.trespass.clone().map_or(Ok(()), Err)?;
+        for (index, later) in self.computes.iter().enumerate() {
+            let running = || self.computes[..index].iter().filter(|it| it.ended > later.began);
+            if let Some(earlier) =
+                running().find(|it| it.key == later.key && !self.may_overlap(it, later))
+            {
+                return Err(format!("promise 1: {earlier:?} overlaps {later:?}"));
+            }
+            let is_calm = self.faults.is_empty() && self.pauses.is_empty();
+            if cap.is_some_and(|cap| {
+                running().filter(|it| is_calm || it.process == later.process).count() >= cap
+            }) {
+                return Err(format!("{later:?} is over the cap of {cap:?}"));
+            }
+        }
+        self.requests.iter().try_for_each(|request| self.check_request(request))
+    }
+
+    fn may_overlap(&self, earlier: &Compute, later: &Compute) -> bool {
+        let resource = Name::of_value(&later.key.to_string()).resource();
+        let voided = |from: Duration, to: Duration| {
+            self.voidings.iter().any(|(key, at)| *key == resource && (from..=to).contains(at))
+        };
+        let (from, to) = (earlier.began.at, later.began.at);
+        let troubled = [earlier.process, later.process].into_iter().any(|process| {
+            self.has_fault(process, from.saturating_sub(LEASE), to)
+                || self.pause_within(process, from.saturating_sub(LEASE), to) > Duration::ZERO
+        });
+        match (troubled, earlier.process == later.process) {
+            (false, _) => voided(from.saturating_sub(3 * LATENCY), to),
+            (true, false) => true,
+            // The flight may be much older than its compute, and the invalidation replayed later.
+            (true, true) => voided(from.saturating_sub(WAIT), Duration::MAX),
+        }
+    }
+
+    fn check_request(&self, request: &Request) -> Result<(), String> {
+        let Request { process, key, began, ended, .. } = *request;
+        let bound =
+            WAIT + COMPUTE_TIMEOUT + 2 * LEASE + self.pause_within(process, began.at, ended.at);
+        if ended.at - began.at > bound {
+            return Err(format!("promise 6: {request:?} took too long"));
+        }
+        let Some(compute) = request.value.map(|value| &self.computes[value]) else { return Ok(()) };
+        let trust = if request.near { NEAR_TTL } else { Duration::ZERO };
+        let cut_off = self.has_fault(process, began.at.saturating_sub(trust + LATENCY), ended.at);
+        let forbids = |write: &&Write| {
+            let covers = match write.scope {
+                Scope::Key(written) => written == key,
+                Scope::Tag(written) => tag_of(written) == tag_of(key),
+            };
+            let is_known = write.process == process
+                || (write.taken && !cut_off && write.returned.at + trust <= began.at);
+            covers && is_known && compute.began < write.began && write.returned < began
+        };
+        match self.writes.iter().find(forbids) {
+            Some(write) => Err(format!("promise 3: {request:?} got {compute:?} after {write:?}")),
+            None if compute.key != key => Err(format!("{request:?} got {compute:?}")),
+            None => Ok(()),
+        }
+    }
+
+    fn has_fault(&self, process: usize, from: Duration, to: Duration) -> bool {
+        self.faults.iter().any(|(who, at)| *who == process && (from..=to).contains(at))
+    }
+
+    fn pause_within(&self, process: usize, from: Duration, to: Duration) -> Duration {
+        let own = self.pauses.iter().filter(|(who, ..)| *who == process);
+        own.map(|(_, start, end)| to.min(*end).saturating_sub(from.max(*start))).sum()
+    }
+}

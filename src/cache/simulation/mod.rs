@@ -1,0 +1,163 @@
+//! A seeded simulation of the real engine: several caches on one store, behind a [`network`] that
+//! misbehaves, on paused time. The [`history`] is then checked against the promises.
+//!
+//! `STAMPEDE_SEEDS=17..18 cargo test --lib simulation` runs other seeds than the first thousand.
+
+mod history;
+mod network;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use tokio::time::{sleep, timeout};
+
+use self::history::{Compute, Request, Scope, Write};
+use self::network::{Network, Node};
+use super::{Cache, Computed};
+use crate::{Policy, Store};
+
+const KEYS: usize = 3;
+const LEASE: Duration = ms(300);
+const NEAR_TTL: Duration = ms(100);
+const WAIT: Duration = ms(2000);
+const COMPUTE_TIMEOUT: Duration = ms(1500);
+
+const fn ms(count: u64) -> Duration {
+    Duration::from_millis(count)
+}
+
+fn chance(percent: u8) -> bool {
+    fastrand::u8(..100) < percent
+}
+
+fn up_to(longest: Duration) -> Duration {
+    ms(fastrand::u64(..=longest.as_millis() as u64))
+}
+
+/// Two keys share each tag.
+fn tag_of(key: usize) -> String {
+    (key / 2).to_string()
+}
+
+#[derive(Clone)]
+struct Process {
+    cache: Cache,
+    node: Node,
+    near: bool,
+}
+
+impl Process {
+    fn start(network: &Arc<Network>, cap: Option<usize>) -> Self {
+        let (node, near) = (network.join(), chance(60));
+        let cache = Cache::builder(&Store::with_backend(node.clone()), "sim")
+            .lease(LEASE)
+            .wait(WAIT)
+            .compute_timeout(COMPUTE_TIMEOUT)
+            .retry_after(ms(100))
+            .near_ttl(NEAR_TTL)
+            .near_size(if near { 1 << 16 } else { 0 });
+        let cache = cap.into_iter().fold(cache, |cache, cap| cache.max_recomputes(cap));
+        Self { cache: cache.build().unwrap(), node, near }
+    }
+
+    async fn act(&self) {
+        for _ in 0..12 {
+            sleep(up_to(ms(250))).await;
+            let key = fastrand::usize(..KEYS);
+            let action = async {
+                match fastrand::u8(..100) {
+                    0..8 => self.write(Scope::Key(key)).await,
+                    8..14 => self.write(Scope::Tag(key)).await,
+                    14..17 => drop(self.cache.mark_stale(&key.to_string()).await),
+                    17..20 => self.node.suffer(),
+                    _ => self.read(key).await,
+                }
+            };
+            let patience = if chance(10) { up_to(ms(100)) } else { Duration::MAX };
+            let _ = timeout(patience, action).await;
+        }
+    }
+
+    async fn write(&self, scope: Scope) {
+        let began = self.node.history().now();
+        let result = match scope {
+            Scope::Key(key) => self.cache.invalidate(&key.to_string()).await,
+            Scope::Tag(key) => self.cache.invalidate_tag(&tag_of(key)).await,
+        };
+        let mut history = self.node.history();
+        let (process, returned, taken) = (self.node.id, history.now(), result.is_ok());
+        history.writes.push(Write { process, scope, began, returned, taken });
+    }
+
+    async fn read(&self, key: usize) {
+        let (node, began) = (self.node.clone(), self.node.history().now());
+        let value =
+            self.cache.get_or_compute_with(&key.to_string(), move || compute(node, key)).await;
+        let mut history = self.node.history();
+        let (process, near, ended) = (self.node.id, self.near, history.now());
+        history.requests.push(Request { process, near, key, began, ended, value: value.ok() });
+    }
+}
+
+/// Its value is its own place in the history.
+async fn compute(node: Node, key: usize) -> Result<Computed<usize>, ()> {
+    struct Running(Node, usize);
+    impl Drop for Running {
+        fn drop(&mut self) {
+            let mut history = self.0.history();
+            history.computes[self.1].ended = history.now();
+        }
+    }
+    let running = {
+        let mut history = node.history();
+        let began = history.now();
+        history.computes.push(Compute { process: node.id, key, began, ended: began });
+        Running(node.clone(), history.computes.len() - 1)
+    };
+    sleep(up_to(if chance(15) { ms(1800) } else { ms(150) })).await;
+    node.awake().await;
+    let window = || if chance(50) { up_to(ms(500)) } else { Duration::ZERO };
+    let policy = Policy::fresh_for(ms(2) + up_to(ms(800))).early_refresh(chance(20));
+    let policy = policy.stale_while_revalidate(window()).stale_if_error(window());
+    if chance(10) { Err(()) } else { Ok(Computed::new(running.1, policy).tag(&tag_of(key))) }
+}
+
+async fn run() -> Result<(), String> {
+    let (network, cap) = (Network::new(chance(60)), chance(30).then(|| fastrand::usize(1..3)));
+    let processes: Vec<_> = (0..3).map(|_| Process::start(&network, cap)).collect();
+    let callers = processes.iter().flat_map(|process| [process; 4]).map(Process::act);
+    timeout(ms(200_000), join_all(callers)).await.or(Err("promise 6: a caller hangs"))?;
+
+    sleep(ms(60_000)).await;
+    for Process { cache, .. } in &processes {
+        let (engine, stats) = (&cache.engine, cache.stats());
+        let left =
+            [engine.flights.len(), engine.lookups.len(), stats.waiters_now, stats.computes_now];
+        if left != [0; 4] {
+            return Err(format!("promise 6: flights, lookups, waiters, computes are {left:?}"));
+        }
+    }
+    drop(processes);
+    sleep(ms(1000)).await;
+    let tasks = tokio::runtime::Handle::current().metrics().num_alive_tasks();
+    match (network.live_records(), tasks) {
+        (0, 0) => network.history.lock().check(cap),
+        left => Err(format!("promise 6: records and tasks are {left:?}")),
+    }
+}
+
+#[test]
+fn the_promises_hold_for_every_seed() {
+    let seeds = std::env::var("STAMPEDE_SEEDS").unwrap_or("0..1000".to_owned());
+    let (first, end) = seeds.split_once("..").expect("STAMPEDE_SEEDS must be like 0..1000");
+    for seed in first.parse().unwrap()..end.parse().unwrap() {
+        fastrand::seed(seed);
+        let mut runtime = tokio::runtime::Builder::new_current_thread();
+        if let Err(broken) =
+            runtime.enable_time().start_paused(true).build().unwrap().block_on(run())
+        {
+            panic!("seed {seed}: {broken}");
+        }
+    }
+}

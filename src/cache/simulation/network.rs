@@ -1,0 +1,160 @@
+//! Delays, drops and repeats calls and messages, and pauses or crashes the processes behind it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use parking_lot::{Mutex, MutexGuard};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+
+use super::history::History;
+use super::{LEASE, chance, ms, up_to};
+use crate::store::memory::State;
+use crate::store::{Backend, Call, Fault, FaultKind, Health, Hub, Reply};
+
+/// The longest that a call or a reply takes when all is well.
+pub(super) const LATENCY: Duration = ms(10);
+const TIMEOUT: Duration = ms(50);
+
+pub(super) struct Network {
+    pub history: Mutex<History>,
+    store: Mutex<State>,
+    machines: Mutex<Vec<Machine>>,
+    /// Otherwise only messages are lost, and no promise has an excuse.
+    rough: bool,
+}
+
+struct Machine {
+    hub: Arc<Hub>,
+    paused_until: Instant,
+    /// To the store, a crash is a cut that lasts.
+    cut_until: Instant,
+}
+
+impl Network {
+    pub(super) fn new(rough: bool) -> Arc<Self> {
+        let (history, machines) = (Mutex::new(History::new()), Mutex::default());
+        Arc::new(Self { history, store: Mutex::new(State::new(1 << 20)), machines, rough })
+    }
+
+    pub(super) fn join(self: &Arc<Self>) -> Node {
+        let (mut machines, hub, now) =
+            (self.machines.lock(), Arc::new(Hub::direct()), Instant::now());
+        machines.push(Machine { hub: hub.clone(), paused_until: now, cut_until: now });
+        Node { id: machines.len() - 1, network: self.clone(), hub }
+    }
+
+    pub(super) fn live_records(&self) -> usize {
+        self.store.lock().live_records()
+    }
+
+    fn apply(&self, call: Call) -> Result<Reply, Fault> {
+        let mut store = self.store.lock();
+        let reply = store.apply(call.clone())?;
+        self.history.lock().observe(&call, &reply);
+        for (channel, message) in store.outbox.drain(..) {
+            for machine in self.machines.lock().iter() {
+                for _ in 0..fastrand::choice([0, 1, 1, 1, 2]).unwrap() {
+                    let (hub, channel, message) =
+                        (machine.hub.clone(), channel.clone(), message.clone());
+                    tokio::spawn(async move {
+                        sleep(up_to(4 * LATENCY)).await;
+                        hub.deliver(&channel, &message);
+                    });
+                }
+            }
+        }
+        Ok(reply)
+    }
+}
+
+/// One process's end of the network.
+#[derive(Clone)]
+pub(super) struct Node {
+    pub id: usize,
+    network: Arc<Network>,
+    hub: Arc<Hub>,
+}
+
+impl Node {
+    pub(super) fn history(&self) -> MutexGuard<'_, History> {
+        self.network.history.lock()
+    }
+
+    pub(super) fn suffer(&self) {
+        let (machine, now) = (&mut self.network.machines.lock()[self.id], Instant::now());
+        match fastrand::u8(..10) {
+            _ if !self.network.rough => {}
+            0 => machine.cut_until = now + ms(20_000),
+            1..4 => machine.cut_until = now + up_to(2 * LEASE),
+            _ => {
+                let pause = up_to(3 * LEASE);
+                machine.paused_until = machine.paused_until.max(now + pause);
+                self.history().paused(self.id, pause);
+            }
+        }
+    }
+
+    /// A paused process sends nothing, hears no reply and ends no compute.
+    pub(super) async fn awake(&self) {
+        let until = self.network.machines.lock()[self.id].paused_until;
+        if until > Instant::now() {
+            sleep_until(until).await;
+        }
+    }
+
+    fn is_cut(&self) -> bool {
+        self.network.machines.lock()[self.id].cut_until > Instant::now()
+    }
+
+    fn goes_wrong(&self) -> bool {
+        self.network.rough && chance(2)
+    }
+
+    /// In a task of its own, since a call runs whether or not its caller still waits.
+    async fn travel(self, call: Call) -> Option<Result<Reply, Fault>> {
+        sleep(up_to(if self.goes_wrong() { 2 * LEASE } else { LATENCY })).await;
+        if self.goes_wrong() || self.is_cut() {
+            return None;
+        }
+        if chance(3) {
+            let _ = self.network.apply(call.clone());
+        }
+        let reply = self.network.apply(call.clone());
+        if self.goes_wrong() {
+            tokio::spawn(async move {
+                sleep(up_to(2 * LEASE)).await;
+                self.network.apply(call)
+            });
+            return None;
+        }
+        sleep(up_to(LATENCY)).await;
+        Some(reply)
+    }
+}
+
+impl Backend for Node {
+    fn call(&self, call: Call) -> BoxFuture<'_, Result<Reply, Fault>> {
+        Box::pin(async move {
+            self.awake().await;
+            let reply = timeout(TIMEOUT, tokio::spawn(self.clone().travel(call))).await;
+            self.awake().await;
+            reply.ok().and_then(Result::unwrap).unwrap_or_else(|| {
+                self.history().faulted(self.id);
+                Err(Fault::new(FaultKind::Unanswered, "simulated"))
+            })
+        })
+    }
+
+    fn hub(&self) -> &Arc<Hub> {
+        &self.hub
+    }
+
+    fn health(&self) -> Health {
+        if !self.is_cut() {
+            return Health::Sound;
+        }
+        self.history().faulted(self.id);
+        Health::Unreachable
+    }
+}
