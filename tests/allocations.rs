@@ -43,6 +43,10 @@ fn layer() -> (Cache, StampedeLayer) {
     (cache.clone(), StampedeLayer::new(&cache, Policy::fresh_for(HOUR)))
 }
 
+fn tasks() -> usize {
+    tokio::runtime::Handle::current().metrics().num_alive_tasks()
+}
+
 fn request() -> Request<Empty<Bytes>> {
     let request = Request::get("/products/7?currency=eur").header("host", "shop.example");
     request.header("accept-encoding", "gzip, br").body(Empty::new()).unwrap()
@@ -58,7 +62,7 @@ async fn a_near_hit_allocates_four_times_at_most_and_copies_no_body() {
         let mut service = layer().1.layer(service_fn(answer));
         let mut places = Vec::new();
         for round in 0..4 {
-            let (request, before) = (request(), ALLOCATIONS.get());
+            let (request, tasks_before, before) = (request(), tasks(), ALLOCATIONS.get());
             let mut call = std::pin::pin!(service.call(request));
             let Some(response) = (&mut call).now_or_never() else {
                 assert_eq!(round, 0, "a hit is ready at once");
@@ -69,11 +73,11 @@ async fn a_near_hit_allocates_four_times_at_most_and_copies_no_body() {
             // The first hit parses the stored head.
             let allocations = ALLOCATIONS.get() - before;
             assert!(round == 1 || allocations <= 4, "{allocations} with {header}");
+            assert_eq!(tasks(), tasks_before);
             places.push(data.as_ptr());
             tokio::time::advance(Duration::from_secs(10)).await;
         }
         assert_eq!(places, [places[0]; 3]);
-        assert_eq!(tokio::runtime::Handle::current().metrics().num_alive_tasks(), 0);
     }
 }
 

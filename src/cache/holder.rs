@@ -25,7 +25,7 @@ pub(super) struct Lease {
     pub token: Token,
     pub epoch: Bytes,
     /// Without it, a value with tags cannot be stored.
-    pub mark: Result<TagMark, Fault>,
+    pub mark: Option<TagMark>,
     pub release: Undo,
     term: Term,
     tracked: TaskTrackerToken,
@@ -68,8 +68,8 @@ impl Lease {
             }
         };
         let mark = match mark {
-            Some(mark) => mark,
-            None => mark_tags().await,
+            Some(mark) => mark.ok(),
+            None => mark_tags().await.ok(),
         };
         Ok(Ok(Self {
             token,

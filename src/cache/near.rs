@@ -3,9 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use quick_cache::sync::{Cache, DefaultLifecycle};
 use quick_cache::{DefaultHashBuilder, OptionsBuilder, Weighter};
 use tokio::time::Instant;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::settings::Limits;
 use super::snapshot::Snapshot;
@@ -19,6 +21,8 @@ const OVERHEAD: usize = 1100;
 const PARSED_FACTOR: usize = 3;
 
 const MAX_NOTES: usize = 10_000;
+
+const SWEEP_PAUSE: Duration = Duration::from_secs(20);
 
 #[derive(Clone)]
 struct BySize;
@@ -39,9 +43,13 @@ pub(super) enum Note {
     BackOff,
 }
 
+type Copies = Cache<Arc<[u8]>, Arc<Snapshot>, BySize>;
+type Notes = Cache<Digest, (Note, Instant)>;
+
 pub(super) struct Near {
-    copies: Cache<Arc<[u8]>, Arc<Snapshot>, BySize>,
-    notes: Cache<Digest, (Note, Instant)>,
+    copies: Arc<Copies>,
+    notes: Arc<Notes>,
+    sweeper: Mutex<Option<AbortOnDropHandle<()>>>,
 }
 
 impl Near {
@@ -55,8 +63,8 @@ impl Near {
             .build()
             .map_err(|error| Error::invalid("near_size", error))?;
         let (hasher, lifecycle) = (DefaultHashBuilder::default(), DefaultLifecycle::default());
-        let copies = Cache::with_options(options, BySize, hasher, lifecycle);
-        Ok(Self { copies, notes: Cache::new(MAX_NOTES) })
+        let copies = Arc::new(Cache::with_options(options, BySize, hasher, lifecycle));
+        Ok(Self { copies, notes: Arc::new(Cache::new(MAX_NOTES)), sweeper: Mutex::default() })
     }
 
     pub(super) fn get(&self, name: &[u8]) -> Option<Arc<Snapshot>> {
@@ -73,6 +81,7 @@ impl Near {
 
     pub(super) fn replace(&self, copy: &Arc<Snapshot>) {
         self.copies.insert(copy.target.name.clone(), copy.clone());
+        self.keep_sweeping();
     }
 
     pub(super) fn remove_older(&self, name: &[u8], tick: u64) {
@@ -81,6 +90,7 @@ impl Near {
 
     pub(super) fn note(&self, variant: Digest, note: Note, time: Duration) {
         self.notes.insert(variant, (note, Instant::now() + time));
+        self.keep_sweeping();
     }
 
     pub(super) fn has_note(&self, variant: Digest, note: Note) -> bool {
@@ -89,5 +99,31 @@ impl Near {
 
     pub(super) fn forget_note(&self, variant: Digest) {
         self.notes.remove(&variant);
+    }
+
+    fn keep_sweeping(&self) {
+        let mut sweeper = self.sweeper.lock();
+        if sweeper.as_ref().is_none_or(AbortOnDropHandle::is_finished) {
+            let task = tokio::spawn(sweep(self.copies.clone(), self.notes.clone()));
+            *sweeper = Some(AbortOnDropHandle::new(task));
+        }
+    }
+
+    #[cfg(test)]
+    pub(super) fn len(&self) -> usize {
+        self.copies.len() + self.notes.len()
+    }
+}
+
+/// Gives the memory of what has run out back, and ends when nothing is left.
+async fn sweep(copies: Arc<Copies>, notes: Arc<Notes>) {
+    loop {
+        tokio::time::sleep(SWEEP_PAUSE).await;
+        let now = Instant::now();
+        copies.retain(|_, copy| copy.age(now) < copy.value.entry.head.lifetime.kept);
+        notes.retain(|_, (_, end)| now < *end);
+        if copies.is_empty() && notes.is_empty() {
+            return;
+        }
     }
 }

@@ -22,7 +22,7 @@ pub(super) enum Fate {
     Stored(Moment),
     /// An invalidation came between, or the lease was lost.
     Voided,
-    /// Only this process knows, for this reason if there was a lease.
+    /// Only this process knows, because of this fault or of one when the compute began.
     Local(Option<Fault>),
 }
 
@@ -123,7 +123,7 @@ impl Settlement<'_> {
             epoch,
             lifetime,
             compute_time: if draft.early_refresh { compute_time } else { Duration::ZERO },
-            mark: lease.and_then(|lease| lease.mark.clone().ok()).unwrap_or_default(),
+            mark: lease.and_then(|lease| lease.mark).unwrap_or_default(),
             tags: draft.tags,
             meta: draft.meta,
         };
@@ -140,10 +140,10 @@ impl Settlement<'_> {
         let Engine { store, stamps, limits, .. } = self.engine;
         let sent = stamps.now();
         if let Some((_, entry)) = legacy.entries.first()
-            && !self.is_still_valid(&lease, &entry.head).await?
+            && let Some(fate) = self.obstacle(&lease, &entry.head).await?
         {
             let _ = lease.release.run().await;
-            return Ok(Fate::Voided);
+            return Ok(fate);
         }
         let write = |(target, entry): &(Arc<Target>, Entry)| Write {
             variant: target.key.variant,
@@ -168,20 +168,22 @@ impl Settlement<'_> {
     }
 
     /// Checks what the lease cannot: tags, and invalidations that the store has yet to take.
-    async fn is_still_valid(&self, lease: &Lease, head: &Head) -> Result<bool, Fault> {
+    async fn obstacle(&self, lease: &Lease, head: &Head) -> Result<Option<Fate>, Fault> {
         let Engine { store, stamps, pending, namespace, limits, .. } = self.engine;
         let resource = self.target.key.resource;
         if pending.standing(resource, &head.tags) != Standing::Current
             && stamps.touched_since(self.began.tick, resource, &head.tags)
         {
-            return Ok(false);
+            return Ok(Some(Fate::Voided));
         }
         if head.tags.is_empty() {
-            return Ok(true);
+            return Ok(None);
         }
-        let (namespace, mark, tags) = (namespace.clone(), lease.mark.clone()?, head.tags.clone());
+        let Some(mark) = lease.mark else { return Ok(Some(Fate::Local(None))) };
+        let (namespace, tags) = (namespace.clone(), head.tags.clone());
         let keep = head.lifetime.kept + limits.lease;
-        store.ask(Call::CheckTags { namespace, mark, tags, keep }).await
+        let is_valid = store.ask(Call::CheckTags { namespace, mark, tags, keep }).await?;
+        Ok((!is_valid).then_some(Fate::Voided))
     }
 
     fn keep_near(

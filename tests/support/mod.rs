@@ -22,7 +22,7 @@ pub use self::exercise::exercise;
 pub use self::fleet::{Fleet, Proxy, Upstream};
 pub use self::gate::Gate;
 pub use self::outage::Outage;
-pub use self::process::{Process, example, free_port};
+pub use self::process::{Process, example, free_port, resident_bytes};
 pub use self::redis_server::Redis;
 pub use self::site::{Site, User, World, defaults, numbered, sign_in};
 pub use self::topology::{Cluster, Sentinels};

@@ -70,8 +70,7 @@ impl Process {
     }
 
     pub fn resident_bytes(&self) -> usize {
-        let ps = Command::new("ps").args(["-o", "rss=", "-p", &self.id().to_string()]).output();
-        1024 * str::from_utf8(&ps.unwrap().stdout).unwrap().trim().parse::<usize>().unwrap()
+        resident_bytes(self.id())
     }
 
     fn signal(&self, signal: Signal) {
@@ -84,6 +83,11 @@ impl Drop for Process {
         let _ = self.child.kill();
         let _ = self.child.wait();
     }
+}
+
+pub fn resident_bytes(process: u32) -> usize {
+        let ps = Command::new("ps").args(["-o", "rss=", "-p", &process.to_string()]).output();
+        1024 * str::from_utf8(&ps.unwrap().stdout).unwrap().trim().parse::<usize>().unwrap()
 }
 
 /// An example of the running binary's profile. `cargo test` builds them, unless `--test` narrows it.

@@ -133,9 +133,9 @@ async fn run() -> Result<(), String> {
     for Process { cache, .. } in &processes {
         let (engine, stats) = (&cache.engine, cache.stats());
         let left =
-            [engine.flights.len(), engine.lookups.len(), stats.waiters_now, stats.computes_now];
-        if left != [0; 4] {
-            return Err(format!("promise 6: flights, lookups, waiters, computes are {left:?}"));
+            [engine.flights.len(), engine.lookups.len(), engine.near.len(), stats.waiters_now, stats.computes_now];
+        if left != [0; 5] {
+            return Err(format!("promise 6: flights, lookups, copies, waiters, computes are {left:?}"));
         }
     }
     drop(processes);
