@@ -34,7 +34,9 @@ fn call(bencher: Bencher, size: usize, header: (&'static str, &'static str)) {
     };
     let (first, request) = input();
     Runtime::new().unwrap().block_on(first.oneshot(request)).unwrap();
-    bencher.with_inputs(input).bench_values(|(service, request)| service.oneshot(request).now_or_never().unwrap());
+    bencher
+        .with_inputs(input)
+        .bench_values(|(service, request)| service.oneshot(request).now_or_never().unwrap());
 }
 
 #[divan::bench(args = [1 << 10, 1 << 20])]

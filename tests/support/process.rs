@@ -86,8 +86,8 @@ impl Drop for Process {
 }
 
 pub fn resident_bytes(process: u32) -> usize {
-        let ps = Command::new("ps").args(["-o", "rss=", "-p", &process.to_string()]).output();
-        1024 * str::from_utf8(&ps.unwrap().stdout).unwrap().trim().parse::<usize>().unwrap()
+    let ps = Command::new("ps").args(["-o", "rss=", "-p", &process.to_string()]).output();
+    1024 * str::from_utf8(&ps.unwrap().stdout).unwrap().trim().parse::<usize>().unwrap()
 }
 
 /// An example of the running binary's profile. `cargo test` builds them, unless `--test` narrows it.

@@ -28,7 +28,8 @@ pub fn request(uri: Uri) -> Request<String> {
 
 pub fn page(
     size: usize,
-) -> impl Service<Request<String>, Response = Response<Full<Bytes>>, Error = Infallible, Future: Send> + Clone {
+) -> impl Service<Request<String>, Response = Response<Full<Bytes>>, Error = Infallible, Future: Send>
++ Clone {
     service_fn(move |_| async move {
         let head = Response::builder().header("content-type", "application/json");
         Ok(head.body(Full::new(vec![7; size].into())).unwrap())
@@ -81,10 +82,17 @@ pub async fn run() {
 }
 
 pub fn zipf() -> anyhow::Result<()> {
-    heading(&["Zipf traffic over", "Near hits", "Median near hit", "Memory growth, with a limit of 64 MiB"]);
+    heading(&[
+        "Zipf traffic over",
+        "Near hits",
+        "Median near hit",
+        "Memory growth, with a limit of 64 MiB",
+    ]);
     for keys in ["100000", "1000000"] {
         // A process of its own, so that its memory starts from nothing.
-        let status = std::process::Command::new(std::env::current_exe()?).args(["traffic", keys]).status()?;
+        let status = std::process::Command::new(std::env::current_exe()?)
+            .args(["traffic", keys])
+            .status()?;
         anyhow::ensure!(status.success(), "the traffic failed");
     }
     Ok(())
@@ -113,10 +121,15 @@ pub async fn zipf_traffic(keys: usize) -> anyhow::Result<()> {
         }
         times
     };
-    let clients = futures_util::stream::FuturesUnordered::from_iter(vec![service; CLIENTS].into_iter().map(client));
+    let clients = futures_util::stream::FuturesUnordered::from_iter(
+        vec![service; CLIENTS].into_iter().map(client),
+    );
     let times = futures_util::StreamExt::concat(clients).await;
     let growth = (resident_bytes(std::process::id()) - before) >> 20;
     let share = 100 * cache.stats().near_hits as usize / REQUESTS;
-    row(format!("{keys} keys"), [format!("{share}%"), format!("{:?}", median(&times)), format!("{growth} MiB")]);
+    row(
+        format!("{keys} keys"),
+        [format!("{share}%"), format!("{:?}", median(&times)), format!("{growth} MiB")],
+    );
     Ok(())
 }

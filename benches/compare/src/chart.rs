@@ -42,13 +42,19 @@ pub async fn run() -> anyhow::Result<()> {
     let area = SVGBackend::new(PATH, (820, 340)).into_drawing_area();
     area.fill(&WHITE)?;
     let mut chart = ChartBuilder::on(&area)
-        .caption("200 clients on 4 processes, a 300 ms query, a lifetime of 2 s", ("sans-serif", 20))
+        .caption(
+            "200 clients on 4 processes, a 300 ms query, a lifetime of 2 s",
+            ("sans-serif", 20),
+        )
         .margin(12)
         .x_label_area_size(42)
         .y_label_area_size(56)
         .build_cartesian_2d(0.0..SECONDS, 0..270_usize)?;
     let mut mesh = chart.configure_mesh();
-    mesh.max_light_lines(0).bold_line_style(BLACK.mix(0.08)).y_labels(6).label_style(("sans-serif", 16));
+    mesh.max_light_lines(0)
+        .bold_line_style(BLACK.mix(0.08))
+        .y_labels(6)
+        .label_style(("sans-serif", 16));
     mesh.x_label_formatter(&|time| format!("{time:.0}"));
     mesh.x_desc("Seconds").y_desc("Queries running at the origin").draw()?;
     for (label, colour, samples) in series {
@@ -59,7 +65,11 @@ pub async fn run() -> anyhow::Result<()> {
             .legend(move |(x, y)| PathElement::new([(x, y), (x + 20, y)], style));
     }
     let mut legend = chart.configure_series_labels();
-    legend.position(SeriesLabelPosition::UpperRight).background_style(WHITE).label_font(("sans-serif", 16)).draw()?;
+    legend
+        .position(SeriesLabelPosition::UpperRight)
+        .background_style(WHITE)
+        .label_font(("sans-serif", 16))
+        .draw()?;
     area.present()?;
     eprintln!("  drew docs/origin-load.svg");
     Ok(())

@@ -41,8 +41,15 @@ pub struct Contender {
 
 impl Contender {
     /// `cores` is as for `taskset`. nginx and Varnish take no `flags`, and need an `upstream`.
-    pub async fn start(kind: Kind, redis: &str, upstream: Option<SocketAddr>, cores: &str, flags: &str) -> Self {
-        let (address, folder) = (SocketAddr::from(([127, 0, 0, 1], free_port())), tempfile::tempdir().unwrap());
+    pub async fn start(
+        kind: Kind,
+        redis: &str,
+        upstream: Option<SocketAddr>,
+        cores: &str,
+        flags: &str,
+    ) -> Self {
+        let (address, folder) =
+            (SocketAddr::from(([127, 0, 0, 1], free_port())), tempfile::tempdir().unwrap());
         let mut command = Command::new("taskset");
         command.args(["-c", cores]).current_dir(&folder);
         match kind {
@@ -50,10 +57,15 @@ impl Contender {
                 let settings = include_str!("nginx.conf").replace("LISTEN", &address.to_string());
                 let settings = settings.replace("UPSTREAM", &upstream.unwrap().to_string());
                 std::fs::write(folder.path().join("nginx.conf"), settings).unwrap();
-                command.args(["nginx", "-e", "stderr", "-c", "nginx.conf", "-p"]).arg(folder.path());
+                command
+                    .args(["nginx", "-e", "stderr", "-c", "nginx.conf", "-p"])
+                    .arg(folder.path());
             }
             Kind::Varnish => {
-                command.args("varnishd -F -j none -T none -t 3600 -s malloc,64m -p thread_pools=1".split(' '));
+                command.args(
+                    "varnishd -F -j none -T none -t 3600 -s malloc,64m -p thread_pools=1"
+                        .split(' '),
+                );
                 command.args(["-a", &address.to_string(), "-b", &upstream.unwrap().to_string()]);
                 command.arg("-n").arg(folder.path());
             }
@@ -70,7 +82,13 @@ impl Contender {
             tokio::net::TcpStream::connect(address).await.is_ok()
         })
         .await;
-        Self { process, address, client: Client::new(address, Default::default()), kind, _folder: folder }
+        Self {
+            process,
+            address,
+            client: Client::new(address, Default::default()),
+            kind,
+            _folder: folder,
+        }
     }
 }
 

@@ -22,7 +22,14 @@ enum Case {
 }
 
 pub async fn origin_calls() {
-    heading(&["Origin calls for 100 requests", "Cold", "Origin takes 7 s", "First client gone", "Origin failing", "Redis killed"]);
+    heading(&[
+        "Origin calls for 100 requests",
+        "Cold",
+        "Origin takes 7 s",
+        "First client gone",
+        "Origin failing",
+        "Redis killed",
+    ]);
     for kind in KINDS {
         let mut cells = Vec::new();
         for case in [Case::Cold, Case::Slow, Case::FirstGone, Case::Failing, Case::RedisKilled] {
@@ -52,7 +59,8 @@ async fn herd(kind: Kind, case: Case) -> String {
     let began = Instant::now();
     let (_, others) = tokio::join!(first, others);
     let expected = if case == Case::Failing { 500 } else { 200 };
-    let answered = others.into_iter().flatten().flatten().filter(|reply| reply.status == expected).count();
+    let answered =
+        others.into_iter().flatten().flatten().filter(|reply| reply.status == expected).count();
     let (calls, took) = (origin.gate.calls() - before, began.elapsed().as_secs_f64());
     match 99 - answered {
         0 => format!("{calls} in {took:.1} s"),

@@ -14,22 +14,34 @@ const COOKIE: &str = "Cookie: id=1";
 pub async fn run() -> anyhow::Result<()> {
     let redis = Redis::start().await;
     // Redis shares the core of `wrk`, so that each server has one to itself.
-    Command::new("taskset").args(["-a", "-p", "-c", "1", &redis.process.id().to_string()]).output().await?;
+    Command::new("taskset")
+        .args(["-a", "-p", "-c", "1", &redis.process.id().to_string()])
+        .output()
+        .await?;
     let origin = Contender::start(Bare, &redis.url(), None, "1", "").await;
     let hits = [
-        Bare, Stampede, Moka, TowerHttpCacheMemory, HitboxMemory, Nginx, Varnish, StampedeNearOff,
-        TowerHttpCacheRedis, HitboxRedis, Recipe,
+        Bare,
+        Stampede,
+        Moka,
+        TowerHttpCacheMemory,
+        HitboxMemory,
+        Nginx,
+        Varnish,
+        StampedeNearOff,
+        TowerHttpCacheRedis,
+        HitboxRedis,
+        Recipe,
     ];
-    let tables = [
-        ("Hits", PLAIN, &hits[..]),
-        ("Bypassed requests", COOKIE, &[Bare, Stampede]),
-    ];
+    let tables = [("Hits", PLAIN, &hits[..]), ("Bypassed requests", COOKIE, &[Bare, Stampede])];
     for (title, header, kinds) in tables {
         let mut entrants = Vec::new();
         for &kind in kinds {
             let upstream = matches!(kind, Nginx | Varnish).then_some(origin.address);
             let contender = Contender::start(kind, &redis.url(), upstream, "0", "").await;
-            ensure!(contender.client.get("/page").await.body.len() == 1024, "{kind:?} gives another page");
+            ensure!(
+                contender.client.get("/page").await.body.len() == 1024,
+                "{kind:?} gives another page"
+            );
             entrants.push((kind, contender, Vec::new()));
         }
         for round in 1..=ROUNDS {
@@ -51,7 +63,9 @@ pub async fn run() -> anyhow::Result<()> {
 async fn wrk(contender: &Contender, header: &str) -> anyhow::Result<f64> {
     let mut wrk = Command::new("taskset");
     wrk.args("-c 1 wrk -t 1 -c 64 -d 1s -H".split(' ')).args([header, "-H", "Host: shop.example"]);
-    let report = String::from_utf8(wrk.arg(format!("http://{}/page", contender.address)).output().await?.stdout)?;
+    let report = String::from_utf8(
+        wrk.arg(format!("http://{}/page", contender.address)).output().await?.stdout,
+    )?;
     ensure!(!report.contains("Non-2xx"), "{report}");
     let rate = report.lines().find_map(|line| line.strip_prefix("Requests/sec:"));
     Ok(rate.context("wrk gave no rate")?.trim().parse()?)

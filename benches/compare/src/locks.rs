@@ -41,7 +41,9 @@ impl Locker {
 
     async fn acquire(&self) -> Release {
         match self {
-            Self::Stampede(lock) => lock.acquire().await.unwrap().release().map(|was| assert!(was.unwrap())).boxed(),
+            Self::Stampede(lock) => {
+                lock.acquire().await.unwrap().release().map(|was| assert!(was.unwrap())).boxed()
+            }
             Self::Rslock(manager) => {
                 let lock = manager.lock("room", secs(3)).await.unwrap();
                 async move { lock.lock_manager.unlock(&lock).await }.boxed()
@@ -64,7 +66,12 @@ pub async fn run() -> anyhow::Result<()> {
     for (kind, name) in [(Kind::Stampede, "stampede"), (Kind::Rslock, "rslock")] {
         let flags = format!("--lock {name}");
         let start = || Contender::start(contender::Kind::Bare, &url, None, "0,1", &flags);
-        entrants.push((name, Locker::new(kind, &url)?, tokio::join!(start(), start()), [vec![], vec![]]));
+        entrants.push((
+            name,
+            Locker::new(kind, &url)?,
+            tokio::join!(start(), start()),
+            [vec![], vec![]],
+        ));
     }
     for _ in 0..200 {
         for (_, locker, (first, second), [cycles, hand_overs]) in &mut entrants {

@@ -11,23 +11,39 @@ pub async fn run() {
     heading(&["For each miss of 100 ms", "Commands", "Messages delivered", "Redis's CPU time"]);
     for (size, askers) in [(2, 1), (16, 1), (2, 2), (16, 16)] {
         let redis = Redis::start().await;
-        let caches: Vec<_> = (0..size).map(|_| Cache::new(&redis.store(), "bench").unwrap()).collect();
+        let caches: Vec<_> =
+            (0..size).map(|_| Cache::new(&redis.store(), "bench").unwrap()).collect();
         let askers = &caches[..askers];
         misses(askers, "warm", || ()).await;
 
         let (commands, mut messages) = (redis.monitor(), 0);
         let listeners = |lease: &String| redis.subscribers(lease);
-        misses(askers, "counted", || messages += redis.keys("*:lease:*").iter().map(listeners).sum::<usize>()).await;
-        let commands = commands().iter().filter(|line| !line.contains(" lua]") && !line.contains("PING")).count();
+        misses(askers, "counted", || {
+            messages += redis.keys("*:lease:*").iter().map(listeners).sum::<usize>()
+        })
+        .await;
+        let commands = commands()
+            .iter()
+            .filter(|line| !line.contains(" lua]") && !line.contains("PING"))
+            .count();
 
-        let cpu = || ["sys", "user"].iter().flat_map(|kind| redis.info(&format!("used_cpu_{kind}")).parse::<f64>()).sum::<f64>();
+        let cpu = || {
+            ["sys", "user"]
+                .iter()
+                .flat_map(|kind| redis.info(&format!("used_cpu_{kind}")).parse::<f64>())
+                .sum::<f64>()
+        };
         let before = cpu();
         misses(askers, "timed", || ()).await;
         let micros = (cpu() - before) * 1e6;
         let each = |total: f64| total / MISSES as f64;
         row(
             format!("{size} caches, {} asking", askers.len()),
-            [format!("{:.1}", each(commands as f64)), format!("{:.1}", each(messages as f64)), format!("{:.0} µs", each(micros))],
+            [
+                format!("{:.1}", each(commands as f64)),
+                format!("{:.1}", each(messages as f64)),
+                format!("{:.0} µs", each(micros)),
+            ],
         );
     }
 }
@@ -36,7 +52,9 @@ pub async fn run() {
 async fn misses(askers: &[Cache], name: &str, before_fill: impl FnOnce()) {
     let gate = Gate::closed();
     let keys = (0..MISSES).map(|key| format!("{name}{key}"));
-    let herd: Vec<_> = keys.flat_map(|key| askers.iter().map(|cache| count(cache, &key, &gate)).collect::<Vec<_>>()).collect();
+    let herd: Vec<_> = keys
+        .flat_map(|key| askers.iter().map(|cache| count(cache, &key, &gate)).collect::<Vec<_>>())
+        .collect();
     gate.reached(MISSES).await;
     tokio::time::sleep(ms(100)).await;
     before_fill();

@@ -37,14 +37,19 @@ impl Recipe {
                 return Ok(Ok(page.into()));
             }
             let (lock, token) = (format!("lock:{key}"), fastrand::u64(..));
-            if !self.locks || cmd("SET").arg((&lock, token, "NX", "PX", 3000)).query_async(redis).await? {
+            if !self.locks
+                || cmd("SET").arg((&lock, token, "NX", "PX", 3000)).query_async(redis).await?
+            {
                 break (lock, token);
             }
             tokio::time::sleep(ms(50)).await;
         };
         let answer = self.origin.fetch(&Method::GET, uri).await;
         if let Ok(page) = &answer {
-            cmd("SET").arg((key, &page[..], "PX", self.ttl.as_millis() as u64)).exec_async(redis).await?;
+            cmd("SET")
+                .arg((key, &page[..], "PX", self.ttl.as_millis() as u64))
+                .exec_async(redis)
+                .await?;
         }
         cmd("EVAL").arg((RELEASE, 1, lock, token)).exec_async(redis).await?;
         Ok(answer)

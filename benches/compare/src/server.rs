@@ -50,7 +50,9 @@ pub struct Origin(Option<std::sync::Arc<(legacy::Client<HttpConnector, String>, 
 
 impl Origin {
     pub async fn fetch(&self, method: &http::Method, uri: &Uri) -> Result<Bytes, StatusCode> {
-        let Some((client, address)) = self.0.as_deref() else { return Ok(Bytes::from_static(&KIBIBYTE)) };
+        let Some((client, address)) = self.0.as_deref() else {
+            return Ok(Bytes::from_static(&KIBIBYTE));
+        };
         let request = http::Request::builder().method(method).uri(format!("http://{address}{uri}"));
         let response = client.request(request.body(String::new()).unwrap()).await;
         match response.or(Err(StatusCode::BAD_GATEWAY))?.into_parts() {
@@ -62,14 +64,20 @@ impl Origin {
     /// For the layers that cannot take axum's body.
     fn service<B>(
         self,
-    ) -> impl Service<http::Request<B>, Response = http::Response<Full<Bytes>>, Error = Infallible, Future: Send>
-    + Clone {
+    ) -> impl Service<
+        http::Request<B>,
+        Response = http::Response<Full<Bytes>>,
+        Error = Infallible,
+        Future: Send,
+    > + Clone {
         service_fn(move |request: http::Request<B>| {
             let (origin, head) = (self.clone(), request.into_parts().0);
             async move {
                 let fetched = origin.fetch(&head.method, &head.uri).await;
                 let status = fetched.as_ref().err().copied().unwrap_or_default();
-                let head = http::Response::builder().status(status).header("content-type", "application/octet-stream");
+                let head = http::Response::builder()
+                    .status(status)
+                    .header("content-type", "application/octet-stream");
                 Ok(head.body(Full::new(fetched.unwrap_or_default())).unwrap())
             }
         })
@@ -116,24 +124,34 @@ async fn router(flags: &Flags, origin: Origin) -> anyhow::Result<Router> {
             if flags.kind == Kind::StampedeNearOff {
                 cache = cache.near_size(0);
             }
-            let cache = flags.max_recomputes.into_iter().fold(cache, |cache, cap| cache.max_recomputes(cap));
+            let cache = flags
+                .max_recomputes
+                .into_iter()
+                .fold(cache, |cache, cap| cache.max_recomputes(cap));
             plain.layer(StampedeLayer::new(&cache.build()?, Policy::fresh_for(ttl)))
         }
         Kind::Moka => moka(ttl, origin),
-        Kind::TowerHttpCacheMemory => {
-            behind(CacheLayer::new(InMemoryBackend::new(10_000)).with_ttl(ttl).layer(origin.service()))
-        }
+        Kind::TowerHttpCacheMemory => behind(
+            CacheLayer::new(InMemoryBackend::new(10_000)).with_ttl(ttl).layer(origin.service()),
+        ),
         Kind::TowerHttpCacheRedis => {
             let backend = RedisBackend::new(redis.get_connection_manager().await?);
             behind(CacheLayer::new(backend).with_ttl(ttl).layer(origin.service()))
         }
-        Kind::HitboxMemory => hitbox!(hitbox_moka::MokaBackend::builder().max_entries(10_000).build(), ttl, origin),
+        Kind::HitboxMemory => {
+            hitbox!(hitbox_moka::MokaBackend::builder().max_entries(10_000).build(), ttl, origin)
+        }
         Kind::HitboxRedis => {
             let connection = hitbox_redis::ConnectionMode::single(&flags.redis);
-            hitbox!(hitbox_redis::RedisBackend::builder().connection(connection).build()?, ttl, origin)
+            hitbox!(
+                hitbox_redis::RedisBackend::builder().connection(connection).build()?,
+                ttl,
+                origin
+            )
         }
         Kind::Recipe | Kind::CacheAside => {
-            let (redis, locks) = (redis.get_connection_manager().await?, flags.kind == Kind::Recipe);
+            let (redis, locks) =
+                (redis.get_connection_manager().await?, flags.kind == Kind::Recipe);
             Router::new().fallback(Recipe::answer).with_state(Recipe { redis, origin, ttl, locks })
         }
         Kind::Bare | Kind::Nginx | Kind::Varnish => plain,
@@ -145,7 +163,8 @@ fn moka(ttl: Duration, origin: Origin) -> Router {
     type Pages = moka::future::Cache<String, Bytes>;
     let answer = async |State((pages, origin)): State<(Pages, Origin)>, request: Request| {
         let (head, _) = request.into_parts();
-        let page = pages.try_get_with_by_ref(head.uri.path(), origin.fetch(&head.method, &head.uri));
+        let page =
+            pages.try_get_with_by_ref(head.uri.path(), origin.fetch(&head.method, &head.uri));
         page.await.map_err(|status| *status)
     };
     let pages = Pages::builder().max_capacity(10_000).time_to_live(ttl).build();
@@ -157,7 +176,9 @@ pub async fn serve(flags: Flags) -> anyhow::Result<()> {
     let client = || legacy::Client::builder(hyper_util::rt::TokioExecutor::new()).build_http();
     let router = match flags.lock {
         Some(kind) => crate::locks::router(kind, &flags.redis)?,
-        None => router(&flags, Origin(flags.upstream.map(|address| (client(), address).into()))).await?,
+        None => {
+            router(&flags, Origin(flags.upstream.map(|address| (client(), address).into()))).await?
+        }
     };
     let socket = tokio::net::TcpSocket::new_v4()?;
     socket.set_reuseaddr(true).and(socket.bind(flags.listen))?;

@@ -62,7 +62,8 @@ async fn faults() {
             let (is_write, asked) = (fastrand::u8(..100) == 0, Instant::now());
             let ask = members[process].client.get(&format!("/{key}"));
             let reply = ask.method(if is_write { "POST" } else { "GET" }).await;
-            let version = reply.text().strip_prefix(&format!("{key} ")).and_then(|it| it.parse().ok());
+            let version =
+                reply.text().strip_prefix(&format!("{key} ")).and_then(|it| it.parse().ok());
             let version = version.unwrap_or_else(|| panic!("key {key} got {reply:?}"));
             let must_show = |write: &Written| {
                 let was_sound = sound_since.get().is_some_and(|since| since <= write.at);
@@ -71,7 +72,8 @@ async fn faults() {
             };
             if is_write {
                 writes[key].borrow_mut().push(Written { version, process, at: Instant::now() });
-            } else if let Some(write) = writes[key].borrow().iter().rfind(|write| must_show(write)) {
+            } else if let Some(write) = writes[key].borrow().iter().rfind(|write| must_show(write))
+            {
                 assert!(version >= write.version, "key {key}: {version} after {}", write.version);
             }
             requests.set(requests.get() + 1);
@@ -87,7 +89,9 @@ async fn faults() {
                 sleep(ms(fastrand::u64(..4000))).await;
                 outage.end(&mut redis).await;
             } else {
-                redis.run(fastrand::choice(["FLUSHALL", "SCRIPT FLUSH", "CLIENT KILL USER app"]).unwrap());
+                redis.run(
+                    fastrand::choice(["FLUSHALL", "SCRIPT FLUSH", "CLIENT KILL USER app"]).unwrap(),
+                );
             }
             faults.set(faults.get() + 1);
             sound_since.set(Some(Instant::now() + secs(2)));
@@ -97,8 +101,12 @@ async fn faults() {
         heading(&["Minute", "Requests", "Faults", "KiB resident in each process"]);
         for minute in 1..=LENGTH.as_secs() / 60 {
             sleep(secs(60)).await;
-            let memory: Vec<_> = members.iter().map(|it| it.process.resident_bytes() >> 10).collect();
-            row(minute, [requests.get().to_string(), faults.get().to_string(), format!("{memory:?}")]);
+            let memory: Vec<_> =
+                members.iter().map(|it| it.process.resident_bytes() >> 10).collect();
+            row(
+                minute,
+                [requests.get().to_string(), faults.get().to_string(), format!("{memory:?}")],
+            );
         }
     };
     tokio::join!(join_all(clients), trouble, report);

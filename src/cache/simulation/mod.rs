@@ -132,10 +132,17 @@ async fn run() -> Result<(), String> {
     sleep(ms(60_000)).await;
     for Process { cache, .. } in &processes {
         let (engine, stats) = (&cache.engine, cache.stats());
-        let left =
-            [engine.flights.len(), engine.lookups.len(), engine.near.len(), stats.waiters_now, stats.computes_now];
+        let left = [
+            engine.flights.len(),
+            engine.lookups.len(),
+            engine.near.len(),
+            stats.waiters_now,
+            stats.computes_now,
+        ];
         if left != [0; 5] {
-            return Err(format!("promise 6: flights, lookups, copies, waiters, computes are {left:?}"));
+            return Err(format!(
+                "promise 6: flights, lookups, copies, waiters, computes are {left:?}"
+            ));
         }
     }
     drop(processes);
