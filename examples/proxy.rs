@@ -10,12 +10,12 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use axum::Router;
-use axum::body::Body;
+use axum::body::{Body, HttpBody};
 use axum::extract::{Request, State};
 use axum::response::{IntoResponse, Response};
 use axum::serve::ListenerExt;
 use clap::Parser;
-use http::header::{CONNECTION, COOKIE, HOST, TE, UPGRADE};
+use http::header::{CONNECTION, CONTENT_LENGTH, COOKIE, HOST, TE, TRANSFER_ENCODING, UPGRADE};
 use http::{HeaderMap, HeaderValue, StatusCode, Uri, Version};
 use humantime::parse_duration;
 use hyper::upgrade::OnUpgrade;
@@ -194,6 +194,12 @@ async fn exchange(upstream: Upstream, mut request: Request) -> anyhow::Result<Re
     uri.path_and_query = request.uri().path_and_query().cloned().or(uri.path_and_query);
     (*request.uri_mut(), *request.version_mut()) = (Uri::from_parts(uri)?, Version::HTTP_11);
     request.headers_mut().insert(TE, HeaderValue::from_static("trailers"));
+    // Otherwise hyper takes it that a GET has no body.
+    if request.body().size_hint().exact().is_none()
+        && !request.headers().contains_key(CONTENT_LENGTH)
+    {
+        request.headers_mut().insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+    }
 
     let client_side = hyper::upgrade::on(&mut request);
     let mut response = upstream.client.request(request).await?;

@@ -96,6 +96,22 @@ impl Policy {
         self
     }
 
+    /// The form in which an entry holds it.
+    pub(crate) fn to_words(self) -> [u64; 6] {
+        let not_found_for = self.not_found_for.unwrap_or(self.fresh_for);
+        let [a, b, c, d] =
+            [self.fresh_for, self.stale_while_revalidate, self.stale_if_error, not_found_for]
+                .map(millis);
+        [a, b, c, d, self.jitter.to_bits(), self.early_refresh.into()]
+    }
+
+    pub(crate) fn from_words(mut next: impl FnMut() -> Option<u64>) -> Option<Self> {
+        let mut time = || next().map(Duration::from_millis);
+        let policy = Self::fresh_for(time()?).stale_while_revalidate(time()?);
+        let policy = policy.stale_if_error(time()?).not_found_for(time()?);
+        Some(policy.jitter(f64::from_bits(next()?)).ok()?.early_refresh(next()? != 0))
+    }
+
     /// Shortens `lifetime` by the jitter; `random` is uniform in [0, 1).
     pub(crate) fn jittered(&self, lifetime: Duration, random: f64) -> Duration {
         let cut = lifetime.as_secs_f64() * self.jitter * random;
@@ -110,6 +126,10 @@ impl Policy {
         let fresh = self.jittered(self.fresh_for, fastrand::f64());
         Lifetime::new(fresh, self.stale_while_revalidate, self.stale_if_error)
     }
+}
+
+pub(crate) fn millis(time: Duration) -> u64 {
+    u64::try_from(time.as_millis()).unwrap_or(u64::MAX)
 }
 
 fn check_jitter(fraction: f64) -> Result<f64, Error> {

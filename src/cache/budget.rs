@@ -6,10 +6,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot, watch};
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
+use tokio_util::task::task_tracker::TaskTrackerToken;
 
+use super::engine::Shutdown;
 use super::flight::Need;
 use super::settings::Limits;
 use crate::lock::Term;
@@ -25,6 +27,10 @@ pub(super) struct Budget {
     /// Keeps `max_recomputes` within this process when the store cannot.
     capped: Arc<Semaphore>,
     queue: Mutex<Queue>,
+    longest_queue: usize,
+    /// The queue waits for computes to end, and not just for the store to answer.
+    congested: watch::Sender<bool>,
+    shutdown: Shutdown,
 }
 
 #[derive(Default)]
@@ -44,13 +50,15 @@ pub(super) struct Slot {
 struct FleetSlot {
     renewal: AbortOnDropHandle<()>,
     release: Undo,
+    tracked: TaskTrackerToken,
 }
 
 impl Slot {
-    pub(super) async fn free(self) {
-        if let Some(FleetSlot { renewal, release }) = self.fleet {
+    pub(super) async fn leave_fleet(&mut self) {
+        if let Some(FleetSlot { renewal, release, tracked }) = self.fleet.take() {
             drop(renewal);
             let _ = release.run().await;
+            drop(tracked);
         }
     }
 }
@@ -79,7 +87,12 @@ impl Drop for Ticket {
 }
 
 impl Budget {
-    pub(super) fn new(store: &Store, namespace: &Namespace, limits: &Limits) -> Arc<Self> {
+    pub(super) fn new(
+        store: &Store,
+        namespace: &Namespace,
+        limits: &Limits,
+        shutdown: &Shutdown,
+    ) -> Arc<Self> {
         let semaphore =
             |permits: usize| Arc::new(Semaphore::new(permits.min(Semaphore::MAX_PERMITS)));
         Arc::new(Self {
@@ -91,6 +104,9 @@ impl Budget {
             local: semaphore(limits.max_local_computes),
             capped: semaphore(limits.max_recomputes.unwrap_or(usize::MAX)),
             queue: Mutex::default(),
+            longest_queue: limits.max_local_computes,
+            congested: watch::Sender::new(false),
+            shutdown: shutdown.clone(),
         })
     }
 
@@ -106,6 +122,26 @@ impl Budget {
         Some(Slot { _permits: [Some(permit), None], fleet: None })
     }
 
+    /// Misses are bounded by `max_waiters`, and refreshes by this.
+    pub(super) fn has_room_for_refresh(&self) -> bool {
+        self.queue.lock().tickets.len() < self.longest_queue
+    }
+
+    pub(super) async fn congestion(&self) {
+        let _ = self.congested.subscribe().wait_for(|congested| *congested).await;
+    }
+
+    fn set_congested(&self, now: bool) {
+        self.congested.send_if_modified(|congested| std::mem::replace(congested, now) != now);
+    }
+
+    async fn permit(&self, of: &Arc<Semaphore>) -> Option<OwnedSemaphorePermit> {
+        if of.available_permits() == 0 {
+            self.set_congested(true);
+        }
+        of.clone().acquire_owned().await.ok()
+    }
+
     pub(super) fn queue(self: &Arc<Self>, rank: Rank) -> Ticket {
         let (grant, granted) = oneshot::channel();
         let mut queue = self.queue.lock();
@@ -113,6 +149,7 @@ impl Budget {
         let place = (rank, queue.issued);
         queue.tickets.insert(place, grant);
         if !std::mem::replace(&mut queue.dispatching, true) {
+            self.set_congested(false);
             tokio::spawn(self.clone().dispatch());
         }
         Ticket { budget: self.clone(), place, granted }
@@ -123,9 +160,9 @@ impl Budget {
     async fn dispatch(self: Arc<Self>) {
         let mut watch = None;
         while self.first_rank().is_some() {
-            let local = self.local.clone().acquire_owned().await.ok();
+            let local = self.permit(&self.local).await;
             let Continue(fleet) = self.fleet_slot(&mut watch).await else { return };
-            let capped = self.capped.clone().acquire_owned().await.ok();
+            let capped = self.permit(&self.capped).await;
             if let Some((_, grant)) = self.queue.lock().tickets.pop_first() {
                 let _ = grant.send(Slot { _permits: [local, capped], fleet });
             }
@@ -141,7 +178,11 @@ impl Budget {
 
     /// Continues without a slot if there is no cap or no store, and breaks if the queue emptied.
     async fn fleet_slot(&self, watch: &mut Option<Watch>) -> ControlFlow<(), Option<FleetSlot>> {
-        let Some(cap) = self.cap else { return Continue(None) };
+        let Shutdown { holds, deadline } = &self.shutdown;
+        let Some(cap) = self.cap.filter(|_| !deadline.is_cancelled()) else {
+            return Continue(None);
+        };
+        let tracked = holds.token();
         let (token, namespace) = (Token::new(), self.namespace.clone());
         let mut release =
             self.store.undo_with(Call::FreeSlot { namespace: namespace.clone(), token });
@@ -161,12 +202,17 @@ impl Budget {
                         let renewal = |length| take(Rank::Running, length);
                         Term::until(sent + lease).keep(&store, lease, None, renewal).await;
                     }));
-                    return Continue(Some(FleetSlot { renewal, release }));
+                    return Continue(Some(FleetSlot { renewal, release, tracked }));
                 }
                 Ok(false) => {
                     let watch =
                         watch.get_or_insert_with(|| self.store.hub().watch(self.namespace.slots()));
-                    watch.message_or_poll(self.poll, self.lease / 3).await;
+                    self.set_congested(true);
+                    let pause = watch.message_or_poll(self.poll, self.lease / 3);
+                    if deadline.run_until_cancelled(pause).await.is_none() {
+                        let _ = release.run().await;
+                        return Continue(None);
+                    }
                 }
                 Err(fault) => {
                     release.disarm_unless_in_doubt(&fault);
@@ -174,6 +220,7 @@ impl Budget {
                 }
             }
         }
+        let _ = release.run().await;
         Break(())
     }
 }

@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::Instant;
 use tracing::Instrument;
 
 use super::engine::Engine;
-use super::flight::{End, Need, Seat, Wake};
+use super::flight::{End, Seat, Wake};
 use super::name::Target;
 use super::near::Note;
-use super::permit::{Permit, is_computing};
+use super::permit::{Permit, is_computing, parents_slot};
 use super::snapshot::{Freshness, Snapshot};
 use super::stamps::Moment;
 use super::stats::{Event, Level, Timer};
@@ -57,7 +58,8 @@ pub(crate) enum Turn {
 pub(crate) struct Caller {
     engine: Arc<Engine>,
     arrived: Moment,
-    need: Need,
+    /// Kept for as long as this caller's own compute may run on it.
+    loan: Option<OwnedSemaphorePermit>,
     flights: u32,
     /// Computes that ended with nothing that this caller could use, through no fault of theirs.
     setbacks: u8,
@@ -66,11 +68,10 @@ pub(crate) struct Caller {
 
 impl Caller {
     pub(crate) fn new(engine: Arc<Engine>) -> Self {
-        let need = if is_computing(&engine, |_| true) { Need::Nested } else { Need::Miss };
         Self {
             arrived: engine.stamps.now(),
             engine,
-            need,
+            loan: None,
             flights: 0,
             setbacks: 0,
             unreadable: None,
@@ -91,7 +92,7 @@ impl Caller {
     }
 
     pub(crate) async fn next(&mut self, target: &Arc<Target>) -> Turn {
-        if is_computing(&self.engine, |variant| variant == target.key.variant) {
+        if is_computing(&self.engine, target.key.variant) {
             return Turn::Cycle;
         }
         loop {
@@ -156,7 +157,7 @@ impl Caller {
         if engine.near.has_note(target.key.variant, Note::Pass) {
             return Err(self.pass(target, true, None));
         }
-        if let Some(seat) = engine.join_waiters(target, self.need) {
+        if let Some(seat) = engine.join_waiters(target) {
             return Ok(seat);
         }
         let mut look = engine.look_up(target).await;
@@ -167,7 +168,7 @@ impl Caller {
             return Err(Turn::Serve(copy, source));
         }
         look.copy.take_if(|copy| !self.can_read(copy));
-        Ok(engine.join_or_start(target, look, self.need))
+        Ok(engine.join_or_start(target, look))
     }
 
     async fn wait(&mut self, seat: &Seat) -> Wake {
@@ -180,7 +181,10 @@ impl Caller {
         {
             return Wake::TimedOut;
         }
-        let wake = seat.wait(deadline).await;
+        let wake = match parents_slot(&self.engine) {
+            Some(slot) => Box::pin(seat.wait_borrowing(deadline, slot, &mut self.loan)).await,
+            None => seat.wait(deadline).await,
+        };
         if !matches!(wake, Wake::Permit(_)) {
             counters.time(Timer::Wait, began.elapsed());
         }
@@ -218,7 +222,9 @@ impl Engine {
     where
         F: FnOnce(Permit) + Send + 'static,
     {
-        if self.near.has_note(copy.target.key.variant, Note::BackOff) {
+        if self.near.has_note(copy.target.key.variant, Note::BackOff)
+            || !self.budget.has_room_for_refresh()
+        {
             return;
         }
         let Some(seat) = self.start_unless_flying(copy) else { return };

@@ -31,10 +31,15 @@ pub(crate) struct Engine {
     pub(super) lookups: Lookups,
     pub(super) flights: Flights,
     pub(super) budget: Arc<Budget>,
-    /// Counts the leases that are held or being asked for. Closed by a shutdown.
-    pub(super) leases: TaskTracker,
-    pub(super) shutdown_deadline: CancellationToken,
+    pub(super) shutdown: Shutdown,
     _invalidations: Subscription,
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Shutdown {
+    /// Counts the leases and slots that are held or being asked for. Closed when a shutdown begins.
+    pub holds: TaskTracker,
+    pub deadline: CancellationToken,
 }
 
 impl Engine {
@@ -43,7 +48,7 @@ impl Engine {
         namespace: Namespace,
         limits: Limits,
     ) -> Result<Arc<Self>, Error> {
-        let stamps = Arc::new(Stamps::new());
+        let (stamps, shutdown) = (Arc::new(Stamps::new()), Shutdown::default());
         let hearer = stamps.clone();
         let invalidations = store.hub().listen(namespace.channel(), move |message| {
             if let Some(what) = Invalidation::from_message(message) {
@@ -53,12 +58,11 @@ impl Engine {
         Ok(Arc::new(Self {
             counters: Counters::new(&namespace),
             near: Near::new(&limits)?,
-            budget: Budget::new(&store, &namespace, &limits),
+            budget: Budget::new(&store, &namespace, &limits, &shutdown),
             pending: Pending::default(),
             lookups: Lookups::default(),
             flights: Flights::default(),
-            leases: TaskTracker::new(),
-            shutdown_deadline: CancellationToken::new(),
+            shutdown,
             _invalidations: invalidations,
             namespace,
             limits,
@@ -94,11 +98,11 @@ impl Engine {
     }
 
     pub(super) async fn shutdown(&self, grace: Duration) {
-        self.leases.close();
-        if timeout(grace, self.leases.wait()).await.is_err() {
-            self.shutdown_deadline.cancel();
-            self.leases.wait().await;
-        }
+        let Shutdown { holds, deadline } = &self.shutdown;
+        holds.close();
+        let _ = timeout(grace, holds.wait()).await;
+        deadline.cancel();
+        let _ = timeout(self.limits.lease, holds.wait()).await;
         self.replay().await;
     }
 }

@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-use tokio::sync::Notify;
+use parking_lot::{Mutex, MutexGuard};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, sleep_until};
 
 use super::engine::Engine;
@@ -108,13 +108,17 @@ impl Flight {
     }
 
     fn seat(self: &Arc<Self>, need: Need) -> Seat {
+        self.state.lock().seats += 1;
+        self.raise(need);
+        Seat { flight: self.clone() }
+    }
+
+    fn raise(&self, need: Need) {
         let mut state = self.state.lock();
-        state.seats += 1;
         if need < state.need {
             state.need = need;
             self.nudge.notify_one();
         }
-        Seat { flight: self.clone() }
     }
 }
 
@@ -129,6 +133,26 @@ pub(super) struct Seat {
 }
 
 impl Seat {
+    /// For a nested call: its flight needs no slot once it has the `loan` of its parent's.
+    pub(super) async fn wait_borrowing(
+        &self,
+        deadline: Instant,
+        slot: Arc<Semaphore>,
+        loan: &mut Option<OwnedSemaphorePermit>,
+    ) -> Wake {
+        let borrow = async {
+            *loan = None;
+            *loan = slot.acquire_owned().await.ok();
+            self.flight.raise(Need::Nested);
+            std::future::pending().await
+        };
+        tokio::select! {
+            biased;
+            never = borrow => never,
+            wake = self.wait(deadline) => wake,
+        }
+    }
+
     pub(super) async fn wait(&self, deadline: Instant) -> Wake {
         loop {
             let news = self.flight.news.notified();
@@ -168,41 +192,28 @@ pub(super) struct Flights(Mutex<HashMap<Digest, Arc<Flight>>>);
 
 impl Engine {
     /// Joins a flight in which callers already wait, which saves reading the store.
-    pub(super) fn join_waiters(&self, target: &Target, need: Need) -> Option<Seat> {
+    pub(super) fn join_waiters(&self, target: &Target) -> Option<Seat> {
         let flights = self.flights.0.lock();
         let flight = self.current(&flights, target)?;
         let has_waiters = flight.state.lock().need != Need::Refresh;
-        has_waiters.then(|| flight.seat(need))
+        has_waiters.then(|| flight.seat(Need::Miss))
     }
 
-    pub(super) fn join_or_start(
-        self: &Arc<Self>,
-        target: &Arc<Target>,
-        look: Look,
-        need: Need,
-    ) -> Seat {
-        let mut flights = self.flights.0.lock();
+    pub(super) fn join_or_start(self: &Arc<Self>, target: &Arc<Target>, look: Look) -> Seat {
+        let flights = self.flights.0.lock();
         if let Some(flight) = self.current(&flights, target) {
-            return flight.seat(need);
+            return flight.seat(Need::Miss);
         }
-        let flight = self.list_new(&mut flights, target, &look);
-        let seat = flight.seat(need);
-        drop(flights);
-        Pilot::spawn(self.clone(), flight, look);
-        seat
+        self.start(flights, target, look, Need::Miss)
     }
 
     pub(super) fn start_unless_flying(self: &Arc<Self>, copy: &Arc<Snapshot>) -> Option<Seat> {
-        let mut flights = self.flights.0.lock();
+        let flights = self.flights.0.lock();
         if self.current(&flights, &copy.target).is_some() {
             return None;
         }
         let look = Look { seen: copy.value.entry.id(), copy: Some(copy.clone()), answered: true };
-        let flight = self.list_new(&mut flights, &copy.target, &look);
-        let seat = flight.seat(Need::Refresh);
-        drop(flights);
-        Pilot::spawn(self.clone(), flight, look);
-        Some(seat)
+        Some(self.start(flights, &copy.target, look, Need::Refresh))
     }
 
     /// A flight from before an invalidation has nothing for newcomers. It flies on, unlisted.
@@ -215,15 +226,15 @@ impl Engine {
         (!self.stamps.touched_since(flight.started, target.key.resource, &[])).then_some(flight)
     }
 
-    fn list_new(
-        &self,
-        flights: &mut HashMap<Digest, Arc<Flight>>,
+    fn start(
+        self: &Arc<Self>,
+        mut flights: MutexGuard<'_, HashMap<Digest, Arc<Flight>>>,
         target: &Arc<Target>,
-        look: &Look,
-    ) -> Arc<Flight> {
+        look: Look,
+        need: Need,
+    ) -> Seat {
         let copy = look.copy.clone();
-        let state =
-            State { seats: 0, need: Need::Refresh, blocked: false, copy, offer: None, end: None };
+        let state = State { seats: 1, need, blocked: false, copy, offer: None, end: None };
         let flight = Arc::new(Flight {
             target: target.clone(),
             started: self.stamps.now().tick,
@@ -232,7 +243,9 @@ impl Engine {
             nudge: Notify::new(),
         });
         flights.insert(target.key.variant, flight.clone());
-        flight
+        drop(flights);
+        Pilot::spawn(self.clone(), flight.clone(), look);
+        Seat { flight }
     }
 }
 

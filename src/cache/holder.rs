@@ -36,13 +36,14 @@ impl Lease {
     pub(super) async fn try_take(
         engine: &Engine,
         target: &Target,
-        token: Token,
         intent: Intent,
         seen: (Bytes, Bytes),
         contended: bool,
     ) -> Result<Result<Self, Attempt>, Fault> {
         let Engine { store, limits, namespace, .. } = engine;
         let (key, horizon) = (&target.key, limits.longest_hold() + limits.lease);
+        // New for each attempt, so that the late undo of an earlier one cannot free this lease.
+        let token = Token::new();
         let acquire = store.acquire(Acquire {
             key: key.clone(),
             token,
@@ -53,7 +54,7 @@ impl Lease {
             horizon,
             max_variants: limits.max_variants,
         });
-        let (tracked, sent) = (engine.leases.token(), Instant::now());
+        let (tracked, sent) = (engine.shutdown.holds.token(), Instant::now());
         let mut release = store.undo_with(Call::Finish(Finish::release(key.clone(), token)));
 
         // When a win is likely, the mark shares the round trip.
@@ -85,14 +86,6 @@ impl Lease {
     pub(super) fn continues(&self, copy: &Snapshot) -> bool {
         copy.value.entry.standing(&self.epoch) != Standing::Invalidated
     }
-
-    /// Renews until the lease is lost, and then stays pending: the fill will find that out.
-    async fn keep(&self, engine: &Engine, target: &Target) {
-        let (key, owner) = (target.key.lease(), self.token.with_epoch(&self.epoch));
-        let renewal = |length| Call::Renew { key: key.clone(), owner: owner.clone(), length };
-        self.term.keep(&engine.store, engine.limits.lease, None, renewal).await;
-        std::future::pending().await
-    }
 }
 
 /// Offers the compute to the flight's callers, and settles what it ends with.
@@ -110,13 +103,12 @@ pub(super) async fn hold(
     flight.offer(permit);
 
     let mut report = std::pin::pin!(timeout(engine.limits.longest_hold(), report));
-    let report = loop {
-        let Some(held) = &lease else { break report.await };
-        tokio::select! {
-            biased;
-            report = &mut report => break report,
-            () = held.keep(engine, target) => {}
-            () = engine.shutdown_deadline.cancelled() => free(lease.take(), slot.take()).await,
+    let report = tokio::select! {
+        biased;
+        report = &mut report => report,
+        () = keep_until_shutdown(engine, target, lease.as_ref()) => {
+            free(lease.take(), slot.as_mut()).await;
+            report.await
         }
     };
     drop(computing);
@@ -124,16 +116,14 @@ pub(super) async fn hold(
         Ok(Ok((ending, reply))) => (ending, Some(reply)),
         Err(_stuck) => (Ending::Failed(Failure::TIMEOUT), None),
         Ok(Err(_nobody_left)) => {
-            free(lease, slot).await;
+            free(lease, slot.as_mut()).await;
             return End::LookAgain;
         }
     };
     engine.counters.time(Timer::Compute, began.at.elapsed());
 
-    // A shutdown waits for the slot to be freed too.
-    let _tracked = lease.as_ref().map(|lease| lease.tracked.clone());
     let settled = Settlement { engine, target, began }.settle(lease, ending);
-    let ((end, fate), ()) = join(settled, free(None, slot)).await;
+    let ((end, fate), ()) = join(settled, free(None, slot.as_mut())).await;
     // The holder's own caller hears last, so that its next request cannot join this flight.
     flight.end(&engine.flights, end.clone());
     if let Some(reply) = reply {
@@ -142,8 +132,19 @@ pub(super) async fn hold(
     end
 }
 
-async fn free(lease: Option<Lease>, slot: Option<Slot>) {
+/// Renews until the lease is lost, which the fill will find out.
+async fn keep_until_shutdown(engine: &Engine, target: &Target, lease: Option<&Lease>) {
+    if let Some(Lease { token, epoch, term, .. }) = lease {
+        let (key, owner) = (target.key.lease(), token.with_epoch(epoch));
+        let renewal = |length| Call::Renew { key: key.clone(), owner: owner.clone(), length };
+        let renewing = term.keep(&engine.store, engine.limits.lease, None, renewal);
+        engine.shutdown.deadline.run_until_cancelled(renewing).await;
+    }
+    engine.shutdown.deadline.cancelled().await;
+}
+
+async fn free(lease: Option<Lease>, slot: Option<&mut Slot>) {
     let (release, _tracked) = lease.map(|lease| (lease.release, lease.tracked)).unzip();
     let release = OptionFuture::from(release.map(Undo::run));
-    let _ = join(release, OptionFuture::from(slot.map(Slot::free))).await;
+    let _ = join(release, OptionFuture::from(slot.map(Slot::leave_fleet))).await;
 }

@@ -73,7 +73,7 @@ impl Drop for Unconfirmed<'_> {
             self.engine.keep_for_replay(self.what, runtime);
         }
         // Only now, so that it also covers reads that the store answered just before.
-        self.engine.stamps.stamp(self.what);
+        self.engine.apply_locally(self.what);
     }
 }
 
@@ -85,6 +85,11 @@ impl Engine {
             Ok(())
         });
         join_all(sent).await.into_iter().collect()
+    }
+
+    /// As a message, so that any other cache of this namespace in the process hears it too.
+    fn apply_locally(&self, what: Invalidation) {
+        self.store.hub().deliver(&self.namespace.channel(), &what.message());
     }
 
     fn keep_for_replay(self: &Arc<Self>, what: Invalidation, runtime: &Handle) {
@@ -122,7 +127,7 @@ impl Engine {
         if self.store.ask(Call::Invalidate(self.namespace.clone(), what)).await.is_err() {
             return false;
         }
-        self.stamps.stamp(what);
+        self.apply_locally(what);
         let waiting = &mut self.pending.0.lock().waiting;
         if waiting.get(&what) == Some(&tick) {
             waiting.remove(&what);

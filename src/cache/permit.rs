@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use tokio::sync::oneshot;
+use tokio::sync::{Semaphore, oneshot};
 use tracing::Instrument;
 
 use super::engine::Engine;
@@ -52,6 +52,8 @@ struct Ancestor {
     engine: Arc<Engine>,
     variant: Digest,
     parent: Option<Arc<Ancestor>>,
+    /// Its slot, which it lends to one nested compute at a time.
+    loan: Arc<Semaphore>,
 }
 
 tokio::task_local! {
@@ -77,9 +79,8 @@ impl Permit {
         let span = tracing::info_span!("compute", namespace = self.engine.namespace.as_str(), key = %variant);
         // With our level filtered out, the caller's span must still come along.
         let span = span.or_current();
-        let parent = COMPUTE.try_with(Arc::clone).ok();
-        let this = Arc::new(Ancestor { engine: self.engine.clone(), variant, parent });
-        tokio::spawn(COMPUTE.scope(this, compute(self)).instrument(span));
+        let (engine, target) = (self.engine.clone(), self.target.clone());
+        tokio::spawn(as_compute(engine, &target, compute(self)).instrument(span));
     }
 
     /// Returns when the lease is free and the waiters are told. Says whether the ending counted,
@@ -91,11 +92,31 @@ impl Permit {
     }
 }
 
-/// Whether this task works for a compute of this engine whose variant passes `test`.
-pub(super) fn is_computing(engine: &Arc<Engine>, test: impl Fn(Digest) -> bool) -> bool {
+/// Lets the calls inside `work` know that they are nested.
+pub(super) fn as_compute<F: Future>(
+    engine: Arc<Engine>,
+    target: &Target,
+    work: F,
+) -> impl Future<Output = F::Output> + use<F> {
+    let (parent, loan) = (COMPUTE.try_with(Arc::clone).ok(), Arc::new(Semaphore::new(1)));
+    COMPUTE.scope(Arc::new(Ancestor { engine, variant: target.key.variant, parent, loan }), work)
+}
+
+/// Whether this task works for a compute of this very variant.
+pub(super) fn is_computing(engine: &Arc<Engine>, variant: Digest) -> bool {
+    nearest(engine, |ancestor| (ancestor.variant == variant).then_some(())).is_some()
+}
+
+/// The slot of the compute that this task works for.
+pub(super) fn parents_slot(engine: &Arc<Engine>) -> Option<Arc<Semaphore>> {
+    nearest(engine, |ancestor| Some(ancestor.loan.clone()))
+}
+
+fn nearest<T>(engine: &Arc<Engine>, pick: impl Fn(&Ancestor) -> Option<T>) -> Option<T> {
     let search = |this: &Arc<Ancestor>| {
         std::iter::successors(Some(this), |ancestor| ancestor.parent.as_ref())
-            .any(|ancestor| Arc::ptr_eq(&ancestor.engine, engine) && test(ancestor.variant))
+            .filter(|ancestor| Arc::ptr_eq(&ancestor.engine, engine))
+            .find_map(|ancestor| pick(ancestor))
     };
-    COMPUTE.try_with(search).unwrap_or(false)
+    COMPUTE.try_with(search).ok()?
 }

@@ -13,9 +13,9 @@ use super::flight::{End, Flight, Need};
 use super::holder::{self, Lease};
 use super::lookup::Look;
 use super::near::Note;
-use super::snapshot::Freshness;
+use super::snapshot::{Freshness, Snapshot};
 use super::stats::Event;
-use crate::store::{Attempt, Intent, Outcome, Token, Watch};
+use crate::store::{Attempt, Intent, Outcome, Watch};
 
 /// After this many attempts that led nowhere, the waiters' `wait` applies.
 const PATIENT_ATTEMPTS: u32 = 4;
@@ -23,7 +23,6 @@ const PATIENT_ATTEMPTS: u32 = 4;
 pub(super) struct Pilot {
     engine: Arc<Engine>,
     flight: Arc<Flight>,
-    token: Token,
     look: Look,
     /// `None` until the store has said which record, if any, predates this flight.
     seen_outcome: Option<Bytes>,
@@ -37,9 +36,9 @@ pub(super) struct Pilot {
 impl Pilot {
     pub(super) fn spawn(engine: Arc<Engine>, flight: Arc<Flight>, look: Look) {
         let span = tracing::debug_span!("flight", key = %flight.target.key.variant);
-        let (token, seen_outcome, watch, ticket, slot) = (Token::new(), None, None, None, None);
+        let (seen_outcome, watch, ticket, slot) = (None, None, None, None);
         let mut pilot =
-            Self { engine, flight, token, look, seen_outcome, waited: false, watch, ticket, slot };
+            Self { engine, flight, look, seen_outcome, waited: false, watch, ticket, slot };
         let flying = async move {
             let end = pilot.fly().await;
             pilot.flight.end(&pilot.engine.flights, end);
@@ -57,12 +56,11 @@ impl Pilot {
             if self.slot.is_none() {
                 self.slot = self.engine.budget.slot_at_once(need);
             }
-            let closing = self.engine.leases.is_closed();
+            let closing = self.engine.shutdown.holds.is_closed();
             let intent = if self.slot.is_some() && !closing { Intent::Take } else { Intent::Ask };
             let seen = (self.look.seen.clone(), self.seen_outcome.clone().unwrap_or_default());
             let target = &self.flight.target;
-            let attempt =
-                Lease::try_take(&self.engine, target, self.token, intent, seen, self.waited);
+            let attempt = Lease::try_take(&self.engine, target, intent, seen, self.waited);
 
             let end = match attempt.await {
                 Ok(Ok(lease)) => return self.hold(Some(lease)).await,
@@ -112,8 +110,10 @@ impl Pilot {
             return None;
         }
         self.flight.set_copy(look.copy.clone());
-        self.look = look;
-        let copy = self.look.copy.as_ref()?;
+        let known = std::mem::replace(&mut self.look, look).copy;
+        // This process's own copy is no news, though the store has another under the key.
+        let is_news = |copy: &&Arc<Snapshot>| known.is_none_or(|known| !known.is_same_fill(copy));
+        let copy = self.look.copy.as_ref().filter(is_news)?;
         // What the flight waited for is its answer, even if the lifetime was shorter than a poll.
         let awaited =
             self.waited && !copy.marked_stale && copy.value.entry.head.lifetime.is_shareable();
@@ -145,37 +145,40 @@ impl Pilot {
 
     async fn await_holder(&mut self, lease_left: Duration) -> Option<End> {
         (self.waited, self.slot, self.ticket) = (true, None, None);
-        self.begin_waiting();
-        let watch = self.watch.as_ref()?;
-        let heard = tokio::select! {
-            biased;
-            heard = watch.message_or_poll(self.engine.limits.poll, lease_left) => heard,
-            () = self.flight.nudge.notified() => false,
-        };
+        self.seen_outcome.get_or_insert_default();
+        let heard = self.news(self.engine.limits.poll, lease_left).await;
         if heard { self.read_again().await } else { None }
     }
 
     /// The lease stays free meanwhile, for any process that gets a slot sooner.
     async fn await_slot(&mut self, need: Need) -> Option<End> {
-        self.begin_waiting();
-        if self.ticket.as_ref().is_none_or(|ticket| ticket.rank() != need.rank()) {
-            self.ticket = Some(self.engine.budget.queue(need.rank()));
-        }
-        let (watch, ticket) = (self.watch.as_ref()?, self.ticket.as_mut()?);
+        let mut ticket = (self.ticket.take().filter(|ticket| ticket.rank() == need.rank()))
+            .unwrap_or_else(|| self.engine.budget.queue(need.rank()));
+        self.seen_outcome.get_or_insert_default();
+        let interruption = async {
+            self.engine.budget.congestion().await;
+            // Thousands of keys may be queued, so each polls only a few times within `wait`.
+            let poll = self.engine.limits.poll.max(self.engine.limits.wait / 8);
+            self.news(poll, Duration::MAX).await
+        };
         tokio::select! {
             biased;
-            slot = ticket.slot() => (self.slot, self.ticket) = (slot, None),
-            () = watch.message() => {}
-            () = self.flight.nudge.notified() => {}
+            slot = ticket.slot() => self.slot = slot,
+            _ = interruption => self.ticket = Some(ticket),
         }
         None
     }
 
-    fn begin_waiting(&mut self) {
+    /// Waits for a message about the key (`true`), the next poll, or a change among the seats.
+    async fn news(&mut self, poll: Duration, at_most: Duration) -> bool {
         self.flight.block();
-        self.seen_outcome.get_or_insert_default();
         let key = &self.flight.target.key;
-        self.watch.get_or_insert_with(|| self.engine.store.hub().watch(key.lease()));
+        let watch = self.watch.get_or_insert_with(|| self.engine.store.hub().watch(key.lease()));
+        tokio::select! {
+            biased;
+            heard = watch.message_or_poll(poll, at_most) => heard,
+            () = self.flight.nudge.notified() => false,
+        }
     }
 }
 

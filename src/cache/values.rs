@@ -14,12 +14,12 @@ use super::caller::{Caller, Source, Turn};
 use super::holder::Lease;
 use super::invalidate::Unconfirmed;
 use super::name::{Name, Target};
-use super::permit::{Draft, Ending, Permit};
+use super::permit::{Draft, Ending, Permit, as_compute};
 use super::settle::{Fate, Settlement};
 use super::snapshot::Snapshot;
 use super::stats::Event;
 use super::{Cache, Engine, codec};
-use crate::store::{Digest, Failure, Fault, Intent, Invalidation, Token};
+use crate::store::{Digest, Failure, Fault, Intent, Invalidation};
 use crate::{ComputeError, Error, Policy};
 
 /// A value together with how to store it, for [`Cache::get_or_compute_with`].
@@ -173,7 +173,11 @@ impl Cache {
                 }
                 Turn::Pass { marked, .. } => {
                     engine.counters.count(Event::BypassUnshareable);
-                    let computed = compute().await.map_err(ComputeError::Own)?;
+                    let own = as_compute(engine.clone(), &target, async { compute().await });
+                    let own = timeout(engine.limits.compute_timeout, own).await;
+                    let computed = own
+                        .or(Err(ComputeError::Cache(Error::ComputeTimeout)))?
+                        .map_err(ComputeError::Own)?;
                     if marked && matches!(computed.draft(engine, &target), Ok(Some(_))) {
                         engine.unmark(&target);
                     }
@@ -219,7 +223,7 @@ impl Cache {
 
         let unconfirmed = Unconfirmed::new(engine, Invalidation::Resource(target.key.resource));
         let seen = Default::default();
-        let seized = Lease::try_take(engine, target, Token::new(), Intent::Seize, seen, false);
+        let seized = Lease::try_take(engine, target, Intent::Seize, seen, false);
         let lease = seized.await?.map_err(|_| Fault::odd_reply())?;
         unconfirmed.confirm();
         let settlement = Settlement { engine, target, began: engine.stamps.now() };

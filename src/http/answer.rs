@@ -63,8 +63,9 @@ pub(super) fn fit<B>(response: &mut Response<ResponseBody<B>>, wish: Wish<'_>) {
         *response.status_mut() = StatusCode::NOT_MODIFIED;
         remove_body(response);
     } else if wish.method == Method::HEAD {
-        let body = std::mem::replace(response.body_mut(), ResponseBody::empty());
+        let body = std::mem::replace(response.body_mut(), ResponseBody::absent());
         if let Some(len) = body.known_len().filter(|_| response.status() != StatusCode::NO_CONTENT)
+            && !response.headers().contains_key(CONTENT_LENGTH)
         {
             let _ = response.headers_mut().try_insert(CONTENT_LENGTH, len.into());
         }
@@ -98,7 +99,7 @@ fn cut_to_range<B>(
 }
 
 fn remove_body<B>(response: &mut Response<ResponseBody<B>>) {
-    *response.body_mut() = ResponseBody::empty();
+    *response.body_mut() = ResponseBody::absent();
     for name in [CONTENT_LENGTH, CONTENT_TYPE, CONTENT_ENCODING, CONTENT_LANGUAGE, TRAILER] {
         response.headers_mut().remove(name);
     }

@@ -33,6 +33,8 @@ pin_project! {
     #[project = KindProj]
     enum Kind<B> {
         Whole { data: Bytes, trailers: Option<Box<HeaderMap>> },
+        // Of a HEAD or a 304. A length of zero would become a false `Content-Length`.
+        Absent,
         Passed { #[pin] body: B },
         Relayed { pieces: mpsc::UnboundedReceiver<Piece>, left: Option<u64> },
         Boxed { body: BoxBody },
@@ -42,6 +44,10 @@ pin_project! {
 impl<B> ResponseBody<B> {
     pub(super) fn empty() -> Self {
         Self::whole(Bytes::new(), None)
+    }
+
+    pub(super) fn absent() -> Self {
+        Self { kind: Kind::Absent }
     }
 
     pub(super) fn whole(data: Bytes, trailers: Option<Box<HeaderMap>>) -> Self {
@@ -60,14 +66,14 @@ impl<B> ResponseBody<B> {
         Self { kind: Kind::Boxed { body } }
     }
 
-    /// The length, for all but a passed body.
+    /// The length, for all but a passed or absent body.
     pub(super) fn known_len(&self) -> Option<u64> {
         match &self.kind {
             // With a known length, HTTP/1.1 would not be chunked and could carry no trailers.
             Kind::Whole { data, trailers } => trailers.is_none().then_some(data.len() as u64),
             Kind::Relayed { left, .. } => *left,
             Kind::Boxed { body } => body.size_hint().exact(),
-            Kind::Passed { .. } => None,
+            Kind::Passed { .. } | Kind::Absent => None,
         }
     }
 }
@@ -96,6 +102,7 @@ where
             KindProj::Whole { data, .. } => {
                 return Poll::Ready(Some(Ok(Frame::data(std::mem::take(data)))));
             }
+            KindProj::Absent => return Poll::Ready(None),
             KindProj::Passed { body } => {
                 let to_bytes = |mut data: B::Data| data.copy_to_bytes(data.remaining());
                 return body
@@ -125,6 +132,7 @@ where
             Kind::Passed { body } => body.is_end_stream(),
             Kind::Boxed { body } => body.is_end_stream(),
             Kind::Relayed { .. } => false,
+            Kind::Absent => true,
         }
     }
 

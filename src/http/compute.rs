@@ -2,11 +2,12 @@
 
 use std::any::Any;
 use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
 
 use futures_util::FutureExt;
 use http::header::{AGE, DATE, SET_COOKIE};
 use http::response::Parts;
-use http::{HeaderMap, HeaderValue, Method, Response, StatusCode};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode};
 use http_body::Body;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
@@ -15,15 +16,15 @@ use tower::BoxError;
 use super::answer::{self, Wish};
 use super::body::BoxBody;
 use super::conditional::CONDITIONS;
-use super::key::RequestKey;
 use super::layer::Options;
+use super::nesting::Omitted;
 use super::origin::{Fetched, Inner, Origin, Revalidation};
 use super::relay::{Collected, Relayed, relay};
 use super::rules::{self, Storable};
 use super::status::{self, Forward};
 use super::stored::{Head, Stored};
 use super::{ResponseBody, fields};
-use crate::cache::{Draft, Ending, Permit};
+use crate::cache::{Draft, Ending, Permit, Target};
 use crate::store::Failure;
 
 /// What the holder's own caller hears. After all but the first, a stale copy may stand in.
@@ -51,13 +52,13 @@ impl<B, E> Client<B, E> {
         failed: bool,
     ) {
         status::append(response.headers_mut(), status::computed(self.forward, stored));
-        let computed = if failed {
+        let headers = if failed { &HeaderMap::new() } else { &self.headers };
+        answer::fit(&mut response, Wish { method: &self.method, headers });
+        let _ = self.reply.send(if failed {
             Computed::Failed(response)
         } else {
-            answer::fit(&mut response, Wish { method: &self.method, headers: &self.headers });
             Computed::Answered(response)
-        };
-        let _ = self.reply.send(computed);
+        });
     }
 }
 
@@ -112,18 +113,31 @@ where
     let promised =
         fields::content_length(&head.headers).filter(|_| head.status != StatusCode::NO_CONTENT);
     let too_large = promised.unwrap_or(body.size_hint().lower()) > limits.max_body as u64;
-    let unstored = match revalidation {
-        Revalidation::Mismatched => Ending::Declined { gone: true },
-        _ => rules::unstored_ending(head.status, &head.headers),
-    };
+    let unstored = rules::unstored_ending(head.status, &head.headers);
+    // A router may have sent a HEAD to a handler of its own, before this layer made it a GET.
+    let may_lack_body = client.method == Method::HEAD
+        && revalidation == Revalidation::None
+        && body.size_hint().exact() == Some(0);
+    let is_variant = permit.target.key.variant != permit.target.key.family;
 
-    let judged = rules::judge(&head, &context)
-        .and_then(|storable| (!too_large).then_some(storable).ok_or("stream"));
-    let mut storable = match judged {
-        Ok(storable) => storable,
-        Err(why) => {
-            let failed = matches!(unstored, Ending::Failed(_));
-            permit.finish(unstored).await;
+    let judged = match rules::judge(&head, &context) {
+        _ if revalidation == Revalidation::Mismatched => {
+            Err(("validator", Ending::Declined { gone: true }))
+        }
+        Err(why) => Err((why, unstored)),
+        Ok(_) if too_large => Err(("stream", unstored)),
+        Ok(_) if may_lack_body => Err(("head", Ending::Declined { gone: false })),
+        // Error pages seldom carry `Vary`, and this one would replace every other variant.
+        Ok(it) if is_variant && it.vary.is_empty() && head.status.as_u16() >= 400 => {
+            Err(("vary", unstored))
+        }
+        Ok(storable) => Ok((storable, unstored)),
+    };
+    let (mut storable, unstored) = match judged {
+        Ok(judged) => judged,
+        Err((why, ending)) => {
+            let failed = matches!(ending, Ending::Failed(_));
+            permit.finish(ending).await;
             return client.send(
                 Response::from_parts(head, ResponseBody::boxed(body)),
                 Err(why),
@@ -136,7 +150,9 @@ where
         storable.tags.extend(&copy.value.entry.head.tags);
     }
     key.select(&storable.vary, &client.headers);
-    let stored_head = stored_head(&mut head, &storable, options, &context);
+    let mut omitted = options.omitted.clone();
+    omitted.extend(head.extensions.remove::<Omitted>().unwrap_or_default().0);
+    let stored_head = stored_head(&mut head, &storable, &omitted, &context);
 
     // A body that is ready is filled first, so that the client is told what really happened.
     let (pieces, relayed) = mpsc::unbounded_channel();
@@ -150,7 +166,8 @@ where
     };
     let (stored, failed) = match relay(body, promised, limits, pieces, answer_early).await {
         Relayed::Whole(mut collected) => {
-            let draft = draft(storable, stored_head, &mut collected, &key, options);
+            let target = key.name.target(&options.engine.namespace);
+            let draft = draft(storable, stored_head, &mut collected, &omitted, target);
             (permit.finish(Ending::Value(draft)).await.then_some(()).ok_or("voided"), false)
         }
         Relayed::Stream => {
@@ -171,7 +188,7 @@ where
 fn stored_head(
     head: &mut Parts,
     storable: &Storable,
-    options: &Options,
+    omitted: &[HeaderName],
     context: &rules::Context,
 ) -> Head {
     fields::remove_hop_by_hop(&mut head.headers);
@@ -181,31 +198,32 @@ fn stored_head(
         let _ = head.headers.try_insert(DATE, now);
     }
     let mut headers = head.headers.clone();
-    for name in options.omitted.iter().chain([&AGE]) {
+    for name in omitted.iter().chain([&AGE]) {
         headers.remove(name);
     }
-    Head { status: head.status, age: storable.age, headers, trailers: None }
+    let policy = head.extensions.get().copied();
+    Head { status: head.status, age: storable.age, policy, headers, trailers: None }
 }
 
 fn draft(
     storable: Storable,
     mut head: Head,
     body: &mut Collected,
-    key: &RequestKey,
-    options: &Options,
+    omitted: &[HeaderName],
+    target: Arc<Target>,
 ) -> Draft {
     let Storable { lifetime, early_refresh, vary, mut tags, .. } = storable;
     head.trailers = body.trailers.take();
     if let Some(trailers) = &mut head.trailers {
         // Clients take no cookie from a trailer, but a cache must not hand one round either.
-        for name in options.omitted.iter().chain([&SET_COOKIE]) {
+        for name in omitted.iter().chain([&SET_COOKIE]) {
             trailers.remove(name);
         }
     }
     tags.sort_unstable();
     tags.dedup();
     Draft {
-        target: key.name.target(&options.engine.namespace),
+        target,
         meta: Stored::encode(&vary, Some(&head)),
         signpost: Stored::encode(&vary, None),
         body: std::mem::take(&mut body.chunks),

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use http::header::{
     AGE, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_RANGE, DATE, ETAG, IF_MODIFIED_SINCE,
-    IF_NONE_MATCH, IF_RANGE, LAST_MODIFIED, RANGE,
+    IF_NONE_MATCH, IF_RANGE, LAST_MODIFIED, RANGE, VARY,
 };
-use http::{HeaderMap, HeaderName, StatusCode};
+use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 
 use super::fields::{date, members, number, remove_hop_by_hop};
 
@@ -103,8 +103,13 @@ pub(super) fn updated(mut stored: HeaderMap, mut news: HeaderMap) -> Option<Head
             .is_none_or(|(old, new)| old >= new),
     };
     remove_hop_by_hop(&mut news);
-    // These describe the stored body, which stays as it is.
-    for name in [CONTENT_LENGTH, CONTENT_ENCODING, CONTENT_RANGE] {
+    // A 304 may skip the layers that shaped the stored body, so it can only add to `Vary`.
+    let is_known = |name: &[u8]| members(&stored, VARY).any(|old| old.eq_ignore_ascii_case(name));
+    let added = members(&news, VARY).filter(|name| !is_known(name));
+    for name in added.flat_map(HeaderValue::from_bytes).collect::<Vec<_>>() {
+        stored.try_append(VARY, name).ok()?;
+    }
+    for name in [CONTENT_LENGTH, CONTENT_ENCODING, CONTENT_RANGE, ETAG, VARY] {
         news.remove(name);
     }
     for name in news.keys().chain([&AGE, &DATE]) {

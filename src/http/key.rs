@@ -13,8 +13,9 @@ use percent_encoding::percent_decode_str;
 use smallvec::SmallVec;
 
 use super::credentials::Credentials;
-use super::fields::{Names, members, pair};
+use super::fields::{Names, pair};
 use super::layer::Options;
+use super::nesting;
 use crate::cache::{Event, Name};
 
 /// Headers by which a proxy says what the client asked for. Services build redirects from them.
@@ -31,7 +32,7 @@ pub(super) struct RequestKey {
     pub name: Name,
     /// The entry belongs to one user, so it may hold a `private` response.
     pub private: bool,
-    /// Where in the name the user's own key parts lie.
+    /// Where in the name the credentials and the user's own key parts lie.
     own_parts: Range<usize>,
 }
 
@@ -50,6 +51,10 @@ impl RequestKey {
         let mut name = url.resource(&options.ignored_query);
         push_route(&mut name, request, &url);
 
+        if !options.key_parts.is_empty() {
+            nesting::push_depth(&mut name, &request.extensions);
+        }
+        let start = name.as_bytes().len();
         if separate {
             let mut credentials: Vec<_> = rules.find(&request.headers).collect();
             credentials.sort_by_key(|(header, value)| {
@@ -60,7 +65,6 @@ impl RequestKey {
                 name.push(b'=', value);
             }
         }
-        let start = name.as_bytes().len();
         for part in &options.key_parts {
             // The label keeps a user's entry apart from that of, say, a tenant with the same id.
             let label = if options.per_user { b'u' } else { b'k' };
@@ -157,9 +161,9 @@ fn push_route(name: &mut Name, request: &Parts, url: &Url<'_>) {
     if let Some(scheme) = uri.scheme().filter(|scheme| **scheme != Scheme::HTTP) {
         name.push_lowercase(b's', scheme.as_str().as_bytes());
     }
-    // `nest` takes a prefix off. Any other change is a rewrite, which may depend on anything.
+    // A rewrite may depend on anything, and cannot be told from `nest` taking a prefix off.
     let (path, query) = (request.uri.path(), request.uri.query());
-    if !(url.path.ends_with(path) || path == "/") || query != url.query {
+    if (path, query) != (url.path, url.query) {
         name.push(b'r', path.as_bytes());
         name.push(b'q', query.unwrap_or_default().as_bytes());
     }
@@ -169,7 +173,10 @@ fn push_route(name: &mut Name, request: &Parts, url: &Url<'_>) {
         return;
     }
     for (label, header) in (b'0'..).zip(FORWARDING) {
-        for member in members(headers, header) {
+        let lines = headers.get_all(header).iter().map(|line| line.as_bytes());
+        for member in
+            lines.flat_map(|line| line.split(|byte| *byte == b',')).map(<[u8]>::trim_ascii)
+        {
             match header {
                 "x-forwarded-prefix" => name.push(label, member),
                 _ => name.push_lowercase(label, member),
@@ -211,10 +218,12 @@ pub(super) fn selecting_value(headers: &HeaderMap, name: &HeaderName) -> SmallVe
     let mut value = SmallVec::new();
     for line in headers.get_all(name).iter().map(|line| line.as_bytes().trim_ascii()) {
         if is_accept && !line.contains(&b'"') {
-            value.push(b',');
-            value.extend(
-                line.iter().filter(|byte| !byte.is_ascii_whitespace()).map(u8::to_ascii_lowercase),
-            );
+            for member in line.split(|byte| *byte == b',') {
+                for (index, part) in member.split(|byte| *byte == b';').enumerate() {
+                    value.push(if index == 0 { b',' } else { b';' });
+                    value.extend(part.trim_ascii().iter().map(u8::to_ascii_lowercase));
+                }
+            }
         } else {
             value.extend_from_slice(if name == COOKIE { b"; " } else { b", " });
             value.extend_from_slice(line);

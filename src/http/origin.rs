@@ -61,7 +61,7 @@ pub(super) enum Revalidation {
     None,
     /// The response is the copy, with the headers of the 304.
     Confirmed,
-    /// The 304 named another version, so there is no body to give.
+    /// The response is the copy as it was: the 304 named another validator, and so renews nothing.
     Mismatched,
 }
 
@@ -82,7 +82,7 @@ impl<S: Inner<B>, B: Send + 'static> Origin<S, B> {
             .filter(|(head, _)| {
                 head.status.is_success() && conditional::add_validators(headers, &head.headers)
             });
-        nesting::enter(&mut self.request.extensions, &self.options.engine, &self.key);
+        nesting::enter(&mut self.request.extensions, &self.options, &self.key);
 
         let asked_at = SystemTime::now();
         let request = Request::from_parts(self.request, self.body);
@@ -90,15 +90,17 @@ impl<S: Inner<B>, B: Send + 'static> Origin<S, B> {
 
         let mut revalidation = Revalidation::None;
         if let Some((head, copy)) = held.filter(|_| response.status() == StatusCode::NOT_MODIFIED) {
-            revalidation = Revalidation::Mismatched;
-            *response.status_mut() = StatusCode::BAD_GATEWAY;
-            if let Some(headers) =
-                conditional::updated(head.headers, std::mem::take(response.headers_mut()))
-            {
-                revalidation = Revalidation::Confirmed;
-                (*response.status_mut(), *response.headers_mut()) = (head.status, headers);
-                *response.body_mut() =
-                    ResponseBody::whole(copy.value.entry.body.clone(), head.trailers);
+            let news = std::mem::take(response.headers_mut());
+            (revalidation, *response.headers_mut()) =
+                match conditional::updated(head.headers.clone(), news) {
+                    Some(updated) => (Revalidation::Confirmed, updated),
+                    None => (Revalidation::Mismatched, head.headers),
+                };
+            *response.status_mut() = head.status;
+            *response.body_mut() =
+                ResponseBody::whole(copy.value.entry.body.clone(), head.trailers);
+            if let Some(policy) = head.policy {
+                response.extensions_mut().get_or_insert(policy);
             }
         }
         let now = tokio::time::Instant::now();

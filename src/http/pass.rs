@@ -38,7 +38,7 @@ pub(super) async fn pass<S: Inner<B>, B: Send + 'static>(
             marker: Some((engine.clone(), target)),
         }));
     }
-    let confirmed = revalidation == Revalidation::Confirmed;
+    let confirmed = revalidation != Revalidation::None;
     let status =
         if confirmed { status::REVALIDATED } else { status::bypassed(Event::BypassUnshareable) };
     status::append(&mut head.headers, status);

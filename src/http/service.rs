@@ -15,11 +15,10 @@ use tower::{BoxError, Service};
 use super::answer::{self, Wish};
 use super::key::RequestKey;
 use super::layer::Options;
-use super::nesting::{self, Nesting, Personal};
+use super::nesting::{self, Nesting, Omitted, Personal};
 use super::origin::{Inner, Origin};
 use super::read::{self, Match};
 use super::{ResponseBody, ResponseFuture, fields, status, write};
-use crate::Policy;
 use crate::cache::{Event, Source};
 
 /// The service that a [`StampedeLayer`](super::StampedeLayer) makes.
@@ -73,19 +72,21 @@ where
         let key = RequestKey::of(&request, &self.options);
         match nesting::of(
             &request.extensions,
-            &self.options.engine,
+            &self.options,
             key.as_ref().map_err(|reason| *reason),
         ) {
             Nesting::Free => self.read(request, body, key),
             Nesting::Covered => {
-                let policy = self.options.policy;
+                let options = self.options.clone();
                 let call = Self::Future::passing(
                     self.inner.clone(),
                     Request::from_parts(request, body),
                     None,
                 );
                 Self::Future::working(call.map_ok(move |mut response| {
-                    response.extensions_mut().get_or_insert::<Policy>(policy);
+                    response.extensions_mut().get_or_insert(options.policy);
+                    let Omitted(omitted) = response.extensions_mut().get_or_insert_default();
+                    omitted.extend_from_slice(&options.omitted);
                     response
                 }))
             }
@@ -102,7 +103,7 @@ where
 impl<S: Clone> Stampede<S> {
     fn read<B>(
         &self,
-        request: Parts,
+        mut request: Parts,
         body: B,
         key: Result<RequestKey, Event>,
     ) -> ResponseFuture<S, B, S::Body>
@@ -112,15 +113,15 @@ impl<S: Clone> Stampede<S> {
     {
         let mut key = match key {
             Ok(key) => key,
-            Err(reason) => return self.bypass(Request::from_parts(request, body), reason),
+            Err(reason) => {
+                nesting::deepen(&mut request.extensions, &self.options);
+                return self.bypass(Request::from_parts(request, body), reason);
+            }
         };
         let (engine, now) = (&self.options.engine, Instant::now());
-        let origin = |key, request| Origin {
-            options: self.options.clone(),
-            inner: self.inner.clone(),
-            key,
-            request,
-            body,
+        let origin = |key, mut request: Parts| {
+            nesting::deepen(&mut request.extensions, &self.options);
+            Origin { options: self.options.clone(), inner: self.inner.clone(), key, request, body }
         };
 
         // The response, or a signpost and then the variant.

@@ -6,24 +6,27 @@ use bytes::{Buf, BufMut, Bytes};
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 
 use super::status::{self, CACHE_STATUS};
+use crate::Policy;
 use crate::cache::Snapshot;
 use crate::store::Entry;
 
 const SIGNPOST: u8 = b'S';
 const RESPONSE: u8 = b'R';
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 pub(super) struct Stored {
     pub vary: Vec<HeaderName>,
     /// `None` in a signpost, which only says what selects a variant.
     pub head: Option<Head>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 pub(super) struct Head {
     pub status: StatusCode,
     /// How old the response was on arrival.
     pub age: Duration,
+    /// The handler's own, which a 304 need not give again.
+    pub policy: Option<Policy>,
     pub headers: HeaderMap,
     pub trailers: Option<Box<HeaderMap>>,
 }
@@ -49,6 +52,8 @@ impl Stored {
         if let Some(head) = head {
             out.put_u16(head.status.as_u16());
             out.put_u64(head.age.as_secs());
+            out.put_u8(head.policy.is_some().into());
+            head.policy.into_iter().flat_map(Policy::to_words).for_each(|word| out.put_u64(word));
             put_map(&mut out, &head.headers);
             put_map(&mut out, head.trailers.as_deref().unwrap_or(&HeaderMap::new()));
         }
@@ -65,6 +70,10 @@ impl Stored {
             RESPONSE => Some(Head {
                 status: StatusCode::from_u16(input.try_get_u16().ok()?).ok()?,
                 age: Duration::from_secs(input.try_get_u64().ok()?),
+                policy: match input.try_get_u8().ok()? {
+                    0 => None,
+                    _ => Some(Policy::from_words(|| input.try_get_u64().ok())?),
+                },
                 headers: take_map(input)?,
                 trailers: Some(take_map(input)?).filter(|map| !map.is_empty()).map(Box::new),
             }),
@@ -124,6 +133,12 @@ mod tests {
         let head = rng.bool().then(|| Head {
             status: StatusCode::from_u16(rng.u16(200..1000)).unwrap(),
             age: Duration::from_secs(rng.u64(..)),
+            policy: rng.bool().then(|| {
+                let mut time = || Duration::from_millis(rng.u32(..).into());
+                let policy = Policy::fresh_for(time()).stale_while_revalidate(time());
+                let policy = policy.stale_if_error(time()).not_found_for(time());
+                policy.early_refresh(rng.bool()).jitter(rng.f64()).unwrap()
+            }),
             headers: random_map(rng),
             trailers: Some(random_map(rng)).filter(|map| !map.is_empty()).map(Box::new),
         });

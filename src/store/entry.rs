@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytes::{Buf, BufMut, Bytes};
 
 use super::Digest;
-use crate::policy::Lifetime;
+use crate::policy::{Lifetime, millis};
 
 const MAGIC: &[u8; 4] = b"STP\x01";
 
@@ -123,10 +123,6 @@ impl Entry {
 /// The id of whatever lies under an entry's key, junk included.
 pub(crate) fn id_of(stored: &Bytes) -> Bytes {
     Bytes::copy_from_slice(&stored[..stored.len().min(ID_LEN)])
-}
-
-pub(crate) fn millis(time: Duration) -> u64 {
-    u64::try_from(time.as_millis()).unwrap_or(u64::MAX)
 }
 
 fn put_field(out: &mut Vec<u8>, field: &[u8]) {

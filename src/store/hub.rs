@@ -132,16 +132,12 @@ pub(crate) struct Watch {
 }
 
 impl Watch {
-    pub(crate) async fn message(&self) {
-        self.woken.notified().await;
-    }
-
     /// Waits for a message (`true`), or for about `poll` but no longer than `at_most`.
     pub(crate) async fn message_or_poll(&self, poll: Duration, at_most: Duration) -> bool {
         // The extra millisecond lands past an expiry that the store rounded down.
         let at_most = at_most.saturating_add(Duration::from_millis(1));
         let pause = poll.mul_f64(0.75 + fastrand::f64() / 2.0).min(at_most);
-        tokio::time::timeout(pause, self.message()).await.is_ok()
+        tokio::time::timeout(pause, self.woken.notified()).await.is_ok()
     }
 
     /// Lines up behind the channel's other watchers, so that one per process asks the store.

@@ -18,7 +18,7 @@ use serde::Deserialize;
 
 pub(crate) use self::backend::*;
 pub(crate) use self::calls::Undo;
-pub(crate) use self::entry::{Entry, Head, ID_LEN, Standing, TagMark, id_of, millis};
+pub(crate) use self::entry::{Entry, Head, ID_LEN, Standing, TagMark, id_of};
 pub(crate) use self::hub::{Hub, Subscription, Watch};
 pub(crate) use self::keys::{Digest, Key, Namespace, lock_channel};
 pub(crate) use self::outcome::{Failure, Outcome};

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::{Token, millis};
+use super::Token;
+use crate::policy::millis;
 
 /// How a compute failed, as far as those who waited for it may know.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

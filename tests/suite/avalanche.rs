@@ -11,6 +11,8 @@ crate::on_both_stores!(
     the_queue_ends_at_wait_with_stale_or_a_refusal,
     a_nested_compute_uses_its_parents_slot,
     the_local_cap_holds_without_a_fleet_cap,
+    a_parents_slot_serves_one_child_at_a_time,
+    queued_refreshes_are_bounded,
 );
 
 fn one_slot(cache: CacheBuilder) -> CacheBuilder {
@@ -156,4 +158,54 @@ async fn the_local_cap_holds_without_a_fleet_cap(world: World) {
     drain(&gate, 20, 3).await;
     futures_util::future::join_all(herd).await;
     assert_eq!(gate.peak(), 3);
+}
+
+async fn a_parents_slot_serves_one_child_at_a_time(world: World) {
+    let (caches, gate) = ([world.cache_with(|cache| cache.max_recomputes(2))], Gate::closed());
+    let (cache, inner_gate) = (caches[0].clone(), gate.clone());
+    let compute = async move || {
+        let children = (0..10).map(async |key| {
+            let gate = inner_gate.clone();
+            let child = async move || Ok::<_, ()>(gate.pass().await);
+            cache.get_or_compute(&key.to_string(), LASTING, child).await
+        });
+        futures_util::future::try_join_all(children).await
+    };
+    let parent = caches[0].get_or_compute("parent", LASTING, compute);
+    let (children, ()) = tokio::join!(parent, async {
+        until_waiting(&caches, 8).await;
+        gate.open();
+    });
+    assert_eq!((children.unwrap().len(), gate.peak()), (10, 2));
+}
+
+async fn queued_refreshes_are_bounded(world: World) {
+    let (cache, gate) = (world.cache_with(|cache| cache.max_local_computes(1)), Gate::default());
+    let (occupied, _holder) = occupy(&cache).await;
+    for key in ["a", "b", "c"] {
+        cache.set(key, LASTING, 0).await.and(cache.mark_stale(key).await).unwrap();
+        assert_eq!(count(&cache, key, &gate).await, 0);
+        until_waiting(std::slice::from_ref(&cache), 0).await;
+    }
+    occupied.open();
+    gate.reached(1).await;
+    for key in ["last", "very last"] {
+        count(&cache, key, &Gate::default()).await;
+    }
+    assert_eq!(gate.calls(), 1);
+}
+
+#[tokio::test]
+async fn a_queued_flight_finds_a_fill_by_polling() {
+    let world = World::new(true, Default::default()).await;
+    let wire = Wire::to(world.redis.as_ref().unwrap()).await;
+    wire.lose_messages();
+    let deaf = [one_slot(Cache::builder(&wire.store, "test")).wait(secs(16)).build().unwrap()];
+    let _occupied = occupy(&deaf[0]).await;
+    let queued = count(&deaf[0], "key", &Gate::default());
+    let listened = || world.redis.as_ref().unwrap().ask::<Vec<String>>("PUBSUB CHANNELS *lease*");
+    until("it listens", async || !listened().is_empty()).await;
+    until_waiting(&deaf, 1).await;
+    world.cache().set("key", LASTING, 7).await.unwrap();
+    assert_eq!(queued.await, 7);
 }

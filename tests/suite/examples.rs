@@ -78,7 +78,9 @@ async fn the_proxy_forwards_a_request_as_it_came() {
         r#"PUT /a%2Fb?c [Some("shop.example"), Some("1"), None] b"text""#
     );
 
-    drop(upstream);
+    let chunked = proxy.client.get("/").header("transfer-encoding", "chunked").body("text");
+    assert!(chunked.await.text().ends_with(r#"b"text""#));
+
     let unreachable = Server::start(Router::new());
     let proxy = Proxy::start(&unreachable, "").await;
     drop(unreachable);

@@ -21,8 +21,10 @@ fn site(world: &World) -> Site {
         |cache| Site::layer(cache).credentials(Credentials::Separate),
         |call, request| match request.uri.path() {
             "/private" => [("cache-control", "private")].into_response(),
-            _ => ([("vary", "accept"), ("cache-groups", "\"row\"")], call.to_string())
-                .into_response(),
+            _ => {
+                let headers = [("vary", "accept"), ("cache-groups", "\"row\"")];
+                (axum::Extension(LASTING), headers, call.to_string()).into_response()
+            }
         },
     )
 }

@@ -20,6 +20,8 @@ crate::on_both_stores_and_versions!(
     a_single_range_is_answered_from_the_entry,
     a_head_or_conditional_holder_computes_the_whole_body,
     a_range_that_misses_takes_no_lease,
+    a_separate_head_handler_never_fills_the_entry,
+    a_missing_body_has_no_false_length,
 );
 
 const MODIFIED: &str = "Sun, 06 Nov 1994 08:49:37 GMT";
@@ -172,4 +174,21 @@ async fn a_range_that_misses_takes_no_lease(world: World) {
     site.gate.open();
     ranged.all_get("Some(\"bytes=0-1\")").await;
     site.herd(2, "/").all_get("None").await;
+}
+
+async fn a_separate_head_handler_never_fills_the_entry(world: World) {
+    let site = world.routed(defaults, |cache, _| {
+        let route = axum::routing::get("whole").head(());
+        axum::Router::new().route("/", route).layer(Site::layer(cache))
+    });
+    assert_eq!(site.get("/").method("HEAD").await.outcome(), "fwd=miss; detail=head");
+    assert_eq!(site.get("/").await.text(), "whole");
+}
+
+async fn a_missing_body_has_no_false_length(world: World) {
+    let chunks = || futures_util::stream::iter([Ok::<_, Infallible>("whole")]);
+    let site = world.site(move |_, _| Body::from_stream(chunks()));
+    let head = site.get("/").method("HEAD").await;
+    let not_modified = site.get("/").header("if-none-match", "*").await;
+    assert_eq!([head.header("content-length"), not_modified.header("content-length")], ["", ""]);
 }

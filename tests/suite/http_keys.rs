@@ -13,6 +13,7 @@ crate::on_both_stores_and_versions!(
     forwarded_host_and_proto_select_a_variant,
     ignored_parameters_share_an_entry,
     the_user_can_add_to_the_key_or_decline,
+    a_rewritten_target_has_its_own_entry,
 );
 crate::on_both_stores!(http_versions_and_letter_case_of_the_host_agree);
 
@@ -80,6 +81,8 @@ async fn forwarded_host_and_proto_select_a_variant(world: World) {
         ("forwarded", "proto=https;host=a.example", "8"),
         ("forwarded", "for=192.0.2.3", "1"),
         ("x-forwarded-for", "192.0.2.3", "1"),
+        ("x-forwarded-host", ",", "9"),
+        ("x-forwarded-host", ",a.example", "10"),
     ] {
         assert_eq!(site.get("/").header(name, value).await.text(), expected, "{name}: {value}");
     }
@@ -116,4 +119,21 @@ async fn the_user_can_add_to_the_key_or_decline(world: World) {
         assert_eq!(site.get("/").header("x-tenant", tenant).await.text(), expected);
     }
     assert_eq!(site.get("/").await.text(), "1");
+}
+
+async fn a_rewritten_target_has_its_own_entry(world: World) {
+    let send_guests_away = async |mut request: axum::extract::Request| {
+        if request.headers().contains_key("x-guest") {
+            *request.uri_mut() = http::Uri::from_static("/report");
+        }
+        request
+    };
+    let site = world.routed(defaults, |cache, _| {
+        let inner =
+            Router::new().route("/members/report", get("all")).route("/report", get("part"));
+        let outer = Router::new().fallback_service(inner.layer(Site::layer(cache)));
+        outer.layer(axum::middleware::map_request(send_guests_away))
+    });
+    assert_eq!(site.get("/members/report").await.text(), "all");
+    assert_eq!(site.get("/members/report").header("x-guest", "1").await.text(), "part");
 }

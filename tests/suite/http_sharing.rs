@@ -157,6 +157,7 @@ async fn waiters_never_get_an_unshareable_answer(world: World) {
         ("cache-control", "max-age=60, Private=\"x-own\""),
         ("cache-control", "no-store"),
         ("cache-control", "no-cache"),
+        ("cache-control", "max-age=60, no-cache=\"x-own\""),
         ("cache-control", "max-age=0"),
         ("vary", "*"),
         ("vary", "accept, *"),
@@ -203,6 +204,7 @@ async fn ordinary_forms_of_a_header_select_one_variant(world: World) {
     assert_eq!(site.get("/").header("accept-language", "en-gb,de").await.outcome(), "hit");
     let split = site.get("/").header("accept-language", "en-GB").header("accept-language", "de");
     assert_eq!(split.await.outcome(), "hit");
+    assert_ne!(site.get("/").header("accept-language", "en-GB, d e").await.outcome(), "hit");
 }
 
 async fn variants_beyond_the_limit_pass_through(world: World) {

@@ -14,10 +14,13 @@ crate::on_both_stores_and_versions!(
     no_client_can_order_a_recompute,
     a_request_with_no_store_stores_nothing,
     a_stale_entry_is_refreshed_conditionally,
-    a_304_for_another_version_is_not_believed,
+    a_304_with_another_validator_renews_nothing,
     each_caller_revalidates_what_is_stale_on_arrival,
     must_revalidate_forbids_the_stale_copy,
     max_lifetime_caps_a_stated_lifetime,
+    a_304_leaves_what_describes_the_stored_body,
+    a_304_renews_under_the_handlers_policy,
+    an_error_without_vary_leaves_the_other_variants,
 );
 
 fn brief(cache: &Cache) -> StampedeLayer {
@@ -30,11 +33,13 @@ async fn only_a_plain_get_is_stored(world: World) {
         for method in ["POST", "PUT", "DELETE", "OPTIONS", "QUERY", "PURGE"] {
             assert_eq!(site.get("/").method(method).await.outcome(), "fwd=method");
         }
-        for ask in [site.get("/").body("a search"), site.get("/").header("if-match", "\"1\"")] {
+        let conditions =
+            ["if-match", "if-unmodified-since"].map(|name| site.get("/").header(name, MODIFIED));
+        for ask in conditions.into_iter().chain([site.get("/").body("a search")]) {
             assert_eq!(ask.await.outcome(), "fwd=bypass; detail=request");
         }
     }
-    assert_eq!(site.get("/").await.text(), "17");
+    assert_eq!(site.get("/").await.text(), "19");
 }
 
 async fn a_stated_lifetime_and_a_handlers_policy_win(world: World) {
@@ -96,7 +101,7 @@ async fn a_stale_entry_is_refreshed_conditionally(world: World) {
     }
 }
 
-async fn a_304_for_another_version_is_not_believed(world: World) {
+async fn a_304_with_another_validator_renews_nothing(world: World) {
     let site = world.site_with(defaults, brief, |call, request| {
         let etag = [("etag", format!("\"{call}\""))];
         match request.headers.contains_key("if-none-match") {
@@ -106,7 +111,8 @@ async fn a_304_for_another_version_is_not_believed(world: World) {
     });
     site.get("/").await;
     outlast(BRIEF).await;
-    assert_eq!(site.get("/").await.status, 502);
+    let confirmed = site.get("/").await;
+    assert_eq!((confirmed.text(), confirmed.header("etag")), ("1", "\"1\""));
     assert_eq!(site.get("/").await.text(), "3");
 }
 
@@ -151,4 +157,54 @@ async fn max_lifetime_caps_a_stated_lifetime(world: World) {
     site.get("/").await;
     outlast(BRIEF).await;
     assert_eq!(site.get("/").await.text(), "2");
+}
+
+async fn a_304_leaves_what_describes_the_stored_body(world: World) {
+    let site = world.site_with(defaults, brief, |call, request| {
+        if call != 2 {
+            let validators = [("etag", "W/\"1\""), ("last-modified", MODIFIED)];
+            let cache = [("vary", "origin, accept"), ("content-encoding", "identity")];
+            return (validators, cache, call.to_string()).into_response();
+        }
+        assert_eq!(request.headers["if-none-match"], "W/\"1\"");
+        assert_eq!(request.headers["if-modified-since"], MODIFIED);
+        let body = [("etag", "\"1\""), ("content-length", "0"), ("content-encoding", "gzip")];
+        let cache = [("vary", "Origin"), ("cache-control", "max-age=600"), ("age", "100")];
+        (StatusCode::NOT_MODIFIED, body, cache, [("keep-alive", "timeout=5")]).into_response()
+    });
+    site.get("/").header("accept", "a").await;
+    outlast(BRIEF).await;
+    site.get("/").header("accept", "a").await;
+
+    let hit = site.at(1, "/").header("accept", "a").await;
+    let fields = ["etag", "content-encoding", "keep-alive"].map(|name| hit.header(name));
+    assert_eq!((hit.text(), fields), ("1", ["W/\"1\"", "identity", ""]));
+    assert!(hit.header("age").parse::<u64>().unwrap() >= 100);
+    assert_eq!(site.get("/").header("accept", "b").await.text(), "3");
+}
+
+async fn a_304_renews_under_the_handlers_policy(world: World) {
+    let site = world.site(|call, _| match call {
+        1 => (Extension(Policy::fresh_for(BRIEF)), [("etag", "\"1\"")]).into_response(),
+        _ => StatusCode::NOT_MODIFIED.into_response(),
+    });
+    for call in 1..=4 {
+        site.at(call, "/").await;
+        assert_eq!(site.gate.calls(), call);
+        outlast(BRIEF).await;
+    }
+}
+
+async fn an_error_without_vary_leaves_the_other_variants(world: World) {
+    let site =
+        world.site(|_, request| match request.headers["x-tenant"].to_str().unwrap().parse() {
+            Ok::<StatusCode, _>(status) => {
+                (status, [("cache-control", "max-age=60")]).into_response()
+            }
+            Err(_) => ([("vary", "x-tenant")], "found").into_response(),
+        });
+    for tenant in ["a", "404", "503"] {
+        site.get("/").header("x-tenant", tenant).await;
+        assert_eq!(site.get("/").header("x-tenant", "a").await.text(), "found");
+    }
 }

@@ -16,6 +16,7 @@ crate::on_both_stores!(
     invalidation_on_write_can_be_switched_off,
     a_write_invalidates_the_groups_that_it_names,
     a_revalidated_entry_keeps_its_tags,
+    a_voided_fill_gives_its_variants_place_back,
 );
 
 /// A request's `x-` headers say what to answer.
@@ -155,4 +156,15 @@ async fn a_writes_response_waits_for_its_invalidation() {
     assert!(!write.is_finished());
     wire.release_replies();
     assert_eq!(write.await.unwrap().text(), "saved");
+}
+
+async fn a_voided_fill_gives_its_variants_place_back(world: World) {
+    let site = world.site_with(|cache| cache.max_variants(2), Site::layer, echo);
+    let variant = |accept| site.get("/").header("x-vary", "accept").header("accept", accept);
+    variant("a").await;
+    let voided = site.held(1, |_| variant("b").header("x-cache-groups", "row")).await;
+    site.caches[1].invalidate_tag("row").await.unwrap();
+    site.gate.open();
+    voided.all_get("2").await;
+    assert_eq!(variant("c").await.outcome(), "fwd=miss; stored");
 }

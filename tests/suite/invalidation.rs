@@ -255,3 +255,14 @@ async fn a_tag_costs_the_same_however_many_entries_have_it() {
     }
     assert!(costs[0] == costs[1] && costs[0] < 10, "{costs:?}");
 }
+
+#[tokio::test]
+async fn a_second_cache_in_the_calling_process_knows_at_once() {
+    let redis = Redis::start().await;
+    let wire = Wire::to(&redis).await;
+    wire.lose_messages();
+    let ([writer, reader], gate) = ([(); 2].map(|()| cache_on(&wire, HOUR)), Gate::default());
+    count(&reader, "key", &gate).await;
+    writer.invalidate("key").await.unwrap();
+    assert_eq!(count(&reader, "key", &gate).await, 2);
+}

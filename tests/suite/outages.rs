@@ -225,3 +225,29 @@ async fn the_rights_in_the_manual_are_enough() {
     assert_eq!(redis.ask::<Vec<redis::Value>>("ACL LOG"), []);
     assert!(!redis.info("db3").is_empty() && redis.keys("*").is_empty());
 }
+
+#[tokio::test]
+async fn a_stale_copy_that_redis_never_took_is_refreshed() {
+    for outage in [Outage::Full, Outage::ReadOnly, Outage::Killed] {
+        let ((mut redis, url), gate) = (Outage::redis().await, Gate::default());
+        outage.begin(&mut redis);
+        let cache = Cache::new(&store(&url), "test").unwrap();
+        let policy = tower_stampede::Policy::fresh_for(BRIEF).stale_while_revalidate(HOUR);
+        until("it is refreshed", async || {
+            let gate = gate.clone();
+            cache.get_or_compute("key", policy, async move || Ok::<_, ()>(gate.pass().await)).await
+                != Ok(1)
+        })
+        .await;
+    }
+}
+
+#[tokio::test]
+async fn a_frozen_redis_does_not_use_up_wait() {
+    let (mut redis, url) = Outage::redis().await;
+    let cache =
+        Cache::builder(&store(&url), "test").max_recomputes(8).wait(secs(0)).build().unwrap();
+    assert_eq!(count(&cache, "idle", &Gate::default()).await, 1);
+    Outage::Frozen.begin(&mut redis);
+    assert_eq!(count(&cache, "frozen", &Gate::default()).await, 1);
+}

@@ -17,6 +17,8 @@ crate::on_both_stores!(
     extractors_work_in_a_background_refresh,
     an_inner_layer_passes_through_and_its_policy_applies,
     an_outer_layer_never_shares_what_an_inner_one_keeps_for_each_user,
+    nested_keys_with_equal_values_stay_apart,
+    an_inner_layers_omitted_header_is_not_stored,
 );
 
 fn request(path: &str) -> Request<Body> {
@@ -156,4 +158,28 @@ async fn a_caller_that_is_not_polled_holds_up_nobody() {
     assert_eq!(soon(service.call(request("/"))).await.unwrap().status(), 200);
     assert_eq!(idle.await.unwrap().status(), 200);
     assert_eq!(gate.calls(), 1);
+}
+
+async fn nested_keys_with_equal_values_stay_apart(world: World) {
+    let site = world.routed(defaults, |cache, _| {
+        let keyed = |name| Site::layer(cache).key_header(http::HeaderName::from_static(name));
+        Router::new()
+            .fallback(async |headers: http::HeaderMap| headers["x-role"].as_bytes().to_vec())
+            .layer(keyed("x-role"))
+            .layer(keyed("x-tenant"))
+    });
+    for (tenant, role) in [("1", "1"), ("1", "2"), ("2", "3"), ("3", "1")] {
+        let reply = site.get("/").header("x-tenant", tenant).header("x-role", role).await;
+        assert_eq!(reply.text(), role);
+    }
+    assert!(site.caches[0].stats().near_hits + site.caches[0].stats().hits > 0);
+}
+
+async fn an_inner_layers_omitted_header_is_not_stored(world: World) {
+    let site = world.routed(defaults, |cache, _| {
+        let inner = Site::layer(cache).omit_header(http::HeaderName::from_static("x-own"));
+        Router::new().fallback([("x-own", "1")]).layer(inner).layer(Site::layer(cache))
+    });
+    assert_eq!(site.get("/").await.header("x-own"), "1");
+    assert_eq!(site.get("/").await.header("x-own"), "");
 }

@@ -76,3 +76,13 @@ async fn every_key_runs_out() {
     assert!(!redis.keys("*").is_empty());
     until("redis is empty", async || redis.keys("*").is_empty()).await;
 }
+
+#[tokio::test]
+async fn a_shutdown_leaves_no_slot_and_no_place_in_the_queue() {
+    let world = World::new(true, Default::default()).await;
+    let (caches, gate) = ([world.cache_with(long_lease)], Gate::closed());
+    let _herd = ["a", "b", "c"].map(|key| count(&caches[0], key, &gate));
+    until_waiting(&caches, 2).await;
+    tokio::join!(biased; caches[0].shutdown(secs(1)), async { gate.release(1) });
+    assert_eq!(world.redis.as_ref().unwrap().keys("*:slots"), [""; 0]);
+}

@@ -25,6 +25,7 @@ crate::on_both_stores!(
     nested_calls_work_and_a_cycle_is_an_error,
     a_cycle_across_processes_ends_with_the_leases_freed,
     keys_are_only_text,
+    a_caller_that_runs_its_own_has_the_same_bounds,
 );
 
 type Failure = ComputeError<&'static str>;
@@ -252,4 +253,13 @@ async fn keys_are_only_text(world: World) {
     let other_namespace = Cache::new(&world.store(), "other").unwrap();
     assert_eq!(other_namespace.get("").await, None::<usize>);
     assert!(world.redis.iter().flat_map(|redis| redis.keys("*")).all(|key| key.len() < 128));
+}
+
+async fn a_caller_that_runs_its_own_has_the_same_bounds(world: World) {
+    let cache = world.cache_with(|cache| cache.compute_timeout(secs(1)).pass_for(HOUR));
+    cache.get_or_compute_with("key", async || Ok::<_, ()>(Computed::unshared(1))).await.unwrap();
+    let hung = cache.get_or_compute("key", LASTING, std::future::pending::<Result<u8, ()>>).await;
+    assert_eq!(hung, Err(ComputeError::Cache(Error::ComputeTimeout)));
+    let cycle = nested(cache, "key", "key", Gate::default()).await;
+    assert_eq!(cycle, Err(ComputeError::Own(ComputeError::Cache(Error::Cycle))));
 }

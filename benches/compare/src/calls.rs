@@ -47,12 +47,11 @@ where
         let (began, runtime) = (Instant::now(), &Handle::current());
         std::thread::scope(|scope| {
             for mut service in vec![service.clone(); threads as usize] {
-                let calls = async move {
+                scope.spawn(move || runtime.block_on(async {
                     for _ in 0..CALLS {
                         assert!(black_box(service.call(hot()).await).is_ok());
                     }
-                };
-                scope.spawn(move || runtime.block_on(calls));
+                }));
             }
         });
         began.elapsed().as_nanos() as f64 / f64::from(CALLS * threads)

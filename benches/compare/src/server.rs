@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use axum::Router;
 use axum::body::Body;
+use axum::error_handling::HandleError;
 use axum::extract::{Request, State};
-use axum::response::{IntoResponse, Response};
 use axum::serve::ListenerExt;
 use bytes::Bytes;
 use hitbox::concurrency::BroadcastConcurrencyManager;
@@ -91,14 +91,14 @@ async fn handler(State(origin): State<Origin>, request: Request) -> Result<Bytes
 
 fn behind<S, B>(service: S) -> Router
 where
-    S: Service<Request, Response = http::Response<B>, Future: Send> + Clone + Send + Sync + 'static,
+    S: Service<Request, Response = http::Response<B>, Error: Send, Future: Send> + Clone + Send + Sync + 'static,
     B: http_body::Body<Data: Into<Bytes>, Error: Into<tower::BoxError>> + Send + 'static,
 {
-    Router::new().fallback_service(service.map_result(|result| {
-        let body = |body: B| Body::new(body.map_frame(|frame| frame.map_data(Into::into)));
-        let failed = || StatusCode::INTERNAL_SERVER_ERROR.into_response();
-        Ok::<Response, Infallible>(result.map_or_else(|_| failed(), |response| response.map(body)))
-    }))
+    let answer = |response: http::Response<B>| {
+        response.map(|body| Body::new(body.map_frame(|frame| frame.map_data(Into::into))))
+    };
+    let failed = async |_| StatusCode::INTERNAL_SERVER_ERROR;
+    Router::new().fallback_service(HandleError::new(service.map_response(answer), failed))
 }
 
 macro_rules! hitbox {

@@ -7,10 +7,11 @@ use bytes::Bytes;
 use redis::aio::ConnectionLike;
 use redis::{ErrorKind, RedisResult, ServerErrorKind, Value};
 
+use crate::policy::millis;
 use crate::store::keys::PROBE;
 use crate::store::{
     Acquire, Attempt, Call, Digest, Finish, Found, ID_LEN, Intent, Invalidation, Key,
-    MAX_TAG_STAMPS, Reply, TagMark, lock_channel, millis,
+    MAX_TAG_STAMPS, Reply, TagMark, lock_channel,
 };
 
 struct Script {

@@ -61,6 +61,7 @@ if variant ~= '' then
   if not counted then
     redis.call('DEL', KEYS[5])
   end
+  redis.call('ZREMRANGEBYSCORE', KEYS[5], '-inf', math.floor(now() / 1000))
   redis.call('ZADD', KEYS[5], 'GT', '+inf', generation, math.floor(now() / 1000) + horizon, variant)
   keep_at_least(KEYS[5], horizon)
 end

@@ -30,31 +30,28 @@ local function store()
   end
 end
 
-local function count_variants()
+local function count_variant()
   local generation, since = string.match(epoch, '^[^:]*'), math.floor(now() / 1000)
   if not read('ZSCORE', KEYS[5], generation) then
     redis.call('DEL', KEYS[5])
   end
-  redis.call('ZREMRANGEBYSCORE', KEYS[5], '-inf', since)
-  if redis.call('EXISTS', KEYS[2]) == 0 then
-    redis.call('ZREM', KEYS[5], ARGV[6])
-  end
-  if ARGV[7] ~= '' then
-    redis.call('ZADD', KEYS[5], '+inf', generation, since + ARGV[9], ARGV[7])
-    keep_at_least(KEYS[5], ARGV[9])
-  end
+  redis.call('ZADD', KEYS[5], '+inf', generation, since + ARGV[9], ARGV[7])
+  keep_at_least(KEYS[5], ARGV[9])
 end
 
 -- A full Redis refuses the SET, and the lease must still go.
 local stored, refusal = pcall(function()
   if good then
     store()
-    if ARGV[6] ~= '' or ARGV[7] ~= '' then
-      count_variants()
+    if ARGV[7] ~= '' then
+      count_variant()
     end
   end
 end)
 redis.call('DEL', KEYS[3])
+if ARGV[6] ~= '' and redis.call('EXISTS', KEYS[2]) == 0 then
+  read('ZREM', KEYS[5], ARGV[6])
+end
 announce(KEYS[3], 'released')
 if not stored then
   return type(refusal) == 'table' and refusal or redis.error_reply(refusal)
