@@ -83,7 +83,13 @@ impl Engine {
 
     /// The whole of a near hit.
     pub(crate) fn near_hit(&self, name: &[u8], now: Instant) -> Option<Arc<Snapshot>> {
-        self.trusted_copy(name, now).filter(|copy| copy.freshness(now) <= Freshness::Stale)
+        // Only the shared copy is replaced by a refresh, so a thread's own must not need one.
+        let is_good = |copy: &Snapshot| {
+            now < copy.trusted_until && !copy.is_touched(&self.stamps) && !copy.is_due(now)
+        };
+        self.near.hot.get_or(name, is_good, || {
+            self.trusted_copy(name, now).filter(|copy| copy.freshness(now) <= Freshness::Stale)
+        })
     }
 
     pub(crate) fn shares_entries_with(&self, other: &Self) -> bool {

@@ -10,6 +10,7 @@ mod codec;
 mod engine;
 mod flight;
 mod holder;
+mod hot;
 mod invalidate;
 mod lookup;
 mod name;

@@ -9,13 +9,14 @@ use quick_cache::{DefaultHashBuilder, OptionsBuilder, Weighter};
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::hot::Hot;
 use super::settings::Limits;
 use super::snapshot::Snapshot;
 use crate::Error;
 use crate::store::Digest;
 
 /// What a copy costs beside its bytes: its structures, its place in the map, the allocator's share.
-const OVERHEAD: usize = 1100;
+const OVERHEAD: usize = 1300;
 
 /// Parsed headers take several times their stored size.
 const PARSED_FACTOR: usize = 3;
@@ -47,6 +48,7 @@ type Copies = Cache<Arc<[u8]>, Arc<Snapshot>, BySize>;
 type Notes = Cache<Digest, (Note, Instant)>;
 
 pub(super) struct Near {
+    pub hot: Arc<Hot>,
     copies: Arc<Copies>,
     notes: Arc<Notes>,
     sweeper: Mutex<Option<AbortOnDropHandle<()>>>,
@@ -64,7 +66,12 @@ impl Near {
             .map_err(|error| Error::invalid("near_size", error))?;
         let (hasher, lifecycle) = (DefaultHashBuilder::default(), DefaultLifecycle::default());
         let copies = Arc::new(Cache::with_options(options, BySize, hasher, lifecycle));
-        Ok(Self { copies, notes: Arc::new(Cache::new(MAX_NOTES)), sweeper: Mutex::default() })
+        Ok(Self {
+            hot: Arc::default(),
+            copies,
+            notes: Arc::new(Cache::new(MAX_NOTES)),
+            sweeper: Mutex::default(),
+        })
     }
 
     pub(super) fn get(&self, name: &[u8]) -> Option<Arc<Snapshot>> {
@@ -104,7 +111,8 @@ impl Near {
     fn keep_sweeping(&self) {
         let mut sweeper = self.sweeper.lock();
         if sweeper.as_ref().is_none_or(AbortOnDropHandle::is_finished) {
-            let task = tokio::spawn(sweep(self.copies.clone(), self.notes.clone()));
+            let task =
+                tokio::spawn(sweep(self.hot.clone(), self.copies.clone(), self.notes.clone()));
             *sweeper = Some(AbortOnDropHandle::new(task));
         }
     }
@@ -116,10 +124,11 @@ impl Near {
 }
 
 /// Gives the memory of what has run out back, and ends when nothing is left.
-async fn sweep(copies: Arc<Copies>, notes: Arc<Notes>) {
+async fn sweep(hot: Arc<Hot>, copies: Arc<Copies>, notes: Arc<Notes>) {
     loop {
         tokio::time::sleep(SWEEP_PAUSE).await;
         let now = Instant::now();
+        hot.clear();
         copies.retain(|_, copy| copy.age(now) < copy.value.entry.head.lifetime.kept);
         notes.retain(|_, (_, end)| now < *end);
         if copies.is_empty() && notes.is_empty() {

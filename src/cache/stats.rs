@@ -97,17 +97,17 @@ pub(super) enum Level {
     Waiters,
 }
 
-const STRIPES: usize = 16;
+pub(super) const STRIPES: usize = 16;
 
 /// Threads count on cache lines of their own, so that hits do not contend.
 #[derive(Default)]
 #[repr(align(128))]
 struct Stripe([AtomicU64; EVENTS.len()]);
 
-/// A small number for this thread, the same at each call.
-pub(super) fn thread_number() -> usize {
+/// Which of the [`STRIPES`] is this thread's.
+pub(super) fn stripe() -> usize {
     static THREADS: AtomicUsize = AtomicUsize::new(0);
-    thread_local!(static NUMBER: usize = THREADS.fetch_add(1, Relaxed));
+    thread_local!(static NUMBER: usize = THREADS.fetch_add(1, Relaxed) % STRIPES);
     NUMBER.with(|number| *number)
 }
 
@@ -135,7 +135,7 @@ impl Counters {
     }
 
     pub(crate) fn count(&self, event: Event) {
-        self.stripes[thread_number() % STRIPES].0[event as usize].fetch_add(1, Relaxed);
+        self.stripes[stripe()].0[event as usize].fetch_add(1, Relaxed);
         #[cfg(feature = "metrics")]
         self.handles[event as usize].get_or_init(|| self.register(event)).increment(1);
     }

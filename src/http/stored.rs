@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use bytes::{Buf, BufMut, Bytes};
+use http::header::{AGE, CONTENT_LENGTH};
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 
 use super::status::{self, CACHE_STATUS};
@@ -38,8 +39,11 @@ impl Stored {
         copy.value.parsed(|entry| {
             let mut stored = Self::decode(entry)?;
             if let Some(head) = &mut stored.head {
-                head.headers.try_insert(http::header::AGE, HeaderValue::from_static("0")).ok()?;
+                head.headers.try_insert(AGE, HeaderValue::from_static("0")).ok()?;
                 head.headers.try_append(CACHE_STATUS, status::HIT).ok()?;
+                if head.trailers.is_none() && !entry.body.is_empty() {
+                    head.headers.try_insert(CONTENT_LENGTH, entry.body.len().into()).ok()?;
+                }
             }
             Some(stored)
         })

@@ -266,3 +266,26 @@ async fn a_second_cache_in_the_calling_process_knows_at_once() {
     writer.invalidate("key").await.unwrap();
     assert_eq!(count(&reader, "key", &gate).await, 2);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_threads_own_copy_of_a_hot_key_is_invalidated_and_expires_like_any_other() {
+    use tower::{Layer, ServiceExt};
+
+    let cache = Cache::builder(&tower_stampede::Store::memory(), "test").near_ttl(2 * HOUR);
+    let (cache, gate) = (cache.build().unwrap(), Gate::default());
+    let inner = gate.clone();
+    let router = axum::Router::new().fallback(async move || inner.pass().await.to_string());
+    let service = Site::layer(&cache).layer(router);
+    let calls_after = async |requests| {
+        for _ in 0..requests {
+            let request = http::Request::get("http://shop.example/").body(String::new());
+            service.clone().oneshot(request.unwrap()).await.unwrap();
+        }
+        gate.calls()
+    };
+    assert_eq!(calls_after(3000).await, 1);
+    cache.invalidate_url("http://shop.example/").await.unwrap();
+    assert_eq!((calls_after(1).await, calls_after(3000).await), (2, 2));
+    tokio::time::advance(HOUR).await;
+    assert_eq!(calls_after(1).await, 3);
+}

@@ -16,8 +16,8 @@ use tower_stampede::Cache;
 use crate::support::{HOUR, Redis, Site, resident_bytes};
 use crate::{heading, median, ratio, row};
 
-const ROUNDS: usize = 15;
-const CALLS: u32 = 200_000;
+const ROUNDS: usize = 31;
+const CALLS: usize = 200_000;
 
 pub fn request(uri: Uri) -> Request<String> {
     let mut request = Request::new(String::new());
@@ -37,24 +37,28 @@ pub fn page(
 }
 
 /// Gives what measures the nanoseconds for each hit, making and dropping the request included.
-async fn timer<S>(service: S, threads: u32) -> Box<dyn Fn() -> f64>
+async fn timer<S>(threads: Vec<S>) -> Box<dyn Fn() -> f64>
 where
     S: Service<Request<String>> + Clone + Send + 'static,
 {
     let hot = || request(Uri::from_static("/products/7"));
-    assert!(service.clone().oneshot(hot()).await.is_ok());
+    for service in threads.clone() {
+        assert!(service.oneshot(hot()).await.is_ok());
+    }
     Box::new(move || {
         let (began, runtime) = (Instant::now(), &Handle::current());
         std::thread::scope(|scope| {
-            for mut service in vec![service.clone(); threads as usize] {
-                scope.spawn(move || runtime.block_on(async {
-                    for _ in 0..CALLS {
-                        assert!(black_box(service.call(hot()).await).is_ok());
-                    }
-                }));
+            for mut service in threads.clone() {
+                scope.spawn(move || {
+                    runtime.block_on(async {
+                        for _ in 0..CALLS {
+                            assert!(black_box(service.call(hot()).await).is_ok());
+                        }
+                    })
+                });
             }
         });
-        began.elapsed().as_nanos() as f64 / f64::from(CALLS * threads)
+        began.elapsed().as_nanos() as f64 / (CALLS * threads.len()) as f64
     })
 }
 
@@ -66,10 +70,19 @@ pub async fn run() {
     };
     let theirs = CacheLayer::new(InMemoryBackend::new(100)).with_ttl(HOUR).layer(page(1 << 10));
     let mut entrants = [
-        ("stampede, 1 KiB", timer(ours("a", 1 << 10), 1).await, Vec::new()),
-        ("stampede, 1 MiB", timer(ours("b", 1 << 20), 1).await, Vec::new()),
-        ("stampede, 1 KiB, one key on 2 threads", timer(ours("c", 1 << 10), 2).await, Vec::new()),
-        ("tower-http-cache-memory, 1 KiB", timer(theirs, 1).await, Vec::new()),
+        ("stampede, 1 KiB", timer(vec![ours("a", 1 << 10)]).await, Vec::new()),
+        ("stampede, 1 MiB", timer(vec![ours("b", 1 << 20)]).await, Vec::new()),
+        (
+            "stampede, 1 KiB, one key on 2 threads",
+            timer(vec![ours("c", 1 << 10); 2]).await,
+            Vec::new(),
+        ),
+        (
+            "stampede, 1 KiB, 2 threads that share nothing",
+            timer(vec![ours("d", 1 << 10), ours("e", 1 << 10)]).await,
+            Vec::new(),
+        ),
+        ("tower-http-cache-memory, 1 KiB", timer(vec![theirs]).await, Vec::new()),
     ];
     for _ in 0..ROUNDS {
         entrants.iter_mut().for_each(|(_, time, times)| times.push(time()));

@@ -11,6 +11,8 @@ use crate::support::{Client, Herd, Process, Redis, Upstream, free_port, until};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Kind {
     Bare,
+    /// The floor for any HTTP cache: a layer that only adds `Age` and `Cache-Status`.
+    BareWithHeaders,
     Stampede,
     StampedeNearOff,
     Moka,

@@ -21,6 +21,7 @@ pub async fn run() -> anyhow::Result<()> {
     let origin = Contender::start(Bare, &redis.url(), None, "1", "").await;
     let hits = [
         Bare,
+        BareWithHeaders,
         Stampede,
         Moka,
         TowerHttpCacheMemory,

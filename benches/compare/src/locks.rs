@@ -92,7 +92,7 @@ pub async fn run() -> anyhow::Result<()> {
     }
     heading(&["Lock, medians", "Acquire and release", "Hand-over between processes"]);
     for (name, _, _, times) in &entrants {
-        row(name, times.iter().map(|times| format!("{:.0?}", median(times))));
+        row(name, times.iter().map(|times| format!("{} µs", median(times).as_micros())));
     }
     Ok(())
 }

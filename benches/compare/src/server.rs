@@ -8,16 +8,19 @@ use axum::Router;
 use axum::body::Body;
 use axum::error_handling::HandleError;
 use axum::extract::{Request, State};
+use axum::response::Response;
 use axum::serve::ListenerExt;
 use bytes::Bytes;
 use hitbox::concurrency::BroadcastConcurrencyManager;
 use hitbox::policy::{ConcurrencyLimit, PolicyConfig};
+use hitbox_backend::format::BincodeFormat;
 use hitbox_http::extractors::{Method, path::PathExtractor};
 use hitbox_http::predicates::NeutralRequestPredicate;
 use hitbox_http::predicates::response::StatusCode as HitboxStatus;
-use http::{StatusCode, Uri};
+use http::{HeaderValue, StatusCode, Uri};
 use http_body_util::{BodyExt, Full};
 use hyper_util::client::legacy::{self, connect::HttpConnector};
+use tower::util::MapResponseLayer;
 use tower::{Layer, Service, ServiceExt, service_fn};
 use tower_http_cache::prelude::{CacheLayer, InMemoryBackend, RedisBackend};
 use tower_stampede::{Cache, Policy, StampedeLayer, Store};
@@ -91,7 +94,11 @@ async fn handler(State(origin): State<Origin>, request: Request) -> Result<Bytes
 
 fn behind<S, B>(service: S) -> Router
 where
-    S: Service<Request, Response = http::Response<B>, Error: Send, Future: Send> + Clone + Send + Sync + 'static,
+    S: Service<Request, Response = http::Response<B>, Error: Send, Future: Send>
+        + Clone
+        + Send
+        + Sync
+        + 'static,
     B: http_body::Body<Data: Into<Bytes>, Error: Into<tower::BoxError>> + Send + 'static,
 {
     let answer = |response: http::Response<B>| {
@@ -130,6 +137,12 @@ async fn router(flags: &Flags, origin: Origin) -> anyhow::Result<Router> {
                 .fold(cache, |cache, cap| cache.max_recomputes(cap));
             plain.layer(StampedeLayer::new(&cache.build()?, Policy::fresh_for(ttl)))
         }
+        Kind::BareWithHeaders => plain.layer(MapResponseLayer::new(|mut response: Response| {
+            let headers = response.headers_mut();
+            headers.insert(http::header::AGE, HeaderValue::from_static("1"));
+            headers.insert(http::header::CACHE_STATUS, HeaderValue::from_static("stampede; hit"));
+            response
+        })),
         Kind::Moka => moka(ttl, origin),
         Kind::TowerHttpCacheMemory => behind(
             CacheLayer::new(InMemoryBackend::new(10_000)).with_ttl(ttl).layer(origin.service()),
@@ -139,7 +152,14 @@ async fn router(flags: &Flags, origin: Origin) -> anyhow::Result<Router> {
             behind(CacheLayer::new(backend).with_ttl(ttl).layer(origin.service()))
         }
         Kind::HitboxMemory => {
-            hitbox!(hitbox_moka::MokaBackend::builder().max_entries(10_000).build(), ttl, origin)
+            hitbox!(
+                hitbox_moka::MokaBackend::builder()
+                    .max_entries(10_000)
+                    .value_format(BincodeFormat)
+                    .build(),
+                ttl,
+                origin
+            )
         }
         Kind::HitboxRedis => {
             let connection = hitbox_redis::ConnectionMode::single(&flags.redis);
