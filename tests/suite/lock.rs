@@ -129,14 +129,24 @@ async fn the_key_is_prefix_and_name_and_holds_a_token_with_an_expiry() {
     redis.run("PEXPIRE game/room 60000");
     assert!(lock.try_acquire().await.unwrap().is_none());
     assert!(redis.ask::<u64>("PTTL game/room") <= 60_000, "a loser leaves the expiry alone");
-
-    let commands = redis.monitor();
     guard.release().await.unwrap();
-    let commands = commands();
-    let touches = |line: &&String| line.contains("\"GET\"") || line.contains("\"DEL\"");
-    let in_script: Vec<_> =
-        commands.iter().filter(touches).map(|line| line.contains(" lua]")).collect();
-    assert_eq!(in_script, [true, true]);
+}
+
+#[tokio::test]
+async fn a_lock_that_changes_hands_during_a_release_stays() {
+    let redis = Redis::start().await;
+    let wire = Wire::to(&redis).await;
+    lock(&wire.store).run(async {}).await.unwrap();
+    let guard = lock(&wire.store).acquire().await.unwrap();
+
+    // A release in two steps would now have seen its own token, and be about to delete.
+    wire.hold_replies_with("");
+    let release = tokio::spawn(guard.release());
+    wire.a_reply_is_held().await;
+    redis.run("SET lock:room successor");
+    wire.release_replies();
+    assert!(release.await.unwrap().unwrap());
+    assert_eq!(redis.ask::<String>("GET lock:room"), "successor");
 }
 
 #[tokio::test]

@@ -217,9 +217,8 @@ async fn junk_under_any_key_costs_one_call() {
 
 #[tokio::test]
 async fn the_rights_in_the_manual_are_enough() {
-    let manual = include_str!("../../docs/failures.md");
-    let rule = manual.lines().find_map(|line| line.strip_prefix("ACL SETUSER ")).unwrap();
-    let redis = Redis::configured(&format!("user {rule}"), &[]).await;
+    let redis = Redis::start().await;
+    redis.add_the_manuals_user("");
     let url = format!("redis://stampede:PASSWORD@127.0.0.1:{}/3", redis.port);
     exercise(&[Redis::patient_store(&url), Redis::patient_store(&url)], "test").await;
     assert_eq!(redis.ask::<Vec<redis::Value>>("ACL LOG"), []);

@@ -96,7 +96,8 @@ async fn cluster_through_a_frozen_primary() {
 #[tokio::test]
 async fn cluster_through_a_slot_migration_under_load() {
     let cluster = Cluster::start().await;
-    let stores = two_stores(&cluster.url());
+    cluster.nodes.iter().for_each(|node| node.add_the_manuals_user("+cluster|slots +asking"));
+    let stores = two_stores(&cluster.url().replace("//", "//stampede:PASSWORD@"));
     let caches = stores
         .each_ref()
         .map(|store| Cache::builder(store, "test").near_ttl(secs(0)).build().unwrap());

@@ -89,6 +89,13 @@ impl Redis {
         self.ask(command)
     }
 
+    /// Adds `stampede` with the password `PASSWORD`.
+    pub fn add_the_manuals_user(&self, more_rights: &str) {
+        let manual = include_str!("../../docs/failures.md");
+        let rule = manual.lines().find(|line| line.starts_with("ACL SETUSER ")).unwrap();
+        self.run(format!("{rule} {more_rights}").trim_end());
+    }
+
     pub fn keys(&self, pattern: &str) -> Vec<String> {
         self.ask(&format!("KEYS {pattern}"))
     }

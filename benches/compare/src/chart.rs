@@ -51,7 +51,7 @@ pub async fn run() -> anyhow::Result<()> {
         .y_label_area_size(56)
         .build_cartesian_2d(0.0..SECONDS, 0..270_usize)?;
     let mut mesh = chart.configure_mesh();
-    mesh.max_light_lines(0)
+    mesh.light_line_style(TRANSPARENT)
         .bold_line_style(BLACK.mix(0.08))
         .y_labels(6)
         .label_style(("sans-serif", 16));
