@@ -27,7 +27,7 @@ pub(crate) struct Draft {
 
 pub(crate) enum Ending {
     /// If it is stale on arrival it is kept, but every caller runs its own.
-    Value(Draft),
+    Value(Box<Draft>),
     Failed(Failure),
     Unshareable,
     /// Turned down for this caller. `gone` if the old copy must not be served any more.

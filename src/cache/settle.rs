@@ -91,7 +91,7 @@ impl Settlement<'_> {
             Ending::Value(draft) => {
                 let outcome = (!draft.lifetime.is_shareable()).then_some(marker);
                 return Legacy {
-                    entries: self.entries(draft, lease, ended),
+                    entries: self.entries(*draft, lease, ended),
                     remove_entry: false,
                     outcome,
                 };

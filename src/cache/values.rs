@@ -51,7 +51,7 @@ impl<T> Computed<T> {
 
 impl<T: Serialize + 'static> Computed<T> {
     /// Gives `None` if the policy says not to store.
-    fn draft(&self, engine: &Engine, target: &Arc<Target>) -> Result<Option<Draft>, Error> {
+    fn draft(&self, engine: &Engine, target: &Arc<Target>) -> Result<Option<Box<Draft>>, Error> {
         let lifetime = self.policy.lifetime();
         if !lifetime.is_shareable() {
             return Ok(None);
@@ -63,7 +63,7 @@ impl<T: Serialize + 'static> Computed<T> {
                 format!("{} bytes are over `max_body`", body.len()),
             ));
         }
-        Ok(Some(Draft {
+        Ok(Some(Box::new(Draft {
             target: target.clone(),
             lifetime,
             early_refresh: self.policy.early_refresh,
@@ -71,7 +71,7 @@ impl<T: Serialize + 'static> Computed<T> {
             meta,
             body: vec![body],
             signpost: Bytes::new(),
-        }))
+        })))
     }
 }
 

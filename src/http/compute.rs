@@ -107,34 +107,10 @@ where
     B: Body<Error: Into<BoxError>> + Send + 'static,
 {
     let Fetched { response, context, revalidation, mut key } = fetched;
-    let limits = &options.engine.limits;
     let (mut head, body) = response.into_parts();
     let body: BoxBody = Box::pin(body);
-    let promised =
-        fields::content_length(&head.headers).filter(|_| head.status != StatusCode::NO_CONTENT);
-    let too_large = promised.unwrap_or(body.size_hint().lower()) > limits.max_body as u64;
-    let unstored = rules::unstored_ending(head.status, &head.headers);
-    // A router may have sent a HEAD to a handler of its own, before this layer made it a GET.
-    let may_lack_body = client.method == Method::HEAD
-        && revalidation == Revalidation::None
-        && body.size_hint().exact() == Some(0);
-    let is_variant = permit.target.key.variant != permit.target.key.family;
-
-    let judged = match rules::judge(&head, &context) {
-        _ if revalidation == Revalidation::Mismatched => {
-            Err(("validator", Ending::Declined { gone: true }))
-        }
-        Err(why) => Err((why, unstored)),
-        Ok(_) if too_large => Err(("stream", unstored)),
-        Ok(_) if may_lack_body => Err(("head", Ending::Declined { gone: false })),
-        // Error pages seldom carry `Vary`, and this one would replace every other variant.
-        Ok(it) if is_variant && it.vary.is_empty() && head.status.as_u16() >= 400 => {
-            Err(("vary", unstored))
-        }
-        Ok(storable) => Ok((storable, unstored)),
-    };
-    let (mut storable, unstored) = match judged {
-        Ok(judged) => judged,
+    let mut storable = match judge(&head, &body, &context, revalidation, &permit, &client.method) {
+        Ok(storable) => storable,
         Err((why, ending)) => {
             let failed = matches!(ending, Ending::Failed(_));
             permit.finish(ending).await;
@@ -153,6 +129,8 @@ where
     let mut omitted = options.omitted.clone();
     omitted.extend(head.extensions.remove::<Omitted>().unwrap_or_default().0);
     let stored_head = stored_head(&mut head, &storable, &omitted, &context);
+    let (promised, unstored) =
+        (promised_len(&head), rules::unstored_ending(head.status, &head.headers));
 
     // A body that is ready is filled first, so that the client is told what really happened.
     let (pieces, relayed) = mpsc::unbounded_channel();
@@ -164,11 +142,13 @@ where
             client.send(response, Ok(()), false);
         }
     };
-    let (stored, failed) = match relay(body, promised, limits, pieces, answer_early).await {
+    let (stored, failed) = match relay(body, promised, &options.engine.limits, pieces, answer_early)
+        .await
+    {
         Relayed::Whole(mut collected) => {
             let target = key.name.target(&options.engine.namespace);
             let draft = draft(storable, stored_head, &mut collected, &omitted, target);
-            (permit.finish(Ending::Value(draft)).await.then_some(()).ok_or("voided"), false)
+            (permit.finish(Ending::Value(draft.into())).await.then_some(()).ok_or("voided"), false)
         }
         Relayed::Stream => {
             permit.finish(unstored).await;
@@ -182,6 +162,39 @@ where
     if let Some((client, response)) = unanswered {
         client.send(response, stored, failed);
     }
+}
+
+/// Adds what only the holder knows to the rules. With a refusal comes its ending.
+fn judge(
+    head: &Parts,
+    body: &BoxBody,
+    context: &rules::Context,
+    revalidation: Revalidation,
+    permit: &Permit,
+    method: &Method,
+) -> Result<Storable, (&'static str, Ending)> {
+    if revalidation == Revalidation::Mismatched {
+        return Err(("validator", Ending::Declined { gone: true }));
+    }
+    let refusal = |why| (why, rules::unstored_ending(head.status, &head.headers));
+    let storable = rules::judge(head, context).map_err(refusal)?;
+    let (size, key) = (body.size_hint(), &permit.target.key);
+    if promised_len(head).unwrap_or(size.lower()) > permit.engine.limits.max_body as u64 {
+        return Err(refusal("stream"));
+    }
+    // A router may have sent a HEAD to a handler of its own, before this layer made it a GET.
+    if method == Method::HEAD && revalidation == Revalidation::None && size.exact() == Some(0) {
+        return Err(("head", Ending::Declined { gone: false }));
+    }
+    // Error pages seldom carry `Vary`, and this one would replace every other variant.
+    if key.variant != key.family && storable.vary.is_empty() && head.status.as_u16() >= 400 {
+        return Err(refusal("vary"));
+    }
+    Ok(storable)
+}
+
+fn promised_len(head: &Parts) -> Option<u64> {
+    fields::content_length(&head.headers).filter(|_| head.status != StatusCode::NO_CONTENT)
 }
 
 /// Also gives the holder's client the `Date` that later ones will see.

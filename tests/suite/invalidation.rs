@@ -168,18 +168,21 @@ async fn a_reply_overtaken_by_an_invalidation_serves_nobody_who_came_later() {
     let world = World::new(true, Default::default()).await;
     let wire = Wire::to(world.redis.as_ref().unwrap()).await;
     wire.lose_messages();
-    let (reader, gate) = (cache_on(&wire, HOUR), Gate::default());
-    count(&world.cache(), "key", &gate).await;
+    let reader = cache_on(&wire, HOUR);
+    for (key, comes_before_the_reply) in [("shared read", true), ("near copy", false)] {
+        let gate = Gate::default();
+        count(&world.cache(), key, &gate).await;
+        wire.hold_replies_with("msgpack");
+        let early = count(&reader, key, &gate);
+        wire.a_reply_is_held().await;
+        reader.invalidate(key).await.unwrap();
 
-    wire.hold_replies_with("msgpack");
-    let early = count(&reader, "key", &gate);
-    wire.a_reply_is_held().await;
-    reader.invalidate("key").await.unwrap();
-    let late = count(&reader, "key", &gate);
-    tokio::task::yield_now().await;
-    wire.release_replies();
-    early.await;
-    assert_eq!((late.await, count(&reader, "key", &gate).await), (2, 2));
+        let late = comes_before_the_reply.then(|| count(&reader, key, &gate));
+        tokio::task::yield_now().await;
+        wire.release_replies();
+        early.await;
+        assert_eq!(late.unwrap_or_else(|| count(&reader, key, &gate)).await, 2, "{key}");
+    }
 }
 
 #[tokio::test]
