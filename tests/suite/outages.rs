@@ -75,7 +75,7 @@ async fn a_fleet_starts_without_redis(outage: Outage) {
 
 async fn trouble_in_the_middle_of_a_compute_fails_no_request(outage: Outage) {
     let (mut redis, url) = Outage::redis().await;
-    let fleet = Fleet::of_four(&url, FLAGS).await;
+    let fleet = Fleet::of_four(&url, &format!("{FLAGS} --lease 1h")).await;
     fleet.gate.close();
     let herd = fleet.herd(100, "/");
     fleet.until_metric("stampede_waiters", 99).await;
@@ -136,6 +136,16 @@ async fn a_redis_that_takes_no_writes_still_serves_its_hits() {
         assert_eq!(count(&newcomer, "key", &gate).await, 1);
         assert!(newcomer.stats().degraded);
     }
+}
+
+#[tokio::test]
+async fn an_entry_that_runs_out_on_a_replica_is_a_miss() {
+    let (mut redis, url) = Outage::redis().await;
+    let cache = Cache::builder(&store(&url), "test").near_size(0).build().unwrap();
+    cache.set("key", tower_stampede::Policy::fresh_for(secs(1)), 0).await.unwrap();
+    Outage::ReadOnly.begin(&mut redis);
+    outlast(secs(1)).await;
+    assert_eq!(count(&cache, "key", &Gate::default()).await, 1);
 }
 
 #[tokio::test]

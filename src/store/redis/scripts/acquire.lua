@@ -17,13 +17,17 @@ local left = redis.call('PTTL', KEYS[3])
 if intent == 'seize' then
   generation = false
 else
-  if (read('GETRANGE', KEYS[2], 0, 19) or '') ~= ARGV[3] then
+  -- A replica of Redis 6.2 shows scripts the keys that have run out.
+  local entry = redis.call('PTTL', KEYS[2]) ~= 0 and read('GETRANGE', KEYS[2], 0, 19)
+  if (entry or '') ~= ARGV[3] then
     return {'changed'}
   end
   if outcome and outcome ~= '' and outcome ~= ARGV[4] then
     return {'ended', outcome, redis.call('PTTL', KEYS[4])}
   end
   if held and left >= 0 then
+    -- Changes nothing, but a replica refuses it: there the holder could never fill or release.
+    read('ZREM', KEYS[5], '')
     return {'busy', '', left}
   end
 end
