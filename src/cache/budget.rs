@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot, watch};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, oneshot, watch};
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 use tokio_util::task::task_tracker::TaskTrackerToken;
@@ -30,6 +30,8 @@ pub(super) struct Budget {
     longest_queue: usize,
     /// The queue waits for computes to end, and not just for the store to answer.
     congested: watch::Sender<bool>,
+    /// A miss went ahead of the refresh for which this process stands in the fleet's queue.
+    promoted: Notify,
     shutdown: Shutdown,
 }
 
@@ -106,6 +108,7 @@ impl Budget {
             queue: Mutex::default(),
             longest_queue: limits.max_local_computes,
             congested: watch::Sender::new(false),
+            promoted: Notify::new(),
             shutdown: shutdown.clone(),
         })
     }
@@ -147,6 +150,9 @@ impl Budget {
         let mut queue = self.queue.lock();
         queue.issued += 1;
         let place = (rank, queue.issued);
+        if queue.tickets.keys().next().is_some_and(|first| place < *first) {
+            self.promoted.notify_one();
+        }
         queue.tickets.insert(place, grant);
         if !std::mem::replace(&mut queue.dispatching, true) {
             self.set_congested(false);
@@ -208,10 +214,14 @@ impl Budget {
                     let watch =
                         watch.get_or_insert_with(|| self.store.hub().watch(self.namespace.slots()));
                     self.set_congested(true);
-                    let pause = watch.message_or_poll(self.poll, self.lease / 3);
-                    if deadline.run_until_cancelled(pause).await.is_none() {
-                        let _ = release.run().await;
-                        return Continue(None);
+                    tokio::select! {
+                        biased;
+                        () = deadline.cancelled() => {
+                            let _ = release.run().await;
+                            return Continue(None);
+                        }
+                        () = self.promoted.notified() => {}
+                        _ = watch.message_or_poll(self.poll, self.lease / 3) => {}
                     }
                 }
                 Err(fault) => {

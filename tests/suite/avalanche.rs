@@ -90,7 +90,8 @@ async fn a_queued_key_holds_no_lease(world: World) {
 }
 
 async fn misses_go_before_refreshes(world: World) {
-    let (caches, gate) = ([(); 2].map(|()| world.cache_with(one_slot)), Gate::default());
+    let unpolled = |cache| one_slot(cache).poll(HOUR).lease(HOUR);
+    let (caches, gate) = ([(); 2].map(|()| world.cache_with(unpolled)), Gate::default());
     let stale = Policy::fresh_for(BRIEF).stale_while_revalidate(HOUR);
     let (occupied, _holder) = occupy(&caches[0]).await;
     for (cache, key) in caches.iter().zip(["a", "b"]) {
@@ -98,6 +99,7 @@ async fn misses_go_before_refreshes(world: World) {
         outlast(BRIEF).await;
         assert_eq!(count(cache, key, &gate).await, 0);
     }
+    until_waiting(&caches, 0).await;
     let miss = count(&caches[1], "miss", &gate);
     until_waiting(&caches, 1).await;
     if let Some(redis) = &world.redis {
