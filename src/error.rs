@@ -69,6 +69,18 @@ pub enum ComputeError<E> {
     Cache(Error),
 }
 
+impl<E: From<Error>> ComputeError<E> {
+    /// Gives the compute's own error as it was, with its sources, and converts the cache's.
+    ///
+    /// A bare `?` into `anyhow::Error` or a `Box<dyn Error>` keeps only the message.
+    pub fn flatten(self) -> E {
+        match self {
+            Self::Own(error) => error,
+            Self::Cache(error) => error.into(),
+        }
+    }
+}
+
 impl<E: fmt::Display> fmt::Display for ComputeError<E> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {

@@ -99,6 +99,11 @@ impl Cache {
         self.engine.invalidate(&[Invalidation::Tag(Digest::of(tag))]).await
     }
 
+    /// The store that this cache is in, for a [`Lock`](crate::Lock) or a health check.
+    pub fn store(&self) -> &Store {
+        &self.engine.store
+    }
+
     /// What this cache has done in this process.
     pub fn stats(&self) -> Stats {
         self.engine.counters.read(&self.engine.store)

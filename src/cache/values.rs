@@ -33,18 +33,18 @@ pub struct Computed<T> {
 
 impl<T> Computed<T> {
     /// A value to store under this policy.
-    pub fn new(value: T, policy: Policy) -> Self {
+    pub fn new(policy: Policy, value: T) -> Self {
         Self { value, policy, tags: Vec::new() }
     }
 
     /// A value for this caller alone. It is not stored, and those who waited run their own.
     pub fn unshared(value: T) -> Self {
-        Self::new(value, Policy::fresh_for(std::time::Duration::ZERO))
+        Self::new(Policy::fresh_for(std::time::Duration::ZERO), value)
     }
 
     /// Adds a tag, for [`Cache::invalidate_tag`].
-    pub fn tag(mut self, tag: &str) -> Self {
-        self.tags.push(Digest::of(tag));
+    pub fn tag(mut self, tag: impl AsRef<str>) -> Self {
+        self.tags.push(Digest::of(tag.as_ref()));
         self
     }
 }
@@ -122,7 +122,7 @@ impl Cache {
         Fut: Future<Output = Result<T, E>> + Send + 'static,
     {
         let with_policy =
-            move |result: Result<T, E>| result.map(|value| Computed::new(value, policy));
+            move |result: Result<T, E>| result.map(|value| Computed::new(policy, value));
         self.get_or_compute_with(key, move || compute().map(with_policy)).await
     }
 
@@ -215,7 +215,7 @@ impl Cache {
     ) -> Result<(), Error> {
         let engine = &self.engine;
         let target = &Name::of_value(key).target(&engine.namespace);
-        let draft = Computed::new(value, policy).draft(engine, target);
+        let draft = Computed::new(policy, value).draft(engine, target);
         let Ok(Some(draft)) = draft else {
             let invalidated = self.invalidate(key).await;
             return draft.and(invalidated);

@@ -70,7 +70,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     assert_eq!(cache.get_or_compute("top", policy, query).await?, 6);
 
     let guard = Lock::new(&store, "room:7").acquire().await?;
-    assert!(Lock::new(&store, "room:7").try_acquire().await?.is_none());
+    assert!(Lock::new(cache.store(), "room:7").try_acquire().await?.is_none());
     assert!(guard.release().await?);
     println!("all five work");
     Ok(())

@@ -60,7 +60,7 @@ async fn every_key_runs_out() {
         cache.compute_timeout(secs(1)).max_body_time(BRIEF).pass_for(BRIEF).build().unwrap();
     let endings = (0..30).map(|key| async move {
         match key % 3 {
-            0 => Ok(Computed::new(key, Policy::fresh_for(BRIEF)).tag("row")),
+            0 => Ok(Computed::new(Policy::fresh_for(BRIEF), key).tag("row")),
             1 => Ok(Computed::unshared(key)),
             _ => Err(()),
         }

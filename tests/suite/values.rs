@@ -263,3 +263,10 @@ async fn a_caller_that_runs_its_own_has_the_same_bounds(world: World) {
     let cycle = nested(cache, "key", "key", Gate::default()).await;
     assert_eq!(cycle, Err(ComputeError::Own(ComputeError::Cache(Error::Cycle))));
 }
+
+#[test]
+fn flatten_keeps_the_sources_of_either_error() {
+    let own = anyhow::Error::new(std::io::Error::other("root")).context("loading");
+    assert_eq!(format!("{:#}", ComputeError::Own(own).flatten()), "loading: root");
+    assert!(ComputeError::<anyhow::Error>::Cache(Error::Refused).flatten().is::<Error>());
+}

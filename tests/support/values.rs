@@ -21,7 +21,7 @@ pub fn count_tagged(
 ) -> LocalBoxFuture<'static, usize> {
     let (cache, key, gate) = (cache.clone(), key.to_owned(), gate.clone());
     let compute = async move || {
-        let value = Computed::new(gate.pass().await, LASTING);
+        let value = Computed::new(LASTING, gate.pass().await);
         Ok::<_, String>(tags.iter().fold(value, |value, tag| value.tag(tag)))
     };
     let task = tokio::spawn(async move { cache.get_or_compute_with(&key, compute).await });

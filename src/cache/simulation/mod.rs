@@ -120,7 +120,7 @@ async fn compute(node: Node, key: usize) -> Result<Computed<usize>, ()> {
     let window = || if chance(50) { up_to(ms(500)) } else { Duration::ZERO };
     let policy = Policy::fresh_for(ms(2) + up_to(ms(800))).early_refresh(chance(20));
     let policy = policy.stale_while_revalidate(window()).stale_if_error(window());
-    if chance(10) { Err(()) } else { Ok(Computed::new(running.1, policy).tag(&tag_of(key))) }
+    if chance(10) { Err(()) } else { Ok(Computed::new(policy, running.1).tag(tag_of(key))) }
 }
 
 async fn run() -> Result<(), String> {
