@@ -70,7 +70,8 @@ async fn herd(kind: Kind, case: Case) -> String {
 
 pub async fn waiters() {
     let mut entrants = Vec::new();
-    for kind in [Stampede, Recipe] {
+    // With no cache the second request has the origin's answer itself, which is the floor.
+    for kind in [Bare, Stampede, Recipe] {
         entrants.push((kind, Four::with_redis(kind, "").await, Vec::new()));
     }
     for round in 0..300 {

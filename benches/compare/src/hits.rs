@@ -3,11 +3,11 @@
 use anyhow::{Context, ensure};
 use tokio::process::Command;
 
-use crate::contender::{Contender, Kind::*};
+use crate::contender::{Contender, Four, Kind, Kind::*};
 use crate::support::Redis;
 use crate::{heading, median, ratio, row};
 
-const ROUNDS: usize = 15;
+const ROUNDS: usize = 25;
 const PLAIN: &str = "Accept: */*";
 const COOKIE: &str = "Cookie: id=1";
 
@@ -33,31 +33,39 @@ pub async fn run() -> anyhow::Result<()> {
         HitboxRedis,
         Recipe,
     ];
+    for kind in &hits[2..] {
+        ensure_it_caches(*kind).await?;
+    }
     let tables = [("Hits", PLAIN, &hits[..]), ("Bypassed requests", COOKIE, &[Bare, Stampede])];
     for (title, header, kinds) in tables {
-        let mut entrants = Vec::new();
-        for &kind in kinds {
-            let upstream = matches!(kind, Nginx | Varnish).then_some(origin.address);
-            let contender = Contender::start(kind, &redis.url(), upstream, "0", "").await;
-            ensure!(
-                contender.client.get("/page").await.body.len() == 1024,
-                "{kind:?} gives another page"
-            );
-            entrants.push((kind, contender, Vec::new()));
-        }
+        let mut rates = vec![Vec::new(); kinds.len()];
         for round in 1..=ROUNDS {
             eprintln!("  round {round} of {ROUNDS}");
-            for (_, contender, rates) in &mut entrants {
-                rates.push(wrk(contender, header).await?);
+            let mut order: Vec<_> = kinds.iter().zip(&mut rates).collect();
+            fastrand::shuffle(&mut order);
+            // A new process each round, since one's luck with its memory layout lasts.
+            for (&kind, rates) in order {
+                let upstream = matches!(kind, Nginx | Varnish).then_some(origin.address);
+                let contender = Contender::start(kind, &redis.url(), upstream, "0", "").await;
+                let page = contender.client.get("/page").await;
+                ensure!(page.body.len() == 1024, "{kind:?} gives another page");
+                rates.push(wrk(&contender, header).await?);
             }
-            entrants.reverse();
         }
-        entrants.sort_by_key(|(kind, ..)| kinds.iter().position(|listed| listed == kind));
         heading(&[title, "Requests a second", "Of bare axum"]);
-        for (kind, _, rates) in &entrants {
-            row(kind.name(), [format!("{:.0}", median(rates)), ratio(rates, &entrants[0].2)]);
+        for (kind, own) in kinds.iter().zip(&rates) {
+            row(kind.name(), [format!("{:.0}", median(own)), ratio(own, &rates[0])]);
         }
     }
+    Ok(())
+}
+
+/// With a constant for an origin, a contender that passes everything through would look fast.
+async fn ensure_it_caches(kind: Kind) -> anyhow::Result<()> {
+    let (_redis, four) = Four::with_redis(kind, "").await;
+    let calls = four.origin.gate.calls();
+    four.client(0).get("/warm-up").await;
+    ensure!(four.origin.gate.calls() == calls, "{kind:?} does not cache");
     Ok(())
 }
 

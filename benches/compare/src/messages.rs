@@ -5,7 +5,7 @@ use tower_stampede::Cache;
 use crate::support::{Gate, Redis, count, ms};
 use crate::{heading, row};
 
-const MISSES: usize = 50;
+const MISSES: usize = 10;
 
 pub async fn run() {
     heading(&["For each miss of 100 ms", "Commands", "Messages delivered", "Redis's CPU time"]);

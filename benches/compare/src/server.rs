@@ -64,7 +64,7 @@ impl Origin {
         }
     }
 
-    /// For the layers that cannot take axum's body.
+    /// For the layers that cannot take axum's body. One of them does not cache axum's content type.
     fn service<B>(
         self,
     ) -> impl Service<
@@ -80,7 +80,7 @@ impl Origin {
                 let status = fetched.as_ref().err().copied().unwrap_or_default();
                 let head = http::Response::builder()
                     .status(status)
-                    .header("content-type", "application/octet-stream");
+                    .header("content-type", "application/json");
                 Ok(head.body(Full::new(fetched.unwrap_or_default())).unwrap())
             }
         })
