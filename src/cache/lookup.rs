@@ -1,4 +1,4 @@
-//! Reads from the store, one at a time for each key however many callers ask.
+//! Reads from the store, only a few at a time for each key however many callers ask.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry as MapEntry;
@@ -18,6 +18,9 @@ use crate::store::{Call, Digest, Entry, Fault, Health, Standing, id_of};
 /// Beyond this size, a held copy is confirmed by its id and not fetched again.
 const LARGE: usize = 16 << 10;
 
+/// With only one, a caller of a busy key would wait for the read under way and then for its own.
+const MAX_READERS: usize = 4;
+
 /// What a read found. All who asked before it was sent may have the copy.
 #[derive(Clone, Default)]
 pub(super) struct Look {
@@ -29,12 +32,18 @@ pub(super) struct Look {
 
 type Batch = watch::Sender<Option<Look>>;
 
-/// For each key that is being read, those who wait for the read after this one. They cannot use
-/// the present one: it was sent before they came, and an invalidation may lie between.
 #[derive(Default)]
-pub(super) struct Lookups(Mutex<HashMap<Digest, Option<Batch>>>);
+struct Reading {
+    readers: usize,
+    /// Those who wait for the next read. They cannot use one that was sent before they came: an
+    /// invalidation may lie between.
+    next: Option<Batch>,
+}
 
-/// Takes its key out of the map when it ends, however that happens.
+#[derive(Default)]
+pub(super) struct Lookups(Mutex<HashMap<Digest, Reading>>);
+
+/// Counts itself out when it ends, however that happens.
 struct Reader {
     engine: Arc<Engine>,
     target: Arc<Target>,
@@ -44,12 +53,21 @@ struct Reader {
 impl Reader {
     fn next_batch(&mut self) -> Option<Batch> {
         let mut lookups = self.engine.lookups.0.lock();
-        let batch = lookups.get_mut(&self.target.key.variant).and_then(Option::take);
+        let batch = lookups.get_mut(&self.target.key.variant).and_then(|it| it.next.take());
         if batch.is_none() {
-            lookups.remove(&self.target.key.variant);
+            self.leave(&mut lookups);
             self.done = true;
         }
         batch
+    }
+
+    fn leave(&self, lookups: &mut HashMap<Digest, Reading>) {
+        if let MapEntry::Occupied(mut reading) = lookups.entry(self.target.key.variant) {
+            reading.get_mut().readers -= 1;
+            if reading.get().readers == 0 {
+                reading.remove();
+            }
+        }
     }
 
     async fn run(mut self) {
@@ -62,20 +80,21 @@ impl Reader {
 impl Drop for Reader {
     fn drop(&mut self) {
         if !self.done {
-            self.engine.lookups.0.lock().remove(&self.target.key.variant);
+            self.leave(&mut self.engine.lookups.0.lock());
         }
     }
 }
 
 impl Engine {
     pub(super) async fn look_up(self: &Arc<Self>, target: &Arc<Target>) -> Look {
-        let (mut batch, first) = {
+        let (mut batch, needs_reader) = {
             let mut lookups = self.lookups.0.lock();
-            let entry = lookups.entry(target.key.variant);
-            let first = matches!(entry, MapEntry::Vacant(_));
-            (entry.or_default().get_or_insert_default().subscribe(), first)
+            let reading = lookups.entry(target.key.variant).or_default();
+            let needs_reader = reading.next.is_none() && reading.readers < MAX_READERS;
+            reading.readers += usize::from(needs_reader);
+            (reading.next.get_or_insert_default().subscribe(), needs_reader)
         };
-        if first {
+        if needs_reader {
             tokio::spawn(
                 Reader { engine: self.clone(), target: target.clone(), done: false }.run(),
             );

@@ -42,6 +42,22 @@ async fn a_large_near_copy_is_confirmed_without_fetching_it_again() {
 }
 
 #[tokio::test]
+async fn four_reads_of_a_key_overlap_and_later_callers_share_the_next() {
+    let ((redis, wire, cache), gate) = (wired(0).await, Gate::default());
+    count(&cache, "key", &gate).await;
+    let commands = redis.monitor();
+    wire.hold_replies_with("msgpack");
+    let mut callers = Vec::new();
+    for _ in 0..50 {
+        callers.push(count(&cache, "key", &gate));
+        tokio::task::yield_now().await;
+    }
+    wire.release_replies();
+    assert_eq!(futures_util::future::join_all(callers).await, [1; 50]);
+    assert_eq!(commands().iter().filter(|line| line.contains("\"PTTL\"")).count(), 5);
+}
+
+#[tokio::test]
 async fn a_lock_takes_two() {
     let (_redis, wire, _) = wired(0).await;
     assert_eq!(
