@@ -148,3 +148,26 @@ async fn free(lease: Option<Lease>, slot: Option<&mut Slot>) {
     let release = OptionFuture::from(release.map(Undo::run));
     let _ = join(release, OptionFuture::from(slot.map(Slot::leave_fleet))).await;
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cache::Name;
+    use crate::{Cache, Store};
+
+    #[tokio::test(start_paused = true)]
+    async fn the_late_release_of_an_attempt_does_not_free_the_lease_of_the_next() {
+        let engine = Cache::new(&Store::memory(), "test").unwrap().engine;
+        let target = Name::of_value("key").target(&engine.namespace);
+        let attempt = async || {
+            let seen = (Bytes::new(), Bytes::new());
+            Lease::try_take(&engine, &target, Intent::Take, seen, false).await.unwrap()
+        };
+
+        let first = attempt().await.unwrap();
+        tokio::time::advance(engine.limits.lease * 2).await;
+        let _second = attempt().await.unwrap();
+        first.release.run().await.unwrap();
+        assert!(matches!(attempt().await, Err(Attempt::Busy { .. })));
+    }
+}
