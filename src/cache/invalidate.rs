@@ -148,3 +148,28 @@ async fn replay_until_done(engine: Weak<Engine>) {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Cache, Store};
+
+    #[tokio::test]
+    async fn a_full_backlog_logs_once_and_replays_what_it_kept() {
+        let log = tempfile::NamedTempFile::new().unwrap();
+        let subscriber = tracing_subscriber::fmt().with_writer(log.reopen().unwrap()).finish();
+        let _logging = tracing::subscriber::set_default(subscriber);
+        let engine = Cache::new(&Store::memory(), "test").unwrap().engine;
+
+        for key in 0..100_002_u32 {
+            let what = Invalidation::Resource(Digest::of(key.to_le_bytes()));
+            drop(Unconfirmed::new(&engine, what));
+        }
+        assert_eq!(engine.pending.0.lock().waiting.len(), 100_000);
+        let log = std::fs::read_to_string(&log).unwrap();
+        assert_eq!(log.matches("too many invalidations").count(), 1, "{log}");
+
+        engine.replay().await;
+        assert!(engine.pending.is_empty());
+    }
+}
