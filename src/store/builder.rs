@@ -176,14 +176,13 @@ impl StoreBuilder {
         let in_file = in_file.map(|text| {
             text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).to_owned()
         });
-        let backend = redis::Redis::open(
-            &self.url,
-            self.password.or(in_file),
-            self.login_source,
+        let options = redis::Options {
+            password: self.password.or(in_file),
+            login_source: self.login_source,
             tls,
             timeout,
-        )?;
-        Ok(Store::with_backend(backend))
+        };
+        Ok(Store::with_backend(redis::Redis::open(&self.url, options)?))
     }
 }
 

@@ -2,22 +2,27 @@
 
 use std::time::Duration;
 
-use redis::Value;
+use redis::Value::{self, Array, BulkString as Text, Int};
 
+use super::client::{Lane, Link};
 use super::inspect;
-use super::link::Link;
-use super::node::Lane;
-use super::script::{Eval, script};
-use super::transfer::{self, PIECE, SMALL};
+use super::script::{Eval, Script, script};
+use super::transfer::{self, Downloads, PIECE, SMALL};
 use crate::store::{
     Acquire, AcquireMode, AcquireReply, Call, Finish, GENERATION_TTL, Heartbeat, Invalidation, Key,
     MAX_TAG_STAMPS, Namespace, Reply, StoreError, TagPosition, TakeSlots, Token, Validity, id_of,
     lock_channel,
 };
 
-pub(super) async fn run(link: &Link, call: &Call) -> Result<Reply, StoreError> {
+pub(super) async fn run(
+    link: &Link,
+    downloads: &Downloads,
+    call: &Call,
+) -> Result<Reply, StoreError> {
     match call {
-        Call::Read { key, id_only } => transfer::read(link, key, *id_only).await.map(Reply::Found),
+        Call::Read { key, id_only } => {
+            transfer::read(link, downloads, key, *id_only).await.map(Reply::Found)
+        }
         // Boxed, so that the future of a read stays small.
         _ => Box::pin(run_other(link, call)).await,
     }
@@ -49,16 +54,8 @@ async fn run_other(link: &Link, call: &Call) -> Result<Reply, StoreError> {
         }
         Call::Acquire(call) => acquire(call),
         Call::Finish(call) => {
-            let value = call.writes.first().map(|write| &write.encoded);
-            let is_uploaded = match value.filter(|value| value.len() > PIECE) {
-                Some(value) => transfer::upload(link, &call.key.upload(call.token), value).await?,
-                None => false,
-            };
-            lane = match value.map(|value| value.len()) {
-                Some(len) if len > SMALL && !is_uploaded => Lane::Bulk,
-                Some(_) => Lane::Values,
-                None => Lane::Control,
-            };
+            let is_uploaded = upload_if_large(link, call).await?;
+            lane = finish_lane(call, is_uploaded);
             finish(call, is_uploaded)
         }
         Call::Renew { key, owner, length } => {
@@ -75,14 +72,19 @@ async fn run_other(link: &Link, call: &Call) -> Result<Reply, StoreError> {
             Eval::new(script!("tag_position"), namespace.tags()).text(new_record_id()).time(*keep)
         }
         Call::CheckTags { namespace, position, tags, keep } => {
-            let eval = Eval::new(script!("check_tags"), namespace.tags());
-            tags.iter()
-                .fold(eval.text(position.record).text(position.sequence).time(*keep), Eval::text)
+            Eval::new(script!("check_tags"), namespace.tags())
+                .text(position.record)
+                .text(position.sequence)
+                .time(*keep)
+                .texts(tags)
         }
         Call::TakeSlots(TakeSlots { namespace, tokens, rank, cap, length }) => {
-            let eval = Eval::new(script!("take_slots"), namespace.slots())
-                .keys([namespace.slot_deadlines()]);
-            tokens.iter().fold(eval.text(*rank as u8).text(cap).time(*length), Eval::text)
+            Eval::new(script!("take_slots"), namespace.slots())
+                .keys([namespace.slot_deadlines()])
+                .text(*rank as u8)
+                .text(cap)
+                .time(*length)
+                .texts(tokens)
         }
         Call::FreeSlot { namespace, token } => Eval::new(script!("free_slot"), namespace.slots())
             .keys([namespace.slot_deadlines()])
@@ -94,19 +96,37 @@ async fn run_other(link: &Link, call: &Call) -> Result<Reply, StoreError> {
             Eval::new(script!("unlock"), key.clone()).text(token).bytes(lock_channel(key))
         }
     };
-    let (value, was_resent) = eval.run(link, lane).await?;
-    match reply(call, value).ok_or_else(StoreError::odd_reply)? {
-        Reply::Flag(false) if was_resent && matches!(call, Call::Unlock { .. }) => {
-            Ok(Reply::Unsure)
+    let returned = eval.run(link, lane).await?;
+    let reply = reply(call, returned.value).ok_or_else(StoreError::odd_reply)?;
+    let is_failed_unlock = matches!(call, Call::Unlock { .. }) && reply == Reply::Flag(false);
+    if is_failed_unlock && returned.was_resent {
+        return Ok(Reply::Unsure);
+    }
+    Ok(reply)
+}
+
+/// Sends a large value ahead of its fill. Returns whether the value is now in the upload key.
+async fn upload_if_large(link: &Link, call: &Finish) -> Result<bool, StoreError> {
+    match call.writes.first() {
+        Some(value) if value.encoded.len() > PIECE => {
+            transfer::upload(link, &call.key.upload(call.token), &value.encoded).await
         }
-        reply => Ok(reply),
+        _ => Ok(false),
+    }
+}
+
+fn finish_lane(call: &Finish, is_uploaded: bool) -> Lane {
+    match call.writes.first() {
+        Some(value) if value.encoded.len() > SMALL && !is_uploaded => Lane::Bulk,
+        Some(_) => Lane::Values,
+        None => Lane::Control,
     }
 }
 
 /// The key that counts a namespace's invalidations. It is in another hash slot than what they
 /// delete, so only a single server has it.
 async fn counter(link: &Link, namespace: &Namespace) -> Result<Option<String>, StoreError> {
-    Ok(link.is_one_server().await?.then(|| namespace.counter()))
+    if link.is_one_server().await? { Ok(Some(namespace.counter())) } else { Ok(None) }
 }
 
 /// Lua's numbers are exact up to 53 bits.
@@ -114,7 +134,7 @@ fn new_record_id() -> u64 {
     (uuid::Uuid::new_v4().as_u64_pair().1 & ((1 << 52) - 1)) + 1
 }
 
-fn on_records(script: &'static super::script::Script, key: &Key) -> Eval {
+fn on_records(script: &'static Script, key: &Key) -> Eval {
     Eval::new(script, key.epoch()).keys([key.entry(), key.lease(), key.outcome()])
 }
 
@@ -141,7 +161,10 @@ fn finish(call: &Finish, is_uploaded: bool) -> Eval {
     let key = &call.key;
     let (outcome, outcome_keep) = call.outcome.clone().unwrap_or_default();
     // The family's own entry does not count as a variant.
-    let variant = call.writes.first().map(|write| write.variant).filter(|it| *it != key.family);
+    let counted_variant = match call.writes.first() {
+        Some(value) if value.variant != key.family => value.variant.to_string(),
+        _ => String::new(),
+    };
     let mut eval = on_records(script!("finish"), key)
         .keys([key.variants(), key.upload(call.token)])
         .text(call.token)
@@ -149,7 +172,7 @@ fn finish(call: &Finish, is_uploaded: bool) -> Eval {
         .text(u8::from(call.remove_entry))
         .bytes(outcome)
         .time(outcome_keep)
-        .bytes(variant.map(|variant| variant.to_string()).unwrap_or_default())
+        .bytes(counted_variant)
         .text(call.max_variants)
         .bytes(key.namespace.releases())
         .bytes(key.variant.0.to_vec());
@@ -165,16 +188,18 @@ fn finish(call: &Finish, is_uploaded: bool) -> Eval {
 }
 
 fn invalidate(namespace: &Namespace, what: Invalidation) -> Eval {
-    let of_resource = |resource, is_soft: bool| {
+    let of_resource = |resource| {
         let key = Key::plain(namespace.clone(), resource);
+        let is_soft = matches!(what, Invalidation::MarkStale(_));
         Eval::new(script!("invalidate"), key.epoch()).keys([key.entry()]).text(u8::from(is_soft))
     };
     let of_tag = |member: String| {
         Eval::new(script!("invalidate_tag"), namespace.tags()).text(member).text(MAX_TAG_STAMPS)
     };
     let eval = match what {
-        Invalidation::Resource(resource) => of_resource(resource, false),
-        Invalidation::MarkStale(resource) => of_resource(resource, true),
+        Invalidation::Resource(resource) | Invalidation::MarkStale(resource) => {
+            of_resource(resource)
+        }
         Invalidation::Clear => Eval::new(script!("clear"), namespace.generation())
             .text(Token::new_generation())
             .time(GENERATION_TTL),
@@ -197,53 +222,74 @@ fn heartbeat(call: &Heartbeat, counter: String) -> Eval {
 
 /// Returns `None` for a reply of a form that the call never has.
 fn reply(call: &Call, value: Value) -> Option<Reply> {
-    use Value::{Array, BulkString as Text, Int};
-    // A record without an expiry is not ours, and counts as run out.
-    let time = |millis: i64| Duration::from_millis(millis.try_into().unwrap_or(0));
-    let values = match (call, value) {
+    match (call, value) {
         (Call::Finish(_) | Call::CheckTags { .. }, Int(code)) => {
-            let all = [Validity::Invalidated, Validity::Current, Validity::MarkedStale];
-            return all.get(usize::try_from(code).ok()?).copied().map(Reply::Validity);
+            validity(code).map(Reply::Validity)
         }
-        (_, Int(flag)) => return Some(Reply::Flag(flag == 1)),
-        (_, Text(epoch)) => return Some(Reply::Epoch(epoch.into())),
-        (_, Array(values)) => values,
-        _ => return None,
-    };
-    Some(match (call, &values[..]) {
-        (Call::TagPosition { .. }, position) => Reply::TagPosition(tag_position(position)?),
+        (_, Int(flag)) => Some(Reply::Flag(flag == 1)),
+        (_, Text(epoch)) => Some(Reply::Epoch(epoch.into())),
+        (_, Array(values)) => array_reply(call, &values),
+        _ => None,
+    }
+}
+
+fn array_reply(call: &Call, values: &[Value]) -> Option<Reply> {
+    match (call, values) {
+        (Call::TagPosition { .. }, position) => tag_position(position).map(Reply::TagPosition),
         (Call::Invalidate(..) | Call::Heartbeat(_), [_, Int(count)]) => {
-            Reply::Count(u64::try_from(*count).ok().filter(|count| *count > 0))
+            Some(Reply::Count(u64::try_from(*count).ok().filter(|count| *count > 0)))
         }
-        (Call::TakeSlots(_), [Int(granted)]) => Reply::Slots(usize::try_from(*granted).ok()?),
-        (Call::Lock { .. }, [Text(word), Int(number)]) => Reply::Locked(match &word[..] {
-            b"won" => Ok(number.unsigned_abs()),
-            _ if *number < 0 => Err(Duration::MAX),
-            _ => Err(time(*number)),
-        }),
-        (Call::Acquire(_), [Text(word), rest @ ..]) => Reply::Acquire(match (&word[..], rest) {
-            (b"won", [Text(epoch)]) => {
-                AcquireReply::Won { epoch: epoch.clone().into(), tags: None }
-            }
-            (b"won", [Text(epoch), Array(position)]) => {
-                AcquireReply::Won { epoch: epoch.clone().into(), tags: tag_position(position) }
-            }
-            (b"changed", []) => AcquireReply::Changed,
-            (b"ended", [Text(record), Int(left)]) => {
-                AcquireReply::Ended { record: record.clone().into(), left: time(*left) }
-            }
-            (b"busy", [Text(epoch), Int(left)]) => {
-                AcquireReply::Busy { epoch: epoch.clone().into(), left: time(*left) }
-            }
-            (b"free", []) => AcquireReply::Free,
-            _ => return None,
-        }),
+        (Call::TakeSlots(_), [Int(granted)]) => usize::try_from(*granted).ok().map(Reply::Slots),
+        (Call::Lock { .. }, [Text(word), Int(number)]) => Some(lock_reply(word, *number)),
+        (Call::Acquire(_), [Text(word), rest @ ..]) => {
+            acquire_reply(word, rest).map(Reply::Acquire)
+        }
+        _ => None,
+    }
+}
+
+fn validity(code: i64) -> Option<Validity> {
+    match code {
+        0 => Some(Validity::Invalidated),
+        1 => Some(Validity::Current),
+        2 => Some(Validity::MarkedStale),
+        _ => None,
+    }
+}
+
+fn lock_reply(word: &[u8], number: i64) -> Reply {
+    Reply::Locked(match word {
+        b"won" => Ok(number.unsigned_abs()),
+        _ if number < 0 => Err(Duration::MAX),
+        _ => Err(time_left(number)),
+    })
+}
+
+fn acquire_reply(word: &[u8], rest: &[Value]) -> Option<AcquireReply> {
+    Some(match (word, rest) {
+        (b"won", [Text(epoch)]) => AcquireReply::Won { epoch: epoch.clone().into(), tags: None },
+        (b"won", [Text(epoch), Array(position)]) => {
+            AcquireReply::Won { epoch: epoch.clone().into(), tags: tag_position(position) }
+        }
+        (b"changed", []) => AcquireReply::Changed,
+        (b"ended", [Text(record), Int(left)]) => {
+            AcquireReply::Ended { record: record.clone().into(), left: time_left(*left) }
+        }
+        (b"busy", [Text(epoch), Int(left)]) => {
+            AcquireReply::Busy { epoch: epoch.clone().into(), left: time_left(*left) }
+        }
+        (b"free", []) => AcquireReply::Free,
         _ => return None,
     })
 }
 
+/// Converts a PTTL. A record without an expiry is not ours, and counts as run out.
+fn time_left(millis: i64) -> Duration {
+    Duration::from_millis(millis.try_into().unwrap_or(0))
+}
+
 fn tag_position(reply: &[Value]) -> Option<TagPosition> {
-    let [Value::Int(record), Value::Int(sequence)] = reply else { return None };
+    let [Int(record), Int(sequence)] = reply else { return None };
     Some(TagPosition {
         record: record.unsigned_abs(),
         sequence: u64::try_from(*sequence).unwrap_or(0),

@@ -4,41 +4,30 @@ use bytes::Bytes;
 use redis::{FromRedisValue, InfoDict, RedisResult, Value};
 use tokio::time::Instant;
 
-use super::activity::Activity;
-use super::dial::{Connection, within_limit};
-use super::link::Link;
-use super::node::{Lane, Node};
+use super::client::{Lane, Link, Node, within_limit};
 use super::transfer;
-use crate::store::{
-    Diagnosis, Digest, Key, Namespace, StoreError, StoreErrorKind, Token, lock_channel,
-};
-
-/// A connection for commands that a server may lack. A proxy such as twemproxy closes the
-/// connection at such a command, which must not hit the connections that requests use.
-async fn connect_apart(link: &Link, node: &Node) -> Result<Connection, StoreError> {
-    let (endpoint, activity) = (node.connections().await?.endpoint.clone(), Activity::new());
-    answer(link, link.context.dialer.data(&endpoint, &activity, &activity)).await
-}
+use crate::store::{Diagnosis, Digest, Key, Namespace, StoreError, Token, lock_channel};
 
 async fn answer<T>(
     link: &Link,
     work: impl Future<Output = RedisResult<T>>,
 ) -> Result<T, StoreError> {
-    let refused = |error| StoreError::new(StoreErrorKind::Refused, link.context.cause(&error));
-    within_limit(work).await.map_err(refused)
+    within_limit(work).await.map_err(|error| link.refusal(&error))
 }
 
+/// Runs a command that a server may lack. A proxy such as twemproxy closes the connection at such a
+/// command, which must not hit the connections that requests use.
 async fn query<T: FromRedisValue>(
     link: &Link,
     node: &Node,
     command: &redis::Cmd,
 ) -> Result<T, StoreError> {
-    answer(link, connect_apart(link, node).await?.query(command)).await
+    answer(link, node.connect_apart().await?.query(command)).await
 }
 
 /// No record lists all of a resource's entries, so this scans the keys.
 pub(super) async fn variants(link: &Link, key: &Key) -> Result<Vec<Digest>, StoreError> {
-    let connection = connect_apart(link, &*link.primary_of(&key.epoch()).await?).await?;
+    let connection = link.primary_of(&key.epoch()).await?.connect_apart().await?;
     let (pattern, mut cursor, mut found) = (key.prefix() + "*", 0, Vec::new());
     loop {
         let mut scan = redis::cmd("SCAN");
@@ -81,7 +70,7 @@ pub(super) async fn diagnose(link: &Link, namespace: &Namespace) -> Result<Diagn
     link.probe().await?;
     let mut diagnosis = Diagnosis::default();
     for node in link.primaries().await? {
-        let (key, began) = (node.probe_key.lock().clone(), Instant::now());
+        let (key, began) = (node.probe_key(), Instant::now());
         node.send(Lane::Values, redis::pipe().cmd("PTTL").arg(&key)).await?;
         diagnosis.round_trip = diagnosis.round_trip.max(began.elapsed());
         if let Ok(info) = query::<InfoDict>(link, &node, &redis::cmd("INFO")).await {
@@ -129,9 +118,8 @@ async fn missing_rights(
     {
         missing.extend(query::<Value>(link, node, &command).await.err().map(|_| name.to_owned()));
     }
-    let endpoint = node.connections().await?.endpoint.clone();
-    match within_limit(link.context.dialer.data_messages(&endpoint)).await {
-        Ok((mut subscriber, _)) => {
+    match node.subscribe_apart().await {
+        Ok(mut subscriber) => {
             for (purpose, channel) in channels {
                 if within_limit(subscriber.subscribe(&channel)).await.is_err() {
                     missing.push(format!("SUBSCRIBE to the channel of {purpose}"));

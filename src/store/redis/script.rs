@@ -5,8 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use redis::Value;
 
-use super::link::Link;
-use super::node::Lane;
+use super::client::{Lane, Link, Replies};
 use crate::policy::millis;
 use crate::store::StoreError;
 
@@ -38,6 +37,13 @@ pub(super) struct Eval {
     args: Vec<Bytes>,
 }
 
+/// What a script returned.
+pub(super) struct Returned {
+    pub value: Value,
+    /// The script was sent twice, and may have run twice.
+    pub was_resent: bool,
+}
+
 impl Eval {
     /// The first key says which node of a cluster runs the script.
     pub(super) fn new(script: &'static Script, first_key: String) -> Self {
@@ -58,24 +64,44 @@ impl Eval {
         self.bytes(arg.to_string())
     }
 
+    pub(super) fn texts(mut self, args: impl IntoIterator<Item = impl ToString>) -> Self {
+        for arg in args {
+            self = self.text(arg);
+        }
+        self
+    }
+
     pub(super) fn time(self, arg: Duration) -> Self {
         self.text(millis(arg))
     }
 
-    /// Returns the reply, and whether the script may have run twice.
-    pub(super) async fn run(&self, link: &Link, lane: Lane) -> Result<(Value, bool), StoreError> {
-        let send = async |name, script: &str| {
-            let mut command = redis::pipe();
-            command.cmd(name).arg(script).arg(self.keys.len()).arg(&self.keys);
-            self.args.iter().fold(&mut command, |command, arg| command.arg(&arg[..]));
-            link.send(&self.keys[0], lane, &command).await
-        };
-        let mut replies = send("EVALSHA", &self.script.hash).await?;
-        let was_resent = replies.was_resent;
-        if matches!(&replies.values[..], [Value::ServerError(error)] if error.code() == "NOSCRIPT")
-        {
-            replies = Box::pin(send("EVAL", self.script.source)).await?;
+    pub(super) async fn run(&self, link: &Link, lane: Lane) -> Result<Returned, StoreError> {
+        let mut replies = self.send(link, lane, "EVALSHA", &self.script.hash).await?;
+        let mut was_resent = replies.was_resent;
+        if is_unknown_script(&replies.values) {
+            replies = Box::pin(self.send(link, lane, "EVAL", self.script.source)).await?;
+            was_resent |= replies.was_resent;
         }
-        Ok((link.value(replies.values.pop())?, was_resent || replies.was_resent))
+        let value = link.value(replies.values.pop())?;
+        Ok(Returned { value, was_resent })
     }
+
+    async fn send(
+        &self,
+        link: &Link,
+        lane: Lane,
+        name: &str,
+        script: &str,
+    ) -> Result<Replies, StoreError> {
+        let mut command = redis::pipe();
+        command.cmd(name).arg(script).arg(self.keys.len()).arg(&self.keys);
+        for arg in &self.args {
+            command.arg(&arg[..]);
+        }
+        link.send(&self.keys[0], lane, &command).await
+    }
+}
+
+fn is_unknown_script(replies: &[Value]) -> bool {
+    matches!(replies, [Value::ServerError(error)] if error.code() == "NOSCRIPT")
 }

@@ -9,10 +9,10 @@ use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use redis::Value;
+use tokio::runtime::{self, Handle};
 use tokio::sync::OnceCell;
 
-use super::link::Link;
-use super::node::Lane;
+use super::client::{Lane, Link};
 use super::script::{Eval, script};
 use crate::store::{Entry, Found, ID_LEN, Key, StoreError, id_of};
 
@@ -30,12 +30,14 @@ const LARGEST: usize = 512 << 20;
 /// An upload that is not finished is deleted this long after its last piece.
 const UPLOAD_TTL: Duration = Duration::from_secs(30);
 
-/// The downloads under way, by the id of their entry.
+/// The downloads under way, by their runtime and the id of their entry. An idle runtime's
+/// download makes no progress, so another runtime must not wait for it.
 #[derive(Default)]
-pub(super) struct Downloads(Mutex<HashMap<Bytes, Weak<OnceCell<Bytes>>>>);
+pub(super) struct Downloads(Mutex<HashMap<(runtime::Id, Bytes), Weak<OnceCell<Bytes>>>>);
 
 impl Downloads {
     fn join(&self, id: Bytes) -> Arc<OnceCell<Bytes>> {
+        let id = (Handle::current().id(), id);
         let mut all = self.0.lock();
         all.get(&id).and_then(Weak::upgrade).unwrap_or_else(|| {
             let download = Arc::default();
@@ -46,7 +48,12 @@ impl Downloads {
     }
 }
 
-pub(super) async fn read(link: &Link, key: &Key, id_only: bool) -> Result<Found, StoreError> {
+pub(super) async fn read(
+    link: &Link,
+    downloads: &Downloads,
+    key: &Key,
+    id_only: bool,
+) -> Result<Found, StoreError> {
     let (entry, mut commands) = (key.entry(), redis::Pipeline::with_capacity(3));
     // The expiry is asked first, so a fill in between can misdate only an entry that is brand new.
     commands.cmd("PTTL").arg(&entry);
@@ -65,7 +72,7 @@ pub(super) async fn read(link: &Link, key: &Key, id_only: bool) -> Result<Found,
         records.into_iter().map(|record| bytes(link, Some(record)).unwrap_or_default());
     let (epoch, generation) = (records.next().unwrap_or_default(), records.next());
     if stored.len() == SMALL && Entry::may_be_longer(&stored) {
-        let download = link.downloads.join(id_of(&stored));
+        let download = downloads.join(id_of(&stored));
         stored =
             download.get_or_try_init(|| Box::pin(read_rest(link, &entry, stored))).await?.clone();
     }
@@ -110,7 +117,9 @@ pub(super) async fn upload(link: &Link, upload: &str, encoded: &Bytes) -> Result
     let piece = async |offset: usize| {
         let data = encoded.slice(offset..encoded.len().min(offset + PIECE));
         let eval = Eval::new(script!("upload"), upload.to_owned()).text(offset).bytes(data);
-        Ok::<_, StoreError>(eval.time(UPLOAD_TTL).run(link, Lane::Bulk).await?.0 == Value::Int(1))
+        Ok::<_, StoreError>(
+            eval.time(UPLOAD_TTL).run(link, Lane::Bulk).await?.value == Value::Int(1),
+        )
     };
     if !piece(0).await? {
         return Ok(false);

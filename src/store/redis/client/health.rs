@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use parking_lot::Mutex;
-use redis::RedisError;
+use redis::{RedisError, Value};
 
 use crate::store::Health;
 
@@ -44,6 +44,15 @@ impl Trouble {
             },
         }
     }
+}
+
+/// The first error among the replies that the caller is not meant to deal with.
+pub(super) fn first_trouble(values: &[Value]) -> Option<RedisError> {
+    let errors = values.iter().filter_map(|value| match value {
+        Value::ServerError(error) => Some(RedisError::from(error.clone())),
+        _ => None,
+    });
+    errors.into_iter().find(|error| Trouble::of(error) != Trouble::Expected)
 }
 
 /// Logs one line for each change in a server's state.

@@ -4,18 +4,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
-use redis::{Pipeline, Value};
+use redis::{Pipeline, RedisError, Value};
 use tokio::sync::watch;
 
 use super::address::Topology;
 use super::cluster::Cluster;
 use super::node::{Context, Lane, Node, Replies, State};
 use super::sentinel::Sentinels;
+use super::subscriber;
 use super::supervisor::{Locator, Supervisor};
-use super::transfer::Downloads;
-use super::{probe, subscriber};
-use crate::store::keys::PROBE;
-use crate::store::{Health, Hub, StoreError, StoreErrorKind};
+use crate::store::{Health, Hub, StoreError};
 
 enum Route {
     /// A single server, or the primary that the sentinels name.
@@ -23,9 +21,8 @@ enum Route {
     Cluster(Cluster),
 }
 
-pub(super) struct Link {
-    pub context: Arc<Context>,
-    pub downloads: Downloads,
+pub(crate) struct Link {
+    context: Arc<Context>,
     route: Route,
 }
 
@@ -33,7 +30,7 @@ impl Link {
     pub(super) fn new(context: Arc<Context>) -> Self {
         let address = &context.dialer.address;
         let one = |name, locator| {
-            let node = Node::new(&context, name, PROBE.to_owned());
+            let node = Node::new(&context, name);
             Route::One(Supervisor { node, locator, server: watch::Sender::new(None) })
         };
         let route = match &address.topology {
@@ -45,11 +42,11 @@ impl Link {
             }
             Topology::Cluster => Route::Cluster(Cluster::new(context.clone())),
         };
-        Self { context, downloads: Downloads::default(), route }
+        Self { context, route }
     }
 
     /// Sends commands whose keys are all in the hash slot of `key`.
-    pub(super) async fn send(
+    pub(crate) async fn send(
         &self,
         key: &str,
         lane: Lane,
@@ -61,35 +58,40 @@ impl Link {
         }
     }
 
-    pub(super) fn health(&self, key: impl FnOnce() -> String) -> Health {
+    pub(crate) fn health(&self, key: impl FnOnce() -> String) -> Health {
         match &self.route {
             Route::One(supervisor) => supervisor.node.health(),
             Route::Cluster(cluster) => cluster.health(&key()),
         }
     }
 
+    /// The health of the server that is worst off.
+    pub(crate) fn worst_health(&self) -> Health {
+        self.context.health.worst()
+    }
+
     /// Whether a script may use keys of different hash slots. While the link connects, this waits.
-    pub(super) async fn is_one_server(&self) -> Result<bool, StoreError> {
+    pub(crate) async fn is_one_server(&self) -> Result<bool, StoreError> {
         let Route::One(Supervisor { node, .. }) = &self.route else { return Ok(false) };
         if matches!(*node.state.borrow(), State::Connecting) {
-            node.send(Lane::Control, redis::pipe().cmd("PTTL").arg(PROBE)).await?;
+            node.send(Lane::Control, redis::pipe().cmd("PTTL").arg(node.probe_key())).await?;
         }
         Ok(self.is_known_one_server())
     }
 
-    pub(super) fn is_known_one_server(&self) -> bool {
+    pub(crate) fn is_known_one_server(&self) -> bool {
         let Route::One(Supervisor { node, .. }) = &self.route else { return false };
         matches!(&*node.state.borrow(), State::Up(connections) if connections.is_one_server)
     }
 
-    pub(super) async fn primaries(&self) -> Result<Vec<Arc<Node>>, StoreError> {
+    pub(crate) async fn primaries(&self) -> Result<Vec<Arc<Node>>, StoreError> {
         match &self.route {
             Route::One(supervisor) => Ok(vec![supervisor.node.clone()]),
             Route::Cluster(cluster) => cluster.primaries().await,
         }
     }
 
-    pub(super) async fn primary_of(&self, key: &str) -> Result<Arc<Node>, StoreError> {
+    pub(crate) async fn primary_of(&self, key: &str) -> Result<Arc<Node>, StoreError> {
         match &self.route {
             Route::One(supervisor) => Ok(supervisor.node.clone()),
             Route::Cluster(cluster) => cluster.primary_of(key).await,
@@ -97,21 +99,22 @@ impl Link {
     }
 
     /// Runs the probe on every primary.
-    pub(super) async fn probe(&self) -> Result<(), StoreError> {
+    pub(crate) async fn probe(&self) -> Result<(), StoreError> {
         let nodes = self.primaries().await?;
-        let checks = nodes.iter().map(async |node| {
-            let script = probe::script(&node.probe_key.lock());
-            node.send(Lane::Control, &script).await
-        });
+        let checks =
+            nodes.iter().map(async |node| node.send(Lane::Control, &node.probe_commands()).await);
         try_join_all(checks).await.map(drop)
     }
 
     /// Makes an error of a reply that the caller had no use for.
-    pub(super) fn value(&self, value: Option<Value>) -> Result<Value, StoreError> {
+    pub(crate) fn value(&self, value: Option<Value>) -> Result<Value, StoreError> {
         let value = value.ok_or_else(StoreError::odd_reply)?;
-        value
-            .extract_error()
-            .map_err(|error| StoreError::new(StoreErrorKind::Refused, self.context.cause(&error)))
+        value.extract_error().map_err(|error| self.refusal(&error))
+    }
+
+    /// Converts an error, and keeps passwords out of its text.
+    pub(crate) fn refusal(&self, error: &RedisError) -> StoreError {
+        self.context.refusal(error)
     }
 
     /// Keeps the connections and the subscription alive until it is aborted.

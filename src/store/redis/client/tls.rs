@@ -11,7 +11,7 @@ use crate::Error;
 
 /// The certificates are PEM text.
 #[derive(Clone, Default, PartialEq)]
-pub(in crate::store) struct TlsOptions {
+pub(crate) struct TlsOptions {
     pub roots: Option<Vec<u8>>,
     pub client: Option<(Vec<u8>, Vec<u8>)>,
     pub server_name: Option<String>,

@@ -75,8 +75,9 @@ impl Supervisor {
             } else {
                 sleep(back_off(failures + 2)).await;
             }
-            let key = node.probe_key.lock().clone();
-            let Err(error) = within_limit(probe::check(&connections.control, key)).await else {
+            let Err(error) =
+                within_limit(probe::check(&connections.control, node.probe_commands())).await
+            else {
                 let logged_at = *node.logged_at.lock();
                 if was_healthy && logged_at.is_none_or(|at| at.elapsed() > WARNING_PAUSE) {
                     let cause = node.last_refusal.lock().clone();
@@ -123,8 +124,8 @@ impl Supervisor {
     async fn connect(&self, silent: Option<Arc<Connections>>) {
         let node = &self.node;
         let revived = OptionFuture::from(silent.map(async |old| {
-            let key = node.probe_key.lock().clone();
-            probe::refusal(probe::check(&old.control, key).await).map(|refusal| (old, refusal))
+            probe::refusal(probe::check(&old.control, node.probe_commands()).await)
+                .map(|refusal| (old, refusal))
         }));
         let (mut revived, mut is_reviving) = (std::pin::pin!(revived), true);
         let (mut attempts, mut started) = (FuturesUnordered::new(), 0);
@@ -174,12 +175,12 @@ impl Supervisor {
     }
 
     async fn dial_to(&self, endpoint: Endpoint, progress: &Activity) -> RedisResult<Dialed> {
-        let Node { context, activity, probe_key, .. } = &*self.node;
+        let Node { context, activity, .. } = &*self.node;
         let open = || context.dialer.data(&endpoint, activity, progress);
-        let ((control, values), key) = (try_join(open(), open()).await?, probe_key.lock().clone());
+        let (control, values) = try_join(open(), open()).await?;
         let (checked, is_one_server) = tokio::join!(
-            probe::check(&control, key),
-            probe::is_one_server(&values, &context.dialer.address)
+            probe::check(&control, self.node.probe_commands()),
+            probe::is_one_server(&values, &context.dialer.address, &context.probe)
         );
         let (refusal, is_one_server) = (probe::refusal(checked)?, is_one_server?);
         Ok((

@@ -4,20 +4,30 @@ use redis::{ErrorKind, RedisError, RedisResult, Value};
 
 use super::address::{Address, Topology};
 use super::dial::Connection;
-use super::health::Trouble;
-use super::node::first_trouble;
-use crate::store::keys::{Digest, PROBE};
+use super::health::{Trouble, first_trouble};
 
-/// The first command is answered with NOSCRIPT, unless the user may not use EVALSHA.
-pub(super) fn script(key: &str) -> redis::Pipeline {
-    let mut commands = redis::pipe();
-    commands.cmd("EVALSHA").arg("0".repeat(40)).arg(1).arg(key);
-    commands.cmd("EVAL").arg(include_str!("scripts/probe.lua")).arg(1).arg(key);
-    commands
+/// What a server must be able to do for the client's user.
+pub(crate) struct Probe {
+    /// A key that the script may write, as it may any key that starts with it.
+    pub key: &'static str,
+    /// Lua that takes one key, and fails on a server that lacks something.
+    pub script: &'static str,
+    /// Keys that no sharding would keep together. The first two are in different hash slots.
+    pub scattered_keys: Vec<String>,
 }
 
-pub(super) async fn check(connection: &Connection, key: String) -> RedisResult<()> {
-    first_trouble(&connection.send(&script(&key)).await?).map_or(Ok(()), Err)
+impl Probe {
+    /// The first command is answered with NOSCRIPT, unless the user may not use EVALSHA.
+    pub(super) fn commands(&self, key: &str) -> redis::Pipeline {
+        let mut commands = redis::pipe();
+        commands.cmd("EVALSHA").arg("0".repeat(40)).arg(1).arg(key);
+        commands.cmd("EVAL").arg(self.script).arg(1).arg(key);
+        commands
+    }
+}
+
+pub(super) async fn check(connection: &Connection, commands: redis::Pipeline) -> RedisResult<()> {
+    first_trouble(&connection.send(&commands).await?).map_or(Ok(()), Err)
 }
 
 /// Returns the refusal if the server is usable in spite of it, and fails if it is not.
@@ -32,12 +42,15 @@ pub(super) fn refusal(checked: RedisResult<()>) -> RedisResult<Option<RedisError
 
 /// Whether one script may use any keys. It may not behind a proxy that spreads keys over shards.
 /// Fails if the server is a node of a cluster, and the URL does not say so.
-pub(super) async fn is_one_server(connection: &Connection, address: &Address) -> RedisResult<bool> {
+pub(super) async fn is_one_server(
+    connection: &Connection,
+    address: &Address,
+    probe: &Probe,
+) -> RedisResult<bool> {
     if address.topology == Topology::Cluster {
         return Ok(false);
     }
-    // Digests, because some proxies put keys with similar names on the same shard.
-    let keys = || (0..32).map(|index| format!("{PROBE}:{}", Digest::of([index])));
+    let keys = || probe.scattered_keys.iter().cloned();
     let mut two_slots = redis::cmd("EVAL");
     two_slots.arg("return 1").arg(2).arg(keys().take(2).collect::<Vec<_>>());
     match connection.query::<()>(&two_slots).await {

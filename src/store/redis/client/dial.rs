@@ -17,7 +17,7 @@ use crate::{Error, Login};
 /// How long connecting, or any other step in the background, may take.
 pub(super) const CONNECT_LIMIT: Duration = Duration::from_secs(5);
 
-pub(super) async fn within_limit<T>(work: impl Future<Output = RedisResult<T>>) -> RedisResult<T> {
+pub(crate) async fn within_limit<T>(work: impl Future<Output = RedisResult<T>>) -> RedisResult<T> {
     let timed_out = |_| Err(std::io::Error::from(std::io::ErrorKind::TimedOut).into());
     tokio::time::timeout(CONNECT_LIMIT, work).await.unwrap_or_else(timed_out)
 }
@@ -29,9 +29,9 @@ pub(super) fn back_off(failures: u32) -> Duration {
     longest.mul_f64(0.5 + fastrand::f64() / 2.0)
 }
 
-pub(super) struct Connection {
+pub(crate) struct Connection {
     multiplexed: MultiplexedConnection,
-    pub activity: Activity,
+    pub(super) activity: Activity,
     _driver: AbortOnDropHandle<()>,
 }
 
@@ -41,7 +41,7 @@ impl Connection {
         self.multiplexed.clone().req_packed_commands(commands, 0, commands.len()).await
     }
 
-    pub(super) async fn query<T: redis::FromRedisValue>(
+    pub(crate) async fn query<T: redis::FromRedisValue>(
         &self,
         command: &redis::Cmd,
     ) -> RedisResult<T> {

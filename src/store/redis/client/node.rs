@@ -5,14 +5,16 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use redis::aio::PubSub;
 use redis::{Pipeline, RedisError, RedisResult, Value};
 use tokio::sync::{Notify, OnceCell, Semaphore, watch};
 use tokio::time::Instant;
 
 use super::activity::Activity;
 use super::address::Endpoint;
-use super::dial::{Connection, Dialer};
-use super::health::{HealthLog, Trouble};
+use super::dial::{Connection, Dialer, within_limit};
+use super::health::{HealthLog, Trouble, first_trouble};
+use super::probe::Probe;
 use crate::store::{Health, StoreError, StoreErrorKind};
 
 /// A call to a server that keeps answering others fails after this many `redis_timeout`s.
@@ -27,7 +29,7 @@ const MAX_PIECES: usize = 4;
 
 /// Each lane is a connection, so that small calls never queue behind large ones.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Lane {
+pub(crate) enum Lane {
     /// Leases, locks and invalidations.
     Control,
     /// Reads and fills of small values.
@@ -39,6 +41,7 @@ pub(super) enum Lane {
 /// What the nodes of one runtime share.
 pub(super) struct Context {
     pub dialer: Arc<Dialer>,
+    pub probe: Arc<Probe>,
     pub timeout: Duration,
     pub health: HealthLog,
     /// Counts the store's new connections, each of which may lead to a server that lost writes.
@@ -48,6 +51,10 @@ pub(super) struct Context {
 impl Context {
     pub(super) fn cause(&self, error: &RedisError) -> Arc<str> {
         self.dialer.address.scrub(&error.to_string()).into()
+    }
+
+    pub(super) fn refusal(&self, error: &RedisError) -> StoreError {
+        StoreError::new(StoreErrorKind::Refused, self.cause(error))
     }
 
     pub(super) fn silence_error(&self, kind: StoreErrorKind) -> StoreError {
@@ -74,18 +81,18 @@ pub(super) enum State {
     Down(StoreError, Option<Arc<Connections>>),
 }
 
-pub(super) struct Replies {
+pub(crate) struct Replies {
     pub values: Vec<Value>,
     /// The commands were sent twice, and may have run twice.
     pub was_resent: bool,
 }
 
-pub(super) struct Node {
-    pub context: Arc<Context>,
+pub(crate) struct Node {
+    pub(super) context: Arc<Context>,
     /// The name in the log.
     pub name: String,
-    pub state: watch::Sender<State>,
-    pub activity: Activity,
+    pub(super) state: watch::Sender<State>,
+    pub(super) activity: Activity,
     /// A key that this server owns.
     pub probe_key: Mutex<String>,
     /// Has the supervisor send a PING.
@@ -101,13 +108,13 @@ pub(super) struct Node {
 }
 
 impl Node {
-    pub(super) fn new(context: &Arc<Context>, name: String, probe_key: String) -> Arc<Self> {
+    pub(super) fn new(context: &Arc<Context>, name: String) -> Arc<Self> {
         Arc::new(Self {
             context: context.clone(),
             name,
             state: watch::Sender::new(State::Connecting),
             activity: Activity::new(),
-            probe_key: Mutex::new(probe_key),
+            probe_key: Mutex::new(context.probe.key.to_owned()),
             ping: Notify::new(),
             suspect: Notify::new(),
             last_refusal: Mutex::default(),
@@ -116,6 +123,31 @@ impl Node {
             is_retired: AtomicBool::new(false),
             pieces: Semaphore::new(MAX_PIECES),
         })
+    }
+
+    pub(super) fn probe_commands(&self) -> Pipeline {
+        self.context.probe.commands(&self.probe_key.lock())
+    }
+
+    pub(crate) fn probe_key(&self) -> String {
+        self.probe_key.lock().clone()
+    }
+
+    /// Opens a connection that no other caller uses.
+    pub(crate) async fn connect_apart(&self) -> Result<Connection, StoreError> {
+        let endpoint = self.connections().await?.endpoint.clone();
+        let activity = Activity::new();
+        let connected = within_limit(self.context.dialer.data(&endpoint, &activity, &activity));
+        connected.await.map_err(|error| self.context.refusal(&error))
+    }
+
+    /// Opens a connection for messages that no other caller uses.
+    pub(crate) async fn subscribe_apart(&self) -> Result<PubSub, StoreError> {
+        let endpoint = self.connections().await?.endpoint.clone();
+        match within_limit(self.context.dialer.data_messages(&endpoint)).await {
+            Ok((connection, _)) => Ok(connection),
+            Err(error) => Err(self.context.refusal(&error)),
+        }
     }
 
     pub(super) fn health(&self) -> Health {
@@ -163,7 +195,7 @@ impl Node {
     }
 
     /// A late reply is waited for as long as the server shows signs of life.
-    pub(super) async fn send(
+    pub(crate) async fn send(
         &self,
         lane: Lane,
         commands: &Pipeline,
@@ -302,13 +334,4 @@ impl Node {
             is_current
         });
     }
-}
-
-/// The first error among the replies that the caller is not meant to deal with.
-pub(super) fn first_trouble(values: &[Value]) -> Option<RedisError> {
-    let errors = values.iter().filter_map(|value| match value {
-        Value::ServerError(error) => Some(RedisError::from(error.clone())),
-        _ => None,
-    });
-    errors.into_iter().find(|error| Trouble::of(error) != Trouble::Expected)
 }

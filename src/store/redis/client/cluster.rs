@@ -19,7 +19,6 @@ use super::address::Endpoint;
 use super::dial::{back_off, within_limit};
 use super::node::{Context, Lane, Node, Replies};
 use super::supervisor::{Locator, Supervisor};
-use crate::store::keys::PROBE;
 use crate::store::{Health, StoreError, StoreErrorKind};
 
 /// How often a command follows a redirect, or waits for its slot to finish moving.
@@ -276,7 +275,7 @@ impl Cluster {
     fn node(&self, endpoint: &Endpoint, shards: Option<&[Shard]>) -> Arc<Node> {
         let mut nodes = self.nodes.lock();
         let (node, _) = nodes.entry(endpoint.clone()).or_insert_with(|| {
-            let node = Node::new(&self.context, endpoint.to_string(), PROBE.to_owned());
+            let node = Node::new(&self.context, endpoint.to_string());
             let (locator, server) = (Locator::Fixed(endpoint.clone()), watch::Sender::new(None));
             let supervisor = Supervisor { node: node.clone(), locator, server };
             (node, AbortOnDropHandle::new(tokio::spawn(async move { supervisor.run().await })))
@@ -290,9 +289,10 @@ impl Cluster {
             };
             let mut probe_key = node.probe_key.lock();
             if !is_own(&probe_key) {
+                let prefix = self.context.probe.key;
                 let own =
-                    (0..200_000).map(|index| format!("{PROBE}:{index}")).find(|key| is_own(key));
-                *probe_key = own.unwrap_or_else(|| PROBE.to_owned());
+                    (0..200_000).map(|index| format!("{prefix}:{index}")).find(|key| is_own(key));
+                *probe_key = own.unwrap_or_else(|| prefix.to_owned());
             }
         }
         node.clone()
