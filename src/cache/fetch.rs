@@ -96,12 +96,13 @@ impl Engine {
     }
 
     pub(crate) fn count_hit(&self, copy: &EntryCopy, source: Source, now: Instant) {
-        self.counters.count(match source {
+        let event = match source {
             Source::Flight => Event::Collapsed,
             _ if copy.freshness(now) != Freshness::Fresh => Event::Stale,
             Source::Near => Event::NearHit,
             Source::Store | Source::Fallback => Event::Hit,
-        });
+        };
+        self.counters.count_at(event, now);
     }
 
     /// A page keeps what it is built from for its own lifetime, so a near copy that is only trusted

@@ -30,6 +30,7 @@ mod observability;
 mod outages;
 mod overload;
 mod purges;
+mod recorders;
 mod round_trips;
 mod runtimes;
 mod services;

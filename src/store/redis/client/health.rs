@@ -56,14 +56,21 @@ pub(super) fn first_trouble(values: &[Value]) -> Option<RedisError> {
 }
 
 /// Logs one line for each change in a server's state.
-#[derive(Default)]
 pub(super) struct HealthLog {
     unhealthy: Mutex<HashMap<String, Health>>,
     #[cfg(feature = "metrics")]
-    degraded: Mutex<Option<crate::gauge::Increment>>,
+    degraded: crate::gauge::Share,
 }
 
 impl HealthLog {
+    pub(super) fn new() -> Self {
+        Self {
+            unhealthy: Mutex::default(),
+            #[cfg(feature = "metrics")]
+            degraded: crate::gauge::Share::new(metrics::Key::from_static_name("stampede_degraded")),
+        }
+    }
+
     /// The state of the server that is worst off.
     pub(super) fn worst(&self) -> Health {
         self.unhealthy.lock().values().copied().max().unwrap_or(Health::Healthy)
@@ -72,7 +79,7 @@ impl HealthLog {
     pub(super) fn forget(&self) {
         self.unhealthy.lock().clear();
         #[cfg(feature = "metrics")]
-        self.degraded.lock().take();
+        self.degraded.set(0.0);
     }
 
     pub(super) fn set(&self, server: &str, health: Health, cause: &str) {
@@ -81,14 +88,9 @@ impl HealthLog {
             Health::Healthy => unhealthy.remove(server),
             _ => unhealthy.insert(server.to_owned(), health),
         };
+        // Each failed reconnect comes here, so the gauge stays in view throughout an outage.
         #[cfg(feature = "metrics")]
-        {
-            // Each failed reconnect comes here, so a recorder that is installed late catches up.
-            let (gauge, mut degraded) =
-                (metrics::gauge!("stampede_degraded"), self.degraded.lock());
-            *degraded = None;
-            *degraded = (!unhealthy.is_empty()).then(|| crate::gauge::Increment::of(gauge));
-        }
+        self.degraded.set(if unhealthy.is_empty() { 0.0 } else { 1.0 });
         match health {
             _ if before.unwrap_or(Health::Healthy) == health => {}
             Health::Healthy if unhealthy.is_empty() => tracing::info!("redis works again"),

@@ -125,7 +125,7 @@ impl Client {
             dialer: self.dialer.clone(),
             probe: self.probe.clone(),
             timeout: self.timeout,
-            health: HealthLog::default(),
+            health: HealthLog::new(),
             connects: self.connects.clone(),
         })));
         let maintained = link.clone();

@@ -1,0 +1,224 @@
+//! Does the counting, and logs the failures among what it counts.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::Stats;
+use super::events::{Event, FailureKind, Level, METRICS, Metric, Timer};
+#[cfg(feature = "metrics")]
+use super::report::Reporter;
+use crate::store::{Failure, Health, Key, Namespace, Scope, Store};
+
+/// The shortest time between two log lines about one kind of failure.
+const FAILURE_LOG_PAUSE: Duration = Duration::from_secs(10);
+
+/// What all of a cache's layers count together.
+#[derive(Default)]
+struct Totals {
+    stripes: [Stripe; STRIPES],
+    timers: [TimerTotal; 2],
+    levels: [AtomicUsize; 2],
+    backlog: AtomicUsize,
+    /// The types that were logged as unreadable.
+    unreadable: Mutex<BTreeSet<&'static str>>,
+}
+
+const STRIPES: usize = 16;
+
+/// Threads count on cache lines of their own, so that hits do not contend.
+#[repr(align(128))]
+struct Stripe([AtomicU64; Event::COUNT]);
+
+impl Default for Stripe {
+    fn default() -> Self {
+        Self([const { AtomicU64::new(0) }; Event::COUNT])
+    }
+}
+
+/// Which of the [`STRIPES`] is this thread's.
+fn stripe() -> usize {
+    static THREADS: AtomicUsize = AtomicUsize::new(0);
+    thread_local!(static NUMBER: usize = THREADS.fetch_add(1, Relaxed) % STRIPES);
+    NUMBER.with(|number| *number)
+}
+
+#[derive(Default)]
+struct TimerTotal {
+    count: AtomicU64,
+    micros: AtomicU64,
+}
+
+/// The log's state for one kind of failure.
+#[derive(Default)]
+struct FailureLog {
+    logged_at: Option<Instant>,
+    failures_since: u64,
+}
+
+pub(crate) struct Counters {
+    totals: Arc<Totals>,
+    namespace: Namespace,
+    layer: Option<String>,
+    failure_logs: Mutex<[FailureLog; FailureKind::COUNT]>,
+    #[cfg(feature = "metrics")]
+    reporter: Reporter,
+}
+
+impl Counters {
+    pub(crate) fn new(namespace: &Namespace) -> Self {
+        Self {
+            totals: Arc::default(),
+            namespace: namespace.clone(),
+            layer: None,
+            failure_logs: Mutex::default(),
+            #[cfg(feature = "metrics")]
+            reporter: Reporter::new(namespace),
+        }
+    }
+
+    /// Counts into the same totals, with a `layer` label on its metrics and log lines.
+    pub(crate) fn named(&self, layer: String) -> Self {
+        Self {
+            #[cfg(feature = "metrics")]
+            reporter: self.reporter.named(&layer),
+            totals: self.totals.clone(),
+            namespace: self.namespace.clone(),
+            layer: Some(layer),
+            failure_logs: Mutex::default(),
+        }
+    }
+
+    pub(crate) fn count(&self, event: Event) {
+        self.count_at(event, Instant::now());
+    }
+
+    /// For hits, which know the time already. Reading the clock again would slow a near hit down.
+    #[cfg_attr(not(feature = "metrics"), expect(unused_variables))]
+    pub(crate) fn count_at(&self, event: Event, now: Instant) {
+        self.totals.stripes[stripe()].0[event as usize].fetch_add(1, Relaxed);
+        #[cfg(feature = "metrics")]
+        self.reporter.count(event, now);
+    }
+
+    /// A stale copy may hide the failure from every caller, so it is counted and logged here.
+    pub(crate) fn count_failure(&self, kind: FailureKind, failure: Failure, key: &Key) {
+        self.count(kind.event());
+        let log = &mut self.failure_logs.lock()[kind as usize];
+        log.failures_since += 1;
+        if log.logged_at.is_some_and(|at| at.elapsed() < FAILURE_LOG_PAUSE) {
+            return;
+        }
+        log.logged_at = Some(Instant::now());
+        let failures = std::mem::take(&mut log.failures_since);
+        tracing::warn!(
+            namespace = self.namespace.as_str(),
+            layer = self.layer,
+            kind = METRICS[kind.event() as usize].label(),
+            status = (kind == FailureKind::Status).then_some(failure.status),
+            key = %key.variant,
+            failures,
+            "a compute failed"
+        );
+    }
+
+    pub(crate) fn set_backlog(&self, len: usize) {
+        self.totals.backlog.store(len, Relaxed);
+        #[cfg(feature = "metrics")]
+        self.reporter.set_backlog(len);
+    }
+
+    /// Logs once for each type. serde's message is left out, because it can quote the value.
+    pub(crate) fn count_unreadable<T>(&self) {
+        self.count(Event::UnreadableValue);
+        let value_type = std::any::type_name::<T>();
+        if self.totals.unreadable.lock().insert(value_type) {
+            tracing::error!(value_type, "a value does not decode as its type, so it is not cached");
+        }
+    }
+
+    pub(crate) fn time(&self, timer: Timer, time: Duration) {
+        let total = &self.totals.timers[timer as usize];
+        total.count.fetch_add(1, Relaxed);
+        total.micros.fetch_add(u64::try_from(time.as_micros()).unwrap_or(0), Relaxed);
+        #[cfg(feature = "metrics")]
+        self.reporter.time(timer, time);
+    }
+
+    /// Raises a level by one, until the guard is dropped.
+    pub(crate) fn raise(self: &Arc<Self>, which: Level) -> Raised {
+        let level = self.totals.levels[which as usize].fetch_add(1, Relaxed) + 1;
+        #[cfg(feature = "metrics")]
+        self.reporter.add(which, 1.0);
+        Raised { level, counters: self.clone(), which }
+    }
+
+    pub(crate) fn read(&self, store: &Store) -> Stats {
+        let totals = &*self.totals;
+        let computes = &totals.timers[Timer::Compute as usize];
+        let waits = &totals.timers[Timer::Wait as usize];
+        Stats {
+            near_hits: totals.of(Event::NearHit),
+            hits: totals.of(Event::Hit),
+            stale: totals.of(Event::Stale),
+            collapsed: totals.of(Event::Collapsed),
+            computed: totals.of(Event::Computed),
+            bypassed: totals.by_label(Metric::Bypass),
+            failed_computes: totals.by_label(Metric::Failure),
+            pending_invalidations: totals.backlog.load(Relaxed),
+            refused: totals.of(Event::Refused),
+            computes: computes.count.load(Relaxed),
+            compute_time: Duration::from_micros(computes.micros.load(Relaxed)),
+            waits: waits.count.load(Relaxed),
+            wait_time: Duration::from_micros(waits.micros.load(Relaxed)),
+            waiters_now: totals.levels[Level::Waiters as usize].load(Relaxed),
+            computes_now: totals.levels[Level::Computes as usize].load(Relaxed),
+            takeovers: totals.of(Event::Takeover),
+            refused_fills: totals.of(Event::RefusedFill),
+            failed_invalidations: totals.of(Event::FailedInvalidation),
+            unreadable_values: totals.of(Event::UnreadableValue),
+            redis_errors: store.errors(),
+            degraded: store.health(Scope::All) != Health::Healthy,
+        }
+    }
+}
+
+impl Totals {
+    fn of(&self, event: Event) -> u64 {
+        self.at(event as usize)
+    }
+
+    fn at(&self, index: usize) -> u64 {
+        self.stripes.iter().map(|stripe| stripe.0[index].load(Relaxed)).sum()
+    }
+
+    /// The counts of all events whose metric is of this variant, such as `Metric::Bypass`.
+    fn by_label(&self, variant: fn(&'static str) -> Metric) -> BTreeMap<&'static str, u64> {
+        let mut counts = BTreeMap::new();
+        for (index, metric) in METRICS.iter().enumerate() {
+            if *metric == variant(metric.label()) {
+                counts.insert(metric.label(), self.at(index));
+            }
+        }
+        counts
+    }
+}
+
+pub(crate) struct Raised {
+    /// The level that this one brought it to.
+    pub level: usize,
+    counters: Arc<Counters>,
+    which: Level,
+}
+
+impl Drop for Raised {
+    fn drop(&mut self) {
+        self.counters.totals.levels[self.which as usize].fetch_sub(1, Relaxed);
+        #[cfg(feature = "metrics")]
+        self.counters.reporter.add(self.which, -1.0);
+    }
+}
