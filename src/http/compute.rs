@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use bytes::Bytes;
 use http::header::CONTENT_LENGTH;
 use http::response::Parts;
 use http::{Method, Request, Response, StatusCode};
@@ -17,9 +18,9 @@ use super::key::RequestKey;
 use super::options::Options;
 use super::rules::conditional::{self, CONDITIONS};
 use super::rules::request::remove_upgrade_offer;
-use super::rules::{self, Context, Storable, fields};
+use super::rules::{self, Context, Storable, fields, grpc};
 use super::status::{self, Forward};
-use super::stored::Stored;
+use super::stored::{ResponseHead, Stored};
 use super::tags::call_tagged;
 use crate::cache::{ComputeInput, Ending, EntryCopy, Event, FailureKind, Unstored};
 use crate::store::{Failure, Outcome};
@@ -75,6 +76,19 @@ enum Revalidation {
     Mismatched,
 }
 
+struct StoredResponse {
+    head: ResponseHead,
+    body: Bytes,
+}
+
+/// Why a response is not stored.
+struct Refusal {
+    /// The word for `Cache-Status`.
+    why: &'static str,
+    /// What it means for the waiters.
+    outcome: Outcome,
+}
+
 pub(super) async fn compute<S: Inner<B>, B: Send + 'static>(
     options: Arc<Options>,
     mut key: RequestKey,
@@ -83,23 +97,20 @@ pub(super) async fn compute<S: Inner<B>, B: Send + 'static>(
     input: ComputeInput,
     handover: CancellationToken,
 ) -> (Result<Forwarded<S::Body>, S::Error>, Ending) {
-    let (request_headers, is_head) = (request.headers().clone(), request.method() == Method::HEAD);
+    let request_headers = request.headers().clone();
+    let is_head = request.method() == Method::HEAD;
     remove_upgrade_offer(request.headers_mut());
     let has_body = !is_head && request.method() != Method::GET;
     if input.is_shared && !has_body {
         // The waiters need the whole response, whatever this caller asked for.
         *request.method_mut() = Method::GET;
-        CONDITIONS.iter().for_each(|name| drop(request.headers_mut().remove(name)));
+        for name in CONDITIONS {
+            request.headers_mut().remove(name);
+        }
     }
     let asked_at = SystemTime::now();
-    let (response, revalidation) = match forward(
-        &options,
-        inner,
-        request,
-        input.copy.as_deref().filter(|_| !has_body),
-    )
-    .await
-    {
+    let copy = input.copy.as_deref().filter(|_| !has_body);
+    let (response, revalidation) = match forward(&options, inner, request, copy).await {
         Ok(forwarded) => forwarded,
         Err(error) => return (Err(error), Ending::Failed(FailureKind::Error, Failure::ERROR)),
     };
@@ -138,10 +149,12 @@ pub(super) async fn compute<S: Inner<B>, B: Send + 'static>(
         promised.unwrap_or(body.size_hint().lower()) > options.engine.limits.max_body as u64;
     let storable = match judge(&head, &context, revalidation, &input) {
         Ok(storable) => storable,
-        Err((why, Outcome::Failed(failure))) => {
+        Err(Refusal { why, outcome: Outcome::Failed(failure) }) => {
             return (forwarded(head, body, Err(why)), Ending::Failed(FailureKind::Status, failure));
         }
-        Err((why, outcome)) => return (forwarded(head, body, Err(why)), Ending::NoValue(outcome)),
+        Err(Refusal { why, outcome }) => {
+            return (forwarded(head, body, Err(why)), Ending::NoValue(outcome));
+        }
     };
     key.select(&storable.vary, &request_headers);
     let entry = PendingEntry::new(&options, &key, &mut head, storable, &context);
@@ -151,6 +164,7 @@ pub(super) async fn compute<S: Inner<B>, B: Send + 'static>(
 
     let (body, ending) = entry.read_body(Box::pin(body), promised, &options);
     let stored = match ending {
+        Ending::Failed(FailureKind::Status, _) => Err("rejected"),
         Ending::Failed(..) => Err("broken"),
         Ending::NoValue(Outcome::Declined { .. }) => Err("rejected"),
         Ending::NoValue(_) => Err("stream"),
@@ -169,43 +183,52 @@ async fn forward<S: Inner<B>, B>(
     copy: Option<&EntryCopy>,
 ) -> Result<(Response<ResponseBody<S::Body>>, Revalidation), S::Error> {
     let headers = request.headers_mut();
-    let held = (copy.filter(|_| !conditional::has_conditions(headers)))
-        .and_then(|copy| Some((Stored::decode(&copy.content.entry)?.head?, copy)))
-        .filter(|(head, _)| {
-            head.status.is_success() && conditional::add_validators(headers, &head.headers)
-        });
+    let mut revalidated = None;
+    if let Some(copy) = copy
+        && !conditional::has_conditions(headers)
+        && let Some(Stored { head: Some(head), .. }) = Stored::decode(&copy.content.entry)
+        && head.status.is_success()
+        && conditional::add_validators(headers, &head.headers)
+    {
+        revalidated = Some(StoredResponse { head, body: copy.content.entry.body.clone() });
+    }
 
     let mut response = call_tagged(options, inner, request).await?.map(ResponseBody::passed);
 
-    let Some((head, copy)) = held.filter(|_| response.status() == StatusCode::NOT_MODIFIED) else {
+    let is_unchanged = response.status() == StatusCode::NOT_MODIFIED;
+    let Some(StoredResponse { head, body }) = revalidated.filter(|_| is_unchanged) else {
         return Ok((response, Revalidation::None));
     };
     let updated =
         conditional::updated(head.headers.clone(), std::mem::take(response.headers_mut()));
     let revalidation =
         if updated.is_some() { Revalidation::Confirmed } else { Revalidation::Mismatched };
-    (*response.status_mut(), *response.headers_mut()) =
-        (head.status, updated.unwrap_or(head.headers));
-    *response.body_mut() = ResponseBody::whole(copy.content.entry.body.clone(), head.trailers);
+    *response.status_mut() = head.status;
+    *response.headers_mut() = updated.unwrap_or(head.headers);
+    *response.body_mut() = ResponseBody::whole(body, head.trailers);
     if let Some(policy) = head.policy {
         response.extensions_mut().get_or_insert(policy);
     }
     Ok((response, revalidation))
 }
 
-/// Applies the rules for storing, and those that need the old copy. A refusal comes with a word
-/// for `Cache-Status`, and with what it means for the waiters.
+/// Applies the rules for storing, and those that need the old copy.
 fn judge(
     head: &Parts,
     context: &Context,
     revalidation: Revalidation,
     input: &ComputeInput,
-) -> Result<Storable, (&'static str, Outcome)> {
+) -> Result<Storable, Refusal> {
     if revalidation == Revalidation::Mismatched {
-        return Err(("validator", Outcome::Declined { gone: true }));
+        return Err(Refusal { why: "validator", outcome: Outcome::Declined { gone: true } });
     }
-    let refusal = |why| (why, rules::outcome_if_unstored(head.status, &head.headers));
-    let (mut storable, key) = (rules::judge(head, context).map_err(refusal)?, &input.target.key);
+    if let Some(outcome) = grpc::error_in_head(&head.headers) {
+        return Err(Refusal { why: "rejected", outcome });
+    }
+    let refusal =
+        |why| Refusal { why, outcome: rules::outcome_if_unstored(head.status, &head.headers) };
+    let mut storable = rules::judge(head, context).map_err(refusal)?;
+    let key = &input.target.key;
     // Error pages seldom carry `Vary`. Stored without it, this one would be served for all variants.
     if key.variant != key.family && storable.vary.is_empty() && head.status.as_u16() >= 400 {
         return Err(refusal("vary"));

@@ -14,7 +14,7 @@ use super::body::BoxBody;
 use super::key::RequestKey;
 use super::key::nesting::Omitted;
 use super::options::{Options, StoreIf};
-use super::rules::request::is_grpc;
+use super::rules::grpc::{self, is_grpc};
 use super::rules::{Context, Storable, fields};
 use super::stored::{ResponseHead, Stored};
 use super::stream::{Collected, Pump};
@@ -48,17 +48,20 @@ impl PendingEntry {
         let mut omitted = response.extensions.get::<Omitted>().cloned().unwrap_or_default().0;
         omitted.extend_from_slice(&options.omitted);
         fields::remove_hop_by_hop(&mut response.headers);
+        fields::copy_values(&mut response.headers);
         if fields::date(&response.headers, DATE).is_none()
             && let Ok(now) = HeaderValue::try_from(httpdate::fmt_http_date(context.answered_at))
         {
             let _ = response.headers.try_insert(DATE, now);
         }
-        let (mut headers, policy) = (response.headers.clone(), response.extensions.get().copied());
-        omitted.iter().chain([&AGE]).for_each(|name| drop(headers.remove(name)));
+        let mut headers = response.headers.clone();
+        for name in omitted.iter().chain([&AGE]) {
+            headers.remove(name);
+        }
         let head = ResponseHead {
             status: response.status,
             age: storable.age,
-            policy,
+            policy: response.extensions.get().copied(),
             headers,
             trailers: None,
         };
@@ -96,11 +99,14 @@ impl PendingEntry {
             collected => collected.and_then(|collected| self.ending(collected)),
         };
         if let Some(ending) = ending {
-            pump.needs_relay().then(|| tokio::spawn(pump.relay()));
+            if pump.needs_relay() {
+                tokio::spawn(pump.relay());
+            }
             return (ResponseBody::streaming(own), ending);
         }
 
-        let (mut head, mut shared) = (self.draft(Vec::new(), None), own.clone());
+        let mut head = self.draft(Vec::new(), None);
+        let mut shared = own.clone();
         shared.hidden_trailers = self.hidden_trailers().cloned().collect();
         head.live_body = Some(Arc::new(shared));
         let (report, collected) = oneshot::channel();
@@ -133,18 +139,26 @@ impl PendingEntry {
 
     /// Turns down a response that reports an error in spite of its status.
     fn judge(&self, body: Vec<Bytes>, trailers: Option<Box<HeaderMap>>) -> Ending {
-        let is_accepted = |head: &Parts| {
-            let grpc_status = trailers.as_deref().unwrap_or(&head.headers).get("grpc-status");
-            (!is_grpc(&head.headers) || grpc_status.is_some_and(|status| status == "0"))
-                && self
-                    .store_if
-                    .as_ref()
-                    .is_none_or(|accept| accept(head, &body.concat(), trailers.as_deref()))
-        };
-        match self.judged.as_ref().is_none_or(is_accepted) {
-            true => Ending::Value(self.draft(body, trailers)),
-            false if self.has_fallback => BAD_BODY,
-            false => Ending::NoValue(Outcome::Declined { gone: false }),
+        let Some(head) = &self.judged else { return Ending::Value(self.draft(body, trailers)) };
+        if is_grpc(&head.headers) {
+            match grpc::error_at_end(head.status, &head.headers, trailers.as_deref()) {
+                Some(Outcome::Failed(failure)) => {
+                    return Ending::Failed(FailureKind::Status, failure);
+                }
+                Some(outcome) => return Ending::NoValue(outcome),
+                None => {}
+            }
+        }
+        let is_accepted = self
+            .store_if
+            .as_ref()
+            .is_none_or(|accept| accept(head, &body.concat(), trailers.as_deref()));
+        if is_accepted {
+            Ending::Value(self.draft(body, trailers))
+        } else if self.has_fallback {
+            BAD_BODY
+        } else {
+            Ending::NoValue(Outcome::Declined { gone: false })
         }
     }
 
@@ -159,7 +173,9 @@ impl PendingEntry {
         mut trailers: Option<Box<HeaderMap>>,
     ) -> Box<Draft> {
         if let Some(trailers) = &mut trailers {
-            self.hidden_trailers().for_each(|name| drop(trailers.remove(name)));
+            for name in self.hidden_trailers() {
+                trailers.remove(name);
+            }
         }
         let Storable { lifetime, early_refresh, vary, tags, .. } = &self.storable;
         Box::new(Draft {

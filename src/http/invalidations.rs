@@ -2,8 +2,8 @@
 
 use http::Uri;
 
-use super::key::query::QueryRules;
 use super::key::url::Url;
+use super::options::query::QueryRules;
 use super::stored::Stored;
 use crate::cache::{EntryCopy, Name};
 use crate::store::{Digest, Invalidation};
@@ -138,7 +138,7 @@ impl Cache {
         });
         names.dedup_by_key(|name| name.resource());
         let is_response = |copy: &EntryCopy| {
-            Stored::decode(&copy.content.entry).is_some_and(|it| it.head.is_some())
+            Stored::decode(&copy.content.entry).is_some_and(|stored| stored.head.is_some())
         };
         let mut found = Vec::new();
         for name in names {
@@ -186,7 +186,6 @@ pub(super) fn same_host(
 ) -> Option<Vec<Digest>> {
     let text = str::from_utf8(reference).ok()?;
     let url = base.join(text).ok()?;
-    let bare =
-        |url| Url { host: Some(host_of(url)), path: "", query: None }.host_and_default_port().0;
+    let bare = |url| Url { host: Some(host_of(url)), path: "", query: None }.bare_host();
     (bare(&url) == bare(base)).then(|| resources(&url, text, rules))
 }

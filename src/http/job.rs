@@ -13,11 +13,13 @@ use tower::ServiceExt;
 use super::answer::{self, RequestHead};
 use super::compute::{self, Forwarded};
 use super::inner::{Answer, Inner};
-use super::key::nesting;
+use super::key::nesting::{self, Role};
 use super::key::url::{Url, original_uri};
 use super::key::{Identity, RequestKey};
 use super::options::Options;
 use super::rules::control::has_directive;
+use super::rules::outcome_if_unstored;
+use super::status::Protocol;
 use super::stored::{ResponseHead, Stored};
 use super::{ResponseBody, status};
 use crate::cache::{
@@ -32,8 +34,13 @@ pub(super) struct PendingRequest<S, B> {
     pub key: RequestKey,
     pub identity: Identity,
     pub head: Parts,
-    /// The inner service and the request's body, until the request is forwarded.
-    pub unsent: Option<(S, B)>,
+    /// `None` once the request has been forwarded.
+    pub unsent: Option<Unsent<S, B>>,
+}
+
+pub(super) struct Unsent<S, B> {
+    pub inner: S,
+    pub body: B,
 }
 
 /// What a compute or the whole job gives.
@@ -66,13 +73,20 @@ pub(super) fn forbids_storing(request: &HeaderMap) -> bool {
     has_directive(request, "no-store")
 }
 
+/// Whether the request may join a flight if it misses.
+fn may_compute(request: &HeaderMap) -> bool {
+    !(request.contains_key(RANGE)
+        || forbids_storing(request)
+        || has_directive(request, "only-if-cached"))
+}
+
 impl<S: Inner<B>, B: Send + 'static> PendingRequest<S, B> {
     pub(super) fn new(
         options: &Arc<Options>,
         mut key: RequestKey,
         identity: Identity,
         head: Parts,
-        unsent: (S, B),
+        unsent: Unsent<S, B>,
     ) -> Self {
         let url = Url::of(original_uri(&head, options), &head);
         let rules = &key.resource_layer.as_ref().unwrap_or(options).query;
@@ -84,37 +98,34 @@ impl<S: Inner<B>, B: Send + 'static> PendingRequest<S, B> {
     /// Answers a request that the near cache could not. The box keeps the request out of the future,
     /// which every waiter holds.
     pub(super) async fn answer(self: Box<Self>) -> Answer<S, B> {
-        let (engine, headers) = (self.options.engine.clone(), &self.head.headers);
-        let may_compute = !(headers.contains_key(RANGE)
-            || forbids_storing(headers)
-            || has_directive(headers, "only-if-cached"));
-        if !may_compute || self.head.method == Method::HEAD {
-            return Box::pin(self.answer_without_filling(&engine, may_compute)).await;
+        let engine = self.options.engine.clone();
+        let headers = &self.head.headers;
+        if !may_compute(headers) || self.head.method == Method::HEAD {
+            return Box::pin(self.answer_without_filling(&engine)).await;
         }
         self.fetch(&engine).await
     }
 
     #[expect(clippy::boxed_local, reason = "the box is freed here, before the caller waits")]
     fn fetch(self: Box<Self>, engine: &Engine) -> impl Future<Output = Answer<S, B>> {
-        let (target, timeouts) = (self.key.name.target(&engine.namespace), self.options.timeouts);
+        let target = self.key.name.target(&engine.namespace);
+        let timeouts = self.options.timeouts;
+        let protocol = Protocol::of(&self.head.headers);
         let fetched = engine.fetch(target, *self, timeouts);
-        async {
+        async move {
             let rest = match fetched.await {
                 Ok(Progress::Done(answer)) => return answer,
                 Ok(Progress::TakenOver(rest)) => rest,
-                Err(error) => return Ok(status::of_error(error, &engine.limits)),
+                Err(error) => return Ok(status::of_error(error, protocol, &engine.limits)),
             };
             rest.await
         }
     }
 
     /// For the requests that may use the entry of a plain GET, but cannot fill it.
-    async fn answer_without_filling(
-        mut self: Box<Self>,
-        engine: &Engine,
-        may_compute: bool,
-    ) -> Answer<S, B> {
-        let (target, mut old_copy) = (self.key.name.target(&engine.namespace), None);
+    async fn answer_without_filling(mut self: Box<Self>, engine: &Engine) -> Answer<S, B> {
+        let target = self.key.name.target(&engine.namespace);
+        let mut old_copy = None;
         let read = |copy: &Arc<EntryCopy>, source| {
             let read = self.answer_from(copy, source);
             old_copy = Some(copy.clone());
@@ -128,15 +139,21 @@ impl<S: Inner<B>, B: Send + 'static> PendingRequest<S, B> {
             }
             return answer;
         }
-        if may_compute {
+        if may_compute(&self.head.headers) {
             return self.answer_head(engine, target).await;
         }
         if has_directive(&self.head.headers, "only-if-cached") {
             engine.counters.count(Event::Refused);
-            return Ok(status::failure(Failure::TIMEOUT, &engine.limits, status::NOT_CACHED));
+            let protocol = Protocol::of(&self.head.headers);
+            return Ok(status::failure(
+                Failure::TIMEOUT,
+                protocol,
+                &engine.limits,
+                status::NOT_CACHED,
+            ));
         }
         engine.counters.count(Event::BypassRequest);
-        let (inner, request) = self.take_request(None);
+        let (inner, request) = self.take_request(Role::Passing);
         let answer = inner.oneshot(request).await.map(|mut response| {
             status::append(response.headers_mut(), status::bypassed(Event::BypassRequest));
             response.map(ResponseBody::passed)
@@ -150,7 +167,12 @@ impl<S: Inner<B>, B: Send + 'static> PendingRequest<S, B> {
         target: Arc<Target>,
         answer: Answer<S, B>,
     ) -> Answer<S, B> {
-        if answer.as_ref().is_ok_and(|response| !super::rules::is_failure(response.status())) {
+        if let Ok(response) = &answer
+            && !matches!(
+                outcome_if_unstored(response.status(), response.headers()),
+                Outcome::Failed(_)
+            )
+        {
             return answer;
         }
         let read = |copy: &Arc<EntryCopy>, _| self.answer_from(copy, Source::Fallback);
@@ -160,9 +182,13 @@ impl<S: Inner<B>, B: Send + 'static> PendingRequest<S, B> {
     /// Computes the entry that HEAD requests have for themselves. If that fails, the stale entry of
     /// the GET may still stand in.
     async fn answer_head(mut self: Box<Self>, engine: &Engine, get: Arc<Target>) -> Answer<S, B> {
-        let (options, key, head) =
-            (self.options.clone(), self.key.clone(), copy_of_head(&self.head));
-        let mut reader = Self { options, key, identity: Identity::default(), head, unsent: None };
+        let mut reader = Self {
+            options: self.options.clone(),
+            key: self.key.clone(),
+            identity: Identity::default(),
+            head: copy_of_head(&self.head),
+            unsent: None,
+        };
         self.key.for_head();
         let answer = self.fetch(engine).await;
         reader.stale_if_failed(engine, get, answer).await
@@ -191,12 +217,13 @@ impl<S: Inner<B>, B: Send + 'static> PendingRequest<S, B> {
     }
 
     /// Takes the request out for the inner service, and keeps its method and headers.
-    pub(super) fn take_request(&mut self, handover: Option<CancellationToken>) -> (S, Request<B>) {
-        let (inner, body) = self.unsent.take().expect("the engine runs a job at most once");
+    pub(super) fn take_request(&mut self, role: Role) -> (S, Request<B>) {
+        let Unsent { inner, body } =
+            self.unsent.take().expect("the engine runs a job at most once");
         let kept = copy_of_head(&self.head);
         let mut head = std::mem::replace(&mut self.head, kept);
         let identity = std::mem::take(&mut self.identity);
-        nesting::enter(&mut head, &self.options, identity, handover);
+        nesting::enter(&mut head, &self.options, identity, role);
         (inner, Request::from_parts(head, body))
     }
 }
@@ -208,7 +235,8 @@ pub(super) fn may_refresh(request: &Parts, copy: &EntryCopy, now: Instant) -> bo
 
 fn copy_of_head(head: &Parts) -> Parts {
     let mut copy = Request::new(()).into_parts().0;
-    (copy.method, copy.headers) = (head.method.clone(), head.headers.clone());
+    copy.method = head.method.clone();
+    copy.headers = head.headers.clone();
     copy
 }
 
@@ -226,8 +254,14 @@ impl<S: Inner<B>, B: Send + 'static> Job for PendingRequest<S, B> {
 
     fn compute(&mut self, input: ComputeInput) -> BoxFuture<'static, (Self::Computed, Ending)> {
         let handover = CancellationToken::new();
-        let (inner, request) = self.take_request(Some(handover.clone()));
-        let (options, key) = (self.options.clone(), self.key.clone());
+        let role = if input.is_shared {
+            Role::Storing(handover.clone())
+        } else {
+            Role::Judging(handover.clone())
+        };
+        let (inner, request) = self.take_request(role);
+        let options = self.options.clone();
+        let key = self.key.clone();
         let mut compute =
             Box::pin(compute::compute(options, key, inner, request, input, handover.clone()));
         Box::pin(async move {

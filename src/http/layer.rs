@@ -8,11 +8,10 @@ use http::{HeaderMap, HeaderName, Uri, response};
 use tower::Layer;
 
 use super::Stampede;
-use super::key::credentials::{CookieRule, Credentials};
-use super::key::{KeyPart, PartKind};
-use super::options::Options;
+use super::options::credentials::{CookieRule, Credentials};
+use super::options::{KeyPart, Options, PartKind};
 use super::rules::fields::Names;
-use super::tags::Tags;
+use crate::store::Digest;
 use crate::{Cache, Policy};
 
 /// Caches a service's answers to GET, and lets one request in the whole fleet compute each.
@@ -175,7 +174,10 @@ impl StampedeLayer {
     where
         I: IntoIterator<Item: AsRef<str>>,
     {
-        self.with(|options| options.taggers.push(Arc::new(move |request| Tags::new(tags(request)))))
+        let digests = move |request: &Parts| {
+            tags(request).into_iter().map(|tag| Digest::of(tag.as_ref())).collect()
+        };
+        self.with(|options| options.taggers.push(Arc::new(digests)))
     }
 
     /// Whether a response also has the tags of the values that its handler read from the same cache.

@@ -14,8 +14,8 @@ use tower::{BoxError, Service};
 
 use super::answer::{self, RequestHead};
 use super::inner::Inner;
-use super::job::{PendingRequest, match_variant, may_refresh};
-use super::key::nesting::{self, Nesting, Omitted, OuterLayer};
+use super::job::{PendingRequest, Unsent, match_variant, may_refresh};
+use super::key::nesting::{self, Nesting, Omitted, OuterLayer, Role};
 use super::key::{BodyDigest, Identity, RequestKey};
 use super::options::Options;
 use super::rules::request::{is_plain_read, is_plain_read_with_body, switches_protocol};
@@ -61,8 +61,9 @@ where
             return self.dispatch(request);
         }
         Self::Future::working(self.dispatch(request).map_ok(|mut response| {
-            CacheStatus::of(response.headers())
-                .map(|status| response.extensions_mut().insert(status));
+            if let Some(status) = CacheStatus::of(response.headers()) {
+                response.extensions_mut().insert(status);
+            }
             response
         }))
     }
@@ -75,7 +76,8 @@ impl<S: Clone> Stampede<S> {
         B: Body + Send + 'static,
     {
         let (mut request, mut body) = request.into_parts();
-        let (options, outer) = (&self.options, nesting::outer_layers(&request.extensions));
+        let options = &self.options;
+        let outer = nesting::outer_layers(&request.extensions);
         let identity = Identity::of(&request, options, outer);
         let is_plain = match request.method {
             Method::GET | Method::HEAD => is_plain_read(&request, &mut body),
@@ -84,28 +86,32 @@ impl<S: Clone> Stampede<S> {
             }
             _ => {
                 // A layer further in may take the request for a read, and then needs this one's key parts.
-                nesting::enter(&mut request, options, identity, None);
+                nesting::enter(&mut request, options, identity, Role::Passing);
                 return self.other_method(Request::from_parts(request, body));
             }
         };
         let nesting = nesting::classify(outer, options, &identity);
-        let key = match is_plain {
-            true => RequestKey::of(&request, options, &identity, outer, nesting),
-            false => Err(Event::BypassRequest),
+        let key = if is_plain {
+            RequestKey::of(&request, options, &identity, outer, nesting)
+        } else {
+            Err(Event::BypassRequest)
         };
         if outer.is_empty() {
             return self.read(request, body, identity, key);
         }
-        let is_head = key.is_ok() && outer.iter().any(|layer| layer.is_head);
 
-        let (options, nesting) =
-            (options.clone(), if key.is_err() { Nesting::Finer } else { nesting });
-        let is_computing = outer.iter().any(OuterLayer::may_store);
+        if key.is_ok() && nesting != Nesting::Covered && outer.iter().any(|layer| layer.is_head) {
+            request.method = Method::HEAD;
+        }
+        let options = options.clone();
+        let nesting = if key.is_err() { Nesting::Finer } else { nesting };
+        let is_computing = outer.iter().any(OuterLayer::is_computing);
         let taken_over = (is_computing && nesting.is_finer()).then(|| nesting::take_over(outer));
         let answer = match nesting {
             Nesting::Covered => {
-                nesting::enter(&mut request, &options, identity, None);
-                let (options, inner) = (options.clone(), self.inner.clone());
+                nesting::enter(&mut request, &options, identity, Role::Passing);
+                let options = options.clone();
+                let inner = self.inner.clone();
                 ResponseFuture::working(async move {
                     let mut response =
                         call_tagged(&options, inner, Request::from_parts(request, body)).await?;
@@ -113,10 +119,11 @@ impl<S: Clone> Stampede<S> {
                     Ok(response.map(ResponseBody::passed))
                 })
             }
+            Nesting::StandingIn { .. } => {
+                let stand_in = Self::new(self.inner.clone(), nesting::stand_in(&options, outer));
+                stand_in.read(request, body, identity, key)
+            }
             Nesting::Independent | Nesting::Finer | Nesting::FinerQuery { .. } => {
-                if is_head {
-                    request.method = Method::HEAD;
-                }
                 self.read(request, body, identity, key)
             }
         };
@@ -146,13 +153,15 @@ impl<S: Clone> Stampede<S> {
         let mut key = match key {
             Ok(key) => key,
             Err(reason) => {
-                nesting::enter(&mut request, &self.options, identity, None);
+                nesting::enter(&mut request, &self.options, identity, Role::Passing);
                 return self.bypass(Request::from_parts(request, body), reason);
             }
         };
-        let (engine, now) = (&self.options.engine, Instant::now());
+        let engine = &self.options.engine;
+        let now = Instant::now();
         let job = |key, request| {
-            PendingRequest::new(&self.options, key, identity, request, (self.inner.clone(), body))
+            let unsent = Unsent { inner: self.inner.clone(), body };
+            PendingRequest::new(&self.options, key, identity, request, unsent)
         };
         // The first copy is the response, or a Vary index that leads to the second.
         for _ in 0..2 {

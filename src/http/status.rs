@@ -1,9 +1,10 @@
 //! `Cache-Status` (RFC 9211), and the responses that the layer makes up itself.
 
-use http::header::{CACHE_CONTROL, Entry, RETRY_AFTER};
+use http::header::{CACHE_CONTROL, CONTENT_TYPE, Entry, RETRY_AFTER};
 use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
 
 use super::ResponseBody;
+use super::rules::grpc::{self, GRPC_STATUS};
 use crate::cache::{Event, FetchError, Limits};
 use crate::store::Failure;
 
@@ -109,7 +110,7 @@ pub(super) fn computed(forward: Forward, stored: Result<(), &'static str>) -> He
 
 /// The status of a stale copy for the request that went to the origin and got this failure.
 pub(super) fn stale_after(failure: Option<u16>) -> HeaderValue {
-    let status = failure.map(|it| format!("; fwd-status={it}")).unwrap_or_default();
+    let status = failure.map(|status| format!("; fwd-status={status}")).unwrap_or_default();
     let text = format!("stampede; fwd=stale{status}; detail=stale-if-error");
     HeaderValue::try_from(text).unwrap_or(status!("fwd=stale"))
 }
@@ -129,25 +130,43 @@ pub(super) fn replace(headers: &mut HeaderMap, status: HeaderValue) {
 }
 
 pub(super) fn add_ttl(headers: &mut HeaderMap, seconds: i64) {
-    let ours = headers.get_all(CACHE_STATUS).iter().next_back().and_then(|it| it.to_str().ok());
+    let ours = headers.get_all(CACHE_STATUS).iter().next_back().and_then(|line| line.to_str().ok());
     if let Some(Ok(status)) = ours.map(|ours| format!("{ours}; ttl={seconds}").try_into()) {
         replace(headers, status);
     }
 }
 
-pub(super) fn of_error<B>(error: FetchError, limits: &Limits) -> Response<ResponseBody<B>> {
-    let own = |status| Failure { status, retry_after: 0 };
-    match error {
-        FetchError::HolderFailed(theirs) => failure(theirs, limits, COLLAPSED),
-        FetchError::TimedOut => failure(Failure::TIMEOUT, limits, TIMED_OUT),
-        FetchError::Refused => failure(own(503), limits, REFUSED),
-        FetchError::Cycle => failure(own(508), limits, CYCLE),
+/// How a client expects to hear of a failure.
+#[derive(Clone, Copy)]
+pub(super) enum Protocol {
+    Http,
+    Grpc,
+}
+
+impl Protocol {
+    pub(super) fn of(request: &HeaderMap) -> Self {
+        if grpc::is_grpc(request) { Self::Grpc } else { Self::Http }
     }
 }
 
-/// A response that has nothing of the origin's but its status and `Retry-After`.
+pub(super) fn of_error<B>(
+    error: FetchError,
+    protocol: Protocol,
+    limits: &Limits,
+) -> Response<ResponseBody<B>> {
+    match error {
+        FetchError::HolderFailed(theirs) => failure(theirs, protocol, limits, COLLAPSED),
+        FetchError::TimedOut => failure(Failure::TIMEOUT, protocol, limits, TIMED_OUT),
+        FetchError::Refused => failure(Failure::of_status(503), protocol, limits, REFUSED),
+        FetchError::Cycle => failure(Failure::of_status(508), protocol, limits, CYCLE),
+    }
+}
+
+/// A response that has nothing of the origin's but its status and `Retry-After`. For gRPC it is a
+/// trailers-only response.
 pub(super) fn failure<B>(
     failure: Failure,
+    protocol: Protocol,
     limits: &Limits,
     status: HeaderValue,
 ) -> Response<ResponseBody<B>> {
@@ -156,8 +175,18 @@ pub(super) fn failure<B>(
         stated => stated.into(),
     };
     let mut response = Response::new(ResponseBody::empty());
-    *response.status_mut() =
-        StatusCode::from_u16(failure.status).unwrap_or(StatusCode::BAD_GATEWAY);
+    match protocol {
+        Protocol::Http => {
+            *response.status_mut() =
+                StatusCode::from_u16(failure.status).unwrap_or(StatusCode::BAD_GATEWAY);
+        }
+        Protocol::Grpc => {
+            let headers = response.headers_mut();
+            headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
+            headers.insert(GRPC_STATUS, u16::from(grpc::status_of(failure)).into());
+            headers.insert("grpc-message", status.clone());
+        }
+    }
     let headers = response.headers_mut();
     headers.insert(RETRY_AFTER, seconds.into());
     headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));

@@ -15,7 +15,7 @@ use super::inner::{Answer, Inner};
 use super::invalidations::{Invalidations, same_host};
 use super::key::url::{Url, original_uri};
 use super::options::Options;
-use super::rules::request::is_grpc;
+use super::rules::grpc::is_grpc;
 use super::tags::TagField;
 use super::{ResponseBody, status};
 use crate::cache::{Engine, Event};
@@ -76,7 +76,7 @@ async fn call_and_invalidate<S: Inner<B>, B>(
     let is_grpc = is_grpc(&request.headers);
     let url = Url::of(original_uri(&request, &options), &request);
     let base = url.as_ref().and_then(|url| {
-        let host = String::from_utf8_lossy(url.host_and_default_port().0);
+        let host = String::from_utf8_lossy(url.bare_host());
         url::Url::parse(&format!("http://{host}{}", url.path)).ok()
     });
     let url = url.filter(|_| options.invalidate_on_write && !is_grpc);

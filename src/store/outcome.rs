@@ -13,11 +13,17 @@ pub(crate) struct Failure {
     pub status: u16,
     /// The seconds that the origin asked clients to wait, or zero.
     pub retry_after: u32,
+    /// The status of a failed gRPC call. `status` is then its equivalent in HTTP.
+    pub grpc_status: Option<u8>,
 }
 
 impl Failure {
-    pub(crate) const ERROR: Self = Self { status: 500, retry_after: 0 };
-    pub(crate) const TIMEOUT: Self = Self { status: 504, retry_after: 0 };
+    pub(crate) const ERROR: Self = Self::of_status(500);
+    pub(crate) const TIMEOUT: Self = Self::of_status(504);
+
+    pub(crate) const fn of_status(status: u16) -> Self {
+        Self { status, retry_after: 0, grpc_status: None }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,8 +48,12 @@ impl Outcome {
     pub(crate) fn encode(self, token: &Token, linger: Duration) -> Bytes {
         let linger = millis(linger);
         Bytes::from(match self {
-            Self::Failed(Failure { status, retry_after }) => {
+            Self::Failed(Failure { status, retry_after, grpc_status: None }) => {
                 format!("{token} {linger} failed {status} {retry_after}")
+            }
+            // Earlier releases ignore the last word, and give their waiters the HTTP status.
+            Self::Failed(Failure { status, retry_after, grpc_status: Some(grpc_status) }) => {
+                format!("{token} {linger} failed {status} {retry_after} {grpc_status}")
             }
             Self::Unshareable => format!("{token} {linger} unshareable"),
             Self::Oversize => format!("{token} {linger} oversize"),
@@ -60,6 +70,10 @@ impl Outcome {
             "failed" => Self::Failed(Failure {
                 status: words.next()?.parse().ok().filter(|status| (400..1000).contains(status))?,
                 retry_after: words.next()?.parse().ok()?,
+                grpc_status: words
+                    .next()
+                    .and_then(|word| word.parse().ok())
+                    .filter(|code| *code > 0),
             }),
             "unshareable" => Self::Unshareable,
             "oversize" => Self::Oversize,

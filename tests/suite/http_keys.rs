@@ -157,3 +157,32 @@ async fn a_query_can_be_narrowed_and_sorted() {
     site.get("/?b2=2&z=0&a=1").method("PUT").await;
     assert_eq!(site.get("/?a=1&b2=2").await.text(), "7");
 }
+
+#[tokio::test]
+async fn query_rules_apply_under_nest_unless_the_query_was_rewritten() {
+    let world = World::new(false, http::Version::HTTP_11).await;
+    let site = world.routed(defaults, |cache, gate| {
+        let layer = Site::layer(cache).ignore_query(["utm_*"]).sort_query(true);
+        let routes = axum::Router::new().fallback(async move || gate.pass().await.to_string());
+        let routes = routes.layer(layer);
+        let rewrite = async |mut request: axum::extract::Request| {
+            *request.uri_mut() = format!("{}&rewritten", request.uri()).parse().unwrap();
+            request
+        };
+        let rewritten = routes.clone().layer(axum::middleware::map_request(rewrite));
+        axum::Router::new().nest("/api", routes).nest("/old", rewritten)
+    });
+    for (target, call) in [
+        ("/api/p?a=1&b=2", "1"),
+        ("/api/p?b=2&utm_source=x&a=1", "1"),
+        ("/api/p?a=2&b=2", "2"),
+        ("/api/p", "3"),
+        ("/api/p?utm_source=x", "3"),
+        ("/old/p?utm_source=x", "4"),
+        ("/old/p?utm_source=y", "5"),
+    ] {
+        assert_eq!(site.get(target).await.text(), call, "{target}");
+    }
+    site.caches[0].invalidate_url("http://shop.example/api/p").await.unwrap();
+    assert_eq!(site.get("/api/p?utm_source=x").await.text(), "6");
+}

@@ -1,8 +1,6 @@
 //! The name under which a request's answer is kept.
 
-pub(super) mod credentials;
 pub(super) mod nesting;
-pub(super) mod query;
 pub(super) mod url;
 
 use std::sync::Arc;
@@ -13,11 +11,12 @@ use http::uri::Scheme;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Uri};
 use smallvec::SmallVec;
 
-use self::credentials::Credentials;
 use self::nesting::{Nesting, OuterLayer};
 use self::url::{Url, original_uri};
 use crate::cache::{Event, Name};
 use crate::http::options::Options;
+use crate::http::options::credentials::Credentials;
+use crate::http::options::query::QueryRules;
 use crate::http::rules::fields::pair;
 use crate::store::Digest;
 
@@ -31,27 +30,6 @@ const FORWARDING: [&str; 6] = [
     "x-forwarded-prefix",
 ];
 
-type ReadPart = dyn Fn(&Parts) -> Option<Vec<u8>> + Send + Sync;
-
-/// Something that the user adds to the key. Without a value, the request bypasses the layer.
-#[derive(Clone)]
-pub(crate) struct KeyPart {
-    pub kind: PartKind,
-    pub read: Arc<ReadPart>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum PartKind {
-    /// A missing value makes the request bypass inner layers too.
-    Function,
-    /// Inner layers keep requests that lack the extension apart from those that have it.
-    Extension,
-    /// An extension that says which user asks.
-    User,
-    /// An extension that says which tenant asks.
-    Tenant,
-}
-
 /// Who asks, as one layer sees it.
 #[derive(Clone, Default)]
 pub(crate) struct Identity {
@@ -60,7 +38,13 @@ pub(crate) struct Identity {
     /// Whether credentials make the request bypass, or select its entry.
     pub checks_credentials: bool,
     /// The header lines that hold credentials, if the layer checks them.
-    pub credentials: Vec<(HeaderName, HeaderValue)>,
+    pub credentials: Vec<HeaderLine>,
+}
+
+#[derive(Clone, PartialEq)]
+pub(crate) struct HeaderLine {
+    pub name: HeaderName,
+    pub value: HeaderValue,
 }
 
 impl Identity {
@@ -74,7 +58,7 @@ impl Identity {
             .iter()
             .rfind(|layer| layer.waives_credentials() || !layer.identity.credentials.is_empty())
             .filter(|layer| layer.waives_credentials())
-            .map(|it| &it.options.credentials);
+            .map(|layer| &layer.options.credentials);
         let waiver = waiver.filter(|_| rules.mode == Credentials::Bypass);
         let checks_credentials = match rules.mode {
             Credentials::Bypass => !is_waived && waiver.is_none_or(|waiver| rules.adds_to(waiver)),
@@ -91,13 +75,13 @@ impl Identity {
                 let mut rules_around = outer.iter().map(|layer| &layer.options.credentials);
                 let is_suspect = value.is_sensitive()
                     || rules.covers(name)
-                    || rules_around.any(|it| it.covers(name));
+                    || rules_around.any(|outer_rules| outer_rules.covers(name));
                 if is_suspect && counts(name, value) {
-                    credentials.push((name.clone(), value.clone()));
+                    credentials.push(HeaderLine { name: name.clone(), value: value.clone() });
                 }
             }
             for line in nesting::outer_credentials(outer) {
-                if !credentials.contains(line) && counts(&line.0, &line.1) {
+                if !credentials.contains(line) && counts(&line.name, &line.value) {
                     credentials.push(line.clone());
                 }
             }
@@ -138,6 +122,9 @@ impl RequestKey {
         let url = Url::of(uri, request).ok_or(Event::BypassRequest)?;
         let resource_layer = match nesting {
             Nesting::FinerQuery { outer: index } => Some(outer[index].options.clone()),
+            Nesting::StandingIn { outer: index } if outer[index].options.query != options.query => {
+                Some(outer[index].options.clone())
+            }
             _ => None,
         };
         let mut name = url.resource(&resource_layer.as_deref().unwrap_or(options).query);
@@ -145,7 +132,7 @@ impl RequestKey {
             let query = url.query.and_then(|query| options.query.apply(query));
             name.push(b'Q', query.unwrap_or_default().as_bytes());
         }
-        push_route(&mut name, request, uri, &url);
+        push_route(&mut name, request, uri, &url, &options.query);
 
         // These two keep a nested layer's key apart from that of every layer around it. Otherwise an
         // outer layer would serve this layer's entry to requests that never pass what lies between.
@@ -231,8 +218,11 @@ fn push_body(name: &mut Name, request: &Parts) -> Result<(), Event> {
 fn push_credentials(name: &mut Name, options: &Options, identity: &Identity) {
     let lines = identity.credentials.iter();
     let mut credentials: Vec<_> = lines
-        .flat_map(|(header, line)| {
-            options.credentials.split(header, line).map(|value| (header.as_str(), value))
+        .flat_map(|line| {
+            options
+                .credentials
+                .split(&line.name, &line.value)
+                .map(|value| (line.name.as_str(), value))
         })
         .collect();
     credentials
@@ -244,20 +234,26 @@ fn push_credentials(name: &mut Name, options: &Options, identity: &Identity) {
 }
 
 /// Adds all else that tells a service where the request went. An invalidation covers all of it.
-fn push_route(name: &mut Name, request: &Parts, uri: &Uri, url: &Url<'_>) {
-    match url.host_and_default_port().1 {
-        _ if url.host.is_none() => name.push(b':', b"no host"),
-        [] => {}
-        port => name.push(b':', port),
+fn push_route(name: &mut Name, request: &Parts, uri: &Uri, url: &Url<'_>, rules: &QueryRules) {
+    match url.host.map(|host| &host[url.bare_host().len()..]) {
+        None => name.push(b':', b"no host"),
+        Some([]) => {}
+        Some(default_port) => name.push(b':', default_port),
     }
     if let Some(scheme) = uri.scheme().filter(|scheme| **scheme != Scheme::HTTP) {
         name.push_lowercase(b's', scheme.as_str().as_bytes());
     }
     // A rewrite may depend on anything, and cannot be told from `nest` taking a prefix off.
-    let (path, query) = (request.uri.path(), request.uri.query());
-    if (path, query) != (url.path, url.query) {
+    let path = request.uri.path();
+    let query = request.uri.query();
+    if query != url.query {
+        // The rules speak of the client's parameters, and a rewrite may have given them a meaning.
         name.push(b'r', path.as_bytes());
         name.push(b'q', query.unwrap_or_default().as_bytes());
+    } else if path != url.path {
+        let kept = query.and_then(|query| rules.apply(query));
+        name.push(b'r', path.as_bytes());
+        name.push(b'q', kept.unwrap_or_default().as_bytes());
     }
 
     let headers = &request.headers;
@@ -288,7 +284,10 @@ fn push_forwarded(name: &mut Name, headers: &HeaderMap) {
             if parameter.contains(&b'\\')
                 || parameter.iter().filter(|byte| **byte == b'"').count() % 2 == 1
             {
-                return lines().for_each(|line| name.push(b'F', line));
+                for line in lines() {
+                    name.push(b'F', line);
+                }
+                return;
             }
         }
         for wanted in ["host", "proto"] {

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use http::request::Parts;
-use http::{Extensions, HeaderName, HeaderValue, Method};
+use http::{Extensions, HeaderName, Method};
 use tokio_util::sync::CancellationToken;
 
-use super::credentials::{CredentialRules, Credentials};
-use super::query::QueryRules;
-use super::{Identity, PartKind};
-use crate::http::options::Options;
+use super::{HeaderLine, Identity};
+use crate::http::options::credentials::{CredentialRules, Credentials};
+use crate::http::options::query::QueryRules;
+use crate::http::options::{Options, PartKind};
 use crate::store::Digest;
 
 /// A request extension: the layers that the request has passed, the outermost first.
@@ -20,12 +20,24 @@ struct OuterLayers(Vec<OuterLayer>);
 pub(crate) struct OuterLayer {
     pub options: Arc<Options>,
     pub identity: Identity,
-    /// Set if that layer computes the answer in order to store it. See [`take_over`].
-    handover: Option<CancellationToken>,
+    role: Role,
     /// A layer forwards a HEAD as a GET, but a router may already have chosen the handler for HEAD.
     pub is_head: bool,
     /// The tags that the layer gives the answer.
     pub tags: Vec<Digest>,
+}
+
+/// What a layer will do with the answer to a request that it forwards. A layer further in cancels
+/// the token to [`take_over`].
+#[derive(Clone)]
+pub(crate) enum Role {
+    /// The layer only hands the answer on.
+    Passing,
+    /// The layer stores the answer, if the answer allows it.
+    Storing(CancellationToken),
+    /// The layer computes for one caller and stores nothing, as under hit-for-pass. It judges the
+    /// answer only to see whether it can go back to storing.
+    Judging(CancellationToken),
 }
 
 /// A response extension: the headers that inner layers would have left out of their entry.
@@ -38,6 +50,11 @@ pub(crate) enum Nesting {
     Independent,
     /// An outer layer of the same cache stores the answer, so this layer only adds its policy.
     Covered,
+    /// The `outer` layer would cover this one, but does not store this answer. So this layer stores
+    /// it, with the options that [`stand_in`] returns and under the resource that `outer` names.
+    StandingIn {
+        outer: usize,
+    },
     /// This layer keeps more callers apart, or has other time-outs, so it has to [`take_over`].
     Finer,
     /// Like the last, but only by its query rules. Its entries belong to the resource that the
@@ -58,16 +75,11 @@ pub(crate) fn outer_layers(request: &Extensions) -> &[OuterLayer] {
 }
 
 /// Tells the layers further in about this one.
-pub(crate) fn enter(
-    request: &mut Parts,
-    options: &Arc<Options>,
-    identity: Identity,
-    handover: Option<CancellationToken>,
-) {
+pub(crate) fn enter(request: &mut Parts, options: &Arc<Options>, identity: Identity, role: Role) {
     let layer = OuterLayer {
         options: options.clone(),
         identity,
-        handover,
+        role,
         is_head: request.method == Method::HEAD,
         tags: options.tags_of(request),
     };
@@ -80,56 +92,86 @@ pub(crate) fn enter(
 /// Await the result before computing. It lets the request leave the outer compute, from which it
 /// would otherwise borrow a slot that is about to be freed.
 pub(crate) fn take_over(outer: &[OuterLayer]) -> impl Future<Output = ()> + use<> {
-    outer.iter().flat_map(|layer| &layer.handover).for_each(CancellationToken::cancel);
+    for handover in outer.iter().filter_map(OuterLayer::handover) {
+        handover.cancel();
+    }
     tokio::task::yield_now()
 }
 
 /// The credentials that outer layers acted on. A middleware may have removed them since, and the
 /// answer can still depend on what that middleware made of them.
-pub(crate) fn outer_credentials(
-    outer: &[OuterLayer],
-) -> impl Iterator<Item = &(HeaderName, HeaderValue)> {
+pub(crate) fn outer_credentials(outer: &[OuterLayer]) -> impl Iterator<Item = &HeaderLine> {
     outer.iter().flat_map(|layer| &layer.identity.credentials)
 }
 
+/// A layer's options, with the outer layers' limits on what may be stored.
+pub(crate) fn stand_in(options: &Options, outer: &[OuterLayer]) -> Arc<Options> {
+    let mut options = options.clone();
+    for layer in outer.iter().rev().filter(|layer| layer.is_computing()) {
+        options.omitted.extend_from_slice(&layer.options.omitted);
+        options.store_if = options.store_if.or_else(|| layer.options.store_if.clone());
+    }
+    Arc::new(options)
+}
+
 pub(crate) fn classify(outer: &[OuterLayer], options: &Options, identity: &Identity) -> Nesting {
-    // The nearest storing layer has already compared itself with those beyond it.
-    let Some(nearest) = outer.iter().rposition(OuterLayer::may_store) else {
+    // The nearest computing layer has already compared itself with those beyond it.
+    let Some(nearest) = outer.iter().rposition(OuterLayer::is_computing) else {
         return Nesting::Independent;
     };
     let outer = &outer[..=nearest];
-    let same_cache = |layer: &OuterLayer| {
-        layer.may_store() && layer.options.engine.shares_entries_with(&options.engine)
+    let nearest_options = &outer[nearest].options;
+    let computes_in_same_cache = |layer: &OuterLayer| {
+        layer.is_computing() && layer.options.engine.shares_entries_with(&options.engine)
     };
+    let has_same_cache = outer.iter().any(computes_in_same_cache);
+
     // A layer with time-outs of its own has to run its own flights for them to apply.
-    let has_own_timeouts = options.timeouts != outer[nearest].options.timeouts;
-    let (own_query, outer_query) = (&options.query, &outer[nearest].options.query);
-    let may_count_more_of_query =
-        own_query != outer_query && ![own_query, outer_query].contains(&&QueryRules::default());
-    let is_shared =
-        |check| outer[nearest].options.store_if.as_ref().is_some_and(|it| Arc::ptr_eq(it, check));
-    if options.store_if.as_ref().is_some_and(|check| !is_shared(check))
+    let has_own_timeouts = options.timeouts != nearest_options.timeouts;
+    if adds_store_if(nearest_options, options)
         || adds_key_part(outer, options, identity)
         || adds_credentials(outer, options, identity)
-        || (has_own_timeouts && outer.iter().any(same_cache))
+        || (has_same_cache && has_own_timeouts)
     {
-        Nesting::Finer
-    } else {
-        match (outer.iter().any(same_cache), may_count_more_of_query) {
-            (true, true) => Nesting::FinerQuery { outer: nearest },
-            (true, false) => Nesting::Covered,
-            (false, true) => Nesting::Finer,
-            (false, false) => Nesting::Independent,
-        }
+        return Nesting::Finer;
     }
+    if may_count_more_of_query(&nearest_options.query, &options.query) {
+        return if has_same_cache {
+            Nesting::FinerQuery { outer: nearest }
+        } else {
+            Nesting::Finer
+        };
+    }
+
+    let stores_in_same_cache = |layer: &OuterLayer| {
+        computes_in_same_cache(layer) && matches!(layer.role, Role::Storing(_))
+    };
+    if outer.iter().any(stores_in_same_cache) {
+        Nesting::Covered
+    } else if has_same_cache {
+        Nesting::StandingIn { outer: nearest }
+    } else {
+        Nesting::Independent
+    }
+}
+
+fn adds_store_if(outer: &Options, own: &Options) -> bool {
+    let Some(own) = &own.store_if else { return false };
+    outer.store_if.as_ref().is_none_or(|outer| !Arc::ptr_eq(outer, own))
+}
+
+fn may_count_more_of_query(outer: &QueryRules, own: &QueryRules) -> bool {
+    let default = &QueryRules::default();
+    own != outer && own != default && outer != default
 }
 
 /// Equal values from two functions say nothing about the next request, so a part is known only if
 /// an outer layer ran the same function and got the same value.
 fn adds_key_part(outer: &[OuterLayer], options: &Options, identity: &Identity) -> bool {
     options.key_parts.iter().zip(&identity.parts).any(|(part, value)| {
-        let mut known =
-            outer.iter().flat_map(|it| it.options.key_parts.iter().zip(&it.identity.parts));
+        let mut known = outer
+            .iter()
+            .flat_map(|layer| layer.options.key_parts.iter().zip(&layer.identity.parts));
         !known.any(|(other, seen)| Arc::ptr_eq(&other.read, &part.read) && seen == value)
     })
 }
@@ -155,9 +197,16 @@ fn adds_credentials(outer: &[OuterLayer], options: &Options, identity: &Identity
 }
 
 impl OuterLayer {
-    /// Whether this layer may store the answer. One that bypasses or was taken over does not.
-    pub(crate) fn may_store(&self) -> bool {
-        self.handover.as_ref().is_some_and(|handover| !handover.is_cancelled())
+    fn handover(&self) -> Option<&CancellationToken> {
+        match &self.role {
+            Role::Passing => None,
+            Role::Storing(handover) | Role::Judging(handover) => Some(handover),
+        }
+    }
+
+    /// Whether this layer will judge the answer. One that bypasses or was taken over does not.
+    pub(crate) fn is_computing(&self) -> bool {
+        self.handover().is_some_and(|handover| !handover.is_cancelled())
     }
 
     /// Whether this layer's key says which user asks.

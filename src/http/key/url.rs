@@ -6,9 +6,9 @@ use http::request::Parts;
 use percent_encoding::percent_encode_byte;
 
 use super::nesting::outer_layers;
-use super::query::QueryRules;
 use crate::cache::Name;
 use crate::http::options::Options;
+use crate::http::options::query::QueryRules;
 use crate::store::Digest;
 
 /// A URL without its scheme.
@@ -22,7 +22,7 @@ pub(crate) struct Url<'a> {
 /// The URI as the client sent it, before a router took a prefix off.
 pub(crate) fn original_uri<'a>(request: &'a Parts, options: &Options) -> &'a Uri {
     let outer = outer_layers(&request.extensions).iter().rev().map(|layer| &*layer.options);
-    let mut finders = [options].into_iter().chain(outer).flat_map(|it| &it.original_uri);
+    let mut finders = [options].into_iter().chain(outer).flat_map(|layer| &layer.original_uri);
     let supplied = finders.find_map(|find| find(request));
     #[cfg(feature = "axum")]
     let supplied =
@@ -42,17 +42,16 @@ impl<'a> Url<'a> {
         agree.then(|| Self { host, path: uri.path(), query: uri.query() })
     }
 
-    /// The host, and its port if that is some scheme's default.
-    pub(crate) fn host_and_default_port(&self) -> (&'a [u8], &'a [u8]) {
+    /// The host, without its port if that is some scheme's default.
+    pub(crate) fn bare_host(&self) -> &'a [u8] {
         let host = self.host.unwrap_or(b"localhost");
-        let bare = host.strip_suffix(b":80").or(host.strip_suffix(b":443")).unwrap_or(host);
-        host.split_at(bare.len())
+        host.strip_suffix(b":80").or(host.strip_suffix(b":443")).unwrap_or(host)
     }
 
     /// The resource of this exact spelling.
     pub(crate) fn resource(&self, rules: &QueryRules) -> Name {
         let mut name = Name::default();
-        name.push_lowercase(b'h', self.host_and_default_port().0);
+        name.push_lowercase(b'h', self.bare_host());
         name.push(b'p', self.path.as_bytes());
         if let Some(query) = self.query.and_then(|query| rules.apply(query)) {
             name.push(b'q', query.as_bytes());
@@ -104,7 +103,9 @@ fn without_dot_segments(path: &str) -> String {
     let mut kept = Vec::new();
     for segment in path.split('/') {
         match segment {
-            ".." if kept.len() > 1 => drop(kept.pop()),
+            ".." if kept.len() > 1 => {
+                kept.pop();
+            }
             "." | ".." => {}
             _ => kept.push(segment),
         }

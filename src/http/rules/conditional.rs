@@ -63,7 +63,8 @@ pub(crate) fn range(request: &HeaderMap, response: &HeaderMap, len: usize) -> Op
         (b"", count) => Some(len.saturating_sub(position(count)?)..len),
         (first, b"") => Some(position(first)?.min(len)..len),
         (first, last) => {
-            let (first, last) = (position(first)?, position(last)?);
+            let first = position(first)?;
+            let last = position(last)?;
             (first <= last).then(|| first.min(len)..last.saturating_add(1).min(len))
         }
     }

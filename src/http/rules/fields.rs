@@ -3,7 +3,7 @@
 use std::time::SystemTime;
 
 use http::header::{AsHeaderName, CONNECTION, CONTENT_LENGTH, CONTENT_TYPE};
-use http::{HeaderMap, HeaderName};
+use http::{HeaderMap, HeaderName, HeaderValue};
 
 /// The members of a comma-separated field, over all its lines. A comma in quotes separates nothing.
 pub(crate) fn members(headers: &HeaderMap, name: impl AsHeaderName) -> impl Iterator<Item = &[u8]> {
@@ -21,12 +21,16 @@ fn split_line(line: &[u8]) -> impl Iterator<Item = &[u8]> {
 
 /// For each byte, whether the text is outside quotes after it.
 fn unquoted(line: &[u8]) -> impl Iterator<Item = bool> {
-    line.iter().scan((false, false), |(quoted, escaped), byte| {
-        if !std::mem::take(escaped) {
-            *escaped = *quoted && *byte == b'\\';
-            *quoted ^= *byte == b'"';
+    let mut is_quoted = false;
+    let mut is_escaped = false;
+    line.iter().map(move |byte| {
+        match byte {
+            _ if is_escaped => is_escaped = false,
+            b'\\' => is_escaped = is_quoted,
+            b'"' => is_quoted = !is_quoted,
+            _ => {}
         }
-        Some(!*quoted)
+        !is_quoted
     })
 }
 
@@ -42,26 +46,28 @@ pub(crate) fn pair(member: &[u8]) -> (&[u8], Option<&[u8]>) {
 
 /// Digits only. Too many of them give the largest number, as RFC 9111 asks.
 pub(crate) fn number(digits: &[u8]) -> Option<u64> {
-    let push = |number: u64, digit: &u8| {
-        digit
-            .is_ascii_digit()
-            .then(|| number.saturating_mul(10).saturating_add((digit - b'0').into()))
-    };
-    digits.iter().try_fold(0, push).filter(|_| !digits.is_empty())
+    if digits.is_empty() || !digits.iter().all(u8::is_ascii_digit) {
+        return None;
+    }
+    let push =
+        |number: u64, digit: &u8| number.saturating_mul(10).saturating_add((digit - b'0').into());
+    Some(digits.iter().fold(0, push))
 }
 
 /// Takes any letter case.
 pub(crate) fn date(headers: &HeaderMap, name: impl AsHeaderName) -> Option<SystemTime> {
     let text = headers.get(name)?.to_str().ok()?;
     httpdate::parse_http_date(text).ok().or_else(|| {
-        let mut in_word = false;
-        let capitalize =
-            |letter: char| match std::mem::replace(&mut in_word, letter.is_alphabetic()) {
-                true => letter.to_ascii_lowercase(),
-                false => letter.to_ascii_uppercase(),
-            };
-        let text: String = text.chars().map(capitalize).collect();
-        httpdate::parse_http_date(&text.replace("Gmt", "GMT")).ok()
+        let mut capitalized = String::new();
+        for letter in text.chars() {
+            let is_in_word = capitalized.ends_with(char::is_alphabetic);
+            capitalized.push(if is_in_word {
+                letter.to_ascii_lowercase()
+            } else {
+                letter.to_ascii_uppercase()
+            });
+        }
+        httpdate::parse_http_date(&capitalized.replace("Gmt", "GMT")).ok()
     })
 }
 
@@ -92,6 +98,17 @@ pub(crate) fn remove_hop_by_hop(headers: &mut HeaderMap) {
     ];
     for name in named.iter().map(HeaderName::as_str).chain(always) {
         headers.remove(name);
+    }
+}
+
+/// Gives each value memory of its own. As parsed, a value is a slice of its connection's read
+/// buffer, and keeps that whole buffer alive.
+pub(crate) fn copy_values(headers: &mut HeaderMap) {
+    for value in headers.values_mut() {
+        if let Ok(mut copy) = HeaderValue::from_bytes(value.as_bytes()) {
+            copy.set_sensitive(value.is_sensitive());
+            *value = copy;
+        }
     }
 }
 

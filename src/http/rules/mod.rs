@@ -3,6 +3,7 @@
 pub(super) mod conditional;
 pub(super) mod control;
 pub(super) mod fields;
+pub(super) mod grpc;
 pub(super) mod request;
 
 use std::time::{Duration, SystemTime};
@@ -48,21 +49,9 @@ pub(super) struct Storable {
 
 /// Returns how to store the response, or a word for why not.
 pub(super) fn judge(response: &Parts, context: &Context) -> Result<Storable, &'static str> {
-    let (status, headers) = (response.status, &response.headers);
+    let headers = &response.headers;
     let control = Control::of(headers);
-    let streams = ["text/event-stream", "multipart/x-mixed-replace"];
-    let bars = [
-        (status.is_informational() || matches!(status.as_u16(), 206 | 304), "status"),
-        (control.must_understand && status.canonical_reason().is_none(), "status"),
-        (is_failure(status) && context.has_fallback, "status"),
-        (control.no_store, "no-store"),
-        (control.private && !context.private, "private"),
-        (context.is_taken_over, "nested"),
-        (headers.contains_key(SET_COOKIE), "set-cookie"),
-        (request::is_grpc(headers) && !context.has_body, "stream"),
-        (streams.iter().any(|kind| content_type_starts_with(headers, kind)), "stream"),
-    ];
-    if let Some((_, why)) = bars.into_iter().find(|(applies, _)| *applies) {
+    if let Some(why) = forbidden(response, &control, context) {
         return Err(why);
     }
     let vary = vary(headers).ok_or("vary")?;
@@ -71,7 +60,8 @@ pub(super) fn judge(response: &Parts, context: &Context) -> Result<Storable, &'s
 
     let own_policy = response.extensions.get::<Policy>();
     let policy = own_policy.unwrap_or(&context.policy);
-    let (lifetime, age) = lifetime(response, &control, policy, context).ok_or("no-lifetime")?;
+    let Aged { lifetime, age } =
+        lifetime(response, &control, policy, context).ok_or("no-lifetime")?;
     let lifetime = if has_validator(headers) {
         lifetime.kept_at_least(lifetime.fresh.saturating_add(KEPT_FOR_REVALIDATION))
     } else {
@@ -88,13 +78,47 @@ pub(super) fn judge(response: &Parts, context: &Context) -> Result<Storable, &'s
     Ok(Storable { lifetime, age, early_refresh: policy.early_refresh, vary, tags })
 }
 
-/// Returns what is left of the lifetime, and the age on arrival.
+/// Returns a word for why the response may not be stored, whatever its lifetime.
+fn forbidden(response: &Parts, control: &Control, context: &Context) -> Option<&'static str> {
+    let status = response.status;
+    let headers = &response.headers;
+    let is_incomplete = status.is_informational() || matches!(status.as_u16(), 206 | 304);
+    let is_not_understood = control.must_understand && status.canonical_reason().is_none();
+    let is_stream = content_type_starts_with(headers, "text/event-stream")
+        || content_type_starts_with(headers, "multipart/x-mixed-replace")
+        || grpc::is_grpc_web(headers)
+        || (grpc::is_grpc(headers) && !context.has_body);
+
+    if is_incomplete || is_not_understood || (is_failure(status) && context.has_fallback) {
+        Some("status")
+    } else if control.no_store {
+        Some("no-store")
+    } else if control.private && !context.private {
+        Some("private")
+    } else if context.is_taken_over {
+        Some("nested")
+    } else if headers.contains_key(SET_COOKIE) {
+        Some("set-cookie")
+    } else if is_stream {
+        Some("stream")
+    } else {
+        None
+    }
+}
+
+struct Aged {
+    /// What is left of the lifetime.
+    lifetime: Lifetime,
+    /// How old the response was on arrival.
+    age: Duration,
+}
+
 fn lifetime(
     response: &Parts,
     control: &Control,
     policy: &Policy,
     context: &Context,
-) -> Option<(Lifetime, Duration)> {
+) -> Option<Aged> {
     let headers = &response.headers;
     let mut age = Duration::from_secs(members(headers, AGE).next().and_then(number).unwrap_or(0));
     let dated = date(headers, DATE);
@@ -124,7 +148,7 @@ fn lifetime(
     };
 
     if control.no_cache {
-        return Some((Lifetime::default(), age));
+        return Some(Aged { lifetime: Lifetime::default(), age });
     }
     // `s-maxage` implies `proxy-revalidate`, which only the response itself can relax.
     let policy_may_extend = age < fresh && control.s_maxage.is_none();
@@ -137,7 +161,7 @@ fn lifetime(
         window(control.stale_while_revalidate, policy.stale_while_revalidate),
         window(control.stale_if_error, policy.stale_if_error),
     );
-    Some((lifetime.aged(age), age))
+    Some(Aged { lifetime: lifetime.aged(age), age })
 }
 
 /// Returns `None` if no later request can be known to match.
@@ -153,16 +177,20 @@ fn has_validator(headers: &HeaderMap) -> bool {
     headers.contains_key(ETAG) || headers.contains_key(LAST_MODIFIED)
 }
 
-pub(super) fn is_failure(status: StatusCode) -> bool {
+fn is_failure(status: StatusCode) -> bool {
     matches!(status.as_u16(), 408 | 429 | 500..)
 }
 
 /// What a response that is not stored means for those who wait.
 pub(super) fn outcome_if_unstored(status: StatusCode, headers: &HeaderMap) -> Outcome {
+    grpc::error_in_head(headers).unwrap_or_else(|| outcome_of_status(status, headers))
+}
+
+fn outcome_of_status(status: StatusCode, headers: &HeaderMap) -> Outcome {
     if is_failure(status) {
         let seconds = members(headers, RETRY_AFTER).next().and_then(number).unwrap_or(0);
         let retry_after = seconds.try_into().unwrap_or(u32::MAX);
-        Outcome::Failed(Failure { status: status.as_u16(), retry_after })
+        Outcome::Failed(Failure { status: status.as_u16(), retry_after, grpc_status: None })
     } else if status.is_client_error() {
         Outcome::Declined { gone: matches!(status.as_u16(), 401 | 403 | 404 | 410) }
     } else {

@@ -8,7 +8,8 @@ use http::{HeaderMap, Version};
 use http_body::Body;
 
 use super::conditional::has_conditions;
-use super::fields::{content_length, content_type_starts_with, members};
+use super::fields::{content_length, members};
+use super::grpc::is_grpc_web;
 
 pub(crate) fn is_plain_read<B: Body + 'static>(request: &Parts, body: &mut B) -> bool {
     let is_special = |name| match name {
@@ -24,11 +25,8 @@ pub(crate) fn is_plain_read_with_body(request: &Parts) -> bool {
     !(has_conditions(headers)
         || headers.contains_key(IF_MATCH)
         || headers.contains_key(IF_UNMODIFIED_SINCE)
+        || is_grpc_web(headers)
         || switches_protocol(headers))
-}
-
-pub(crate) fn is_grpc(headers: &HeaderMap) -> bool {
-    content_type_starts_with(headers, "application/grpc")
 }
 
 /// Whether `Upgrade` asks for another protocol, such as WebSocket. An offer to carry the same
@@ -51,7 +49,8 @@ pub(crate) fn remove_upgrade_offer(headers: &mut HeaderMap) {
 /// A wrapper such as tower-http's `TimeoutBody` hides the size hints of an empty body, so missing
 /// hints do not mean that there is a body.
 fn has_body<B: Body + 'static>(request: &Parts, body: &mut B) -> bool {
-    let (size, headers) = (body.size_hint(), &request.headers);
+    let size = body.size_hint();
+    let headers = &request.headers;
     if body.is_end_stream() || size.exact() == Some(0) {
         return false;
     }

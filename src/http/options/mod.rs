@@ -1,21 +1,42 @@
 //! What a layer's builder methods set.
 
+pub(super) mod credentials;
+pub(super) mod query;
+
 use std::sync::Arc;
 
 use http::request::Parts;
 use http::{HeaderMap, HeaderName, Uri, response};
 
-use super::Tags;
-use super::key::credentials::CredentialRules;
-use super::key::query::QueryRules;
-use super::key::{KeyPart, PartKind};
+use self::credentials::CredentialRules;
+use self::query::QueryRules;
 use crate::cache::{Engine, Timeouts};
 use crate::store::Digest;
 use crate::{Cache, Policy};
 
 type FindUri = dyn Fn(&Parts) -> Option<&Uri> + Send + Sync;
-type Tagger = dyn Fn(&Parts) -> Tags + Send + Sync;
+type Tagger = dyn Fn(&Parts) -> Vec<Digest> + Send + Sync;
+type ReadPart = dyn Fn(&Parts) -> Option<Vec<u8>> + Send + Sync;
 pub(super) type StoreIf = dyn Fn(&response::Parts, &[u8], Option<&HeaderMap>) -> bool + Send + Sync;
+
+/// Something that the user adds to the key. Without a value, the request bypasses the layer.
+#[derive(Clone)]
+pub(crate) struct KeyPart {
+    pub kind: PartKind,
+    pub read: Arc<ReadPart>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum PartKind {
+    /// A missing value makes the request bypass inner layers too.
+    Function,
+    /// Inner layers keep requests that lack the extension apart from those that have it.
+    Extension,
+    /// An extension that says which user asks.
+    User,
+    /// An extension that says which tenant asks.
+    Tenant,
+}
 
 #[derive(Clone)]
 pub(crate) struct Options {
@@ -70,6 +91,6 @@ impl Options {
     }
 
     pub(super) fn tags_of(&self, request: &Parts) -> Vec<Digest> {
-        self.taggers.iter().flat_map(|tagger| tagger(request).0).collect()
+        self.taggers.iter().flat_map(|tagger| tagger(request)).collect()
     }
 }

@@ -68,9 +68,10 @@ impl CredentialRules {
 
     /// Whether these rules make a credential of this header, beyond what `outer` says of it.
     pub(crate) fn adds(&self, name: &HeaderName, outer: &Self) -> bool {
-        match name == COOKIE {
-            true => !self.cookies.is_default() && self.cookies != outer.cookies,
-            false => self.declared.contains(name) && !outer.declared.contains(name),
+        if name == COOKIE {
+            !self.cookies.is_default() && self.cookies != outer.cookies
+        } else {
+            self.declared.contains(name) && !outer.declared.contains(name)
         }
     }
 
