@@ -16,6 +16,8 @@ pub(super) struct Hold {
     pub store: Store,
     pub key: String,
     pub token: Token,
+    /// When the call that took the lock was sent. The lease counts from then, not from the reply.
+    pub sent: Instant,
     pub expiry: LeaseExpiry,
     /// When `max_hold` runs out.
     pub limit: Option<Instant>,
@@ -24,6 +26,11 @@ pub(super) struct Hold {
 impl Hold {
     fn renewal(&self, length: Duration) -> Call {
         Call::Renew { key: self.key.clone(), owner: self.token.to_string().into(), length }
+    }
+
+    async fn keep_renewing(self: Arc<Self>, lease: Duration) {
+        let renewal = |length| self.renewal(length);
+        self.expiry.keep_renewing(&self.store, self.sent, lease, self.limit, renewal).await;
     }
 }
 
@@ -37,24 +44,18 @@ pub struct LockGuard {
 }
 
 impl LockGuard {
-    pub(super) fn new(
-        hold: Hold,
-        fence: u64,
-        release: ReleaseGuard,
-        renew_by: Option<Duration>,
-    ) -> Self {
-        let hold = Arc::new(hold);
-        let renewal = renew_by.map(|lease| {
-            let hold = hold.clone();
-            AbortOnDropHandle::new(tokio::spawn(async move {
-                hold.expiry
-                    .keep_renewing(&hold.store, Instant::now(), lease, hold.limit, |length| {
-                        hold.renewal(length)
-                    })
-                    .await;
-            }))
-        });
-        Self { hold, fence, renewal, release }
+    pub(super) fn new(hold: Hold, fence: u64, release: ReleaseGuard) -> Self {
+        Self { hold: Arc::new(hold), fence, renewal: None, release }
+    }
+
+    pub(super) fn start_renewing(&mut self, lease: Duration) {
+        let task = tokio::spawn(self.hold.clone().keep_renewing(lease));
+        self.renewal = Some(AbortOnDropHandle::new(task));
+    }
+
+    /// Whether the lease has ended, as far as this process can tell without asking.
+    pub(super) fn is_lost(&self) -> bool {
+        self.hold.expiry.is_over()
     }
 
     /// A number above that of every earlier holder of this lock, as long as Redis's clock does
@@ -79,7 +80,7 @@ impl LockGuard {
         let Hold { store, expiry, limit, .. } = &*self.hold;
         let length = within(length, *limit);
         let holds = expiry.renew(store, self.hold.renewal(length), length).await?;
-        holds.then_some(()).ok_or(Error::LockLost)
+        if holds { Ok(()) } else { Err(Error::LockLost) }
     }
 
     /// Stops renewing, and leaves the lock held until its lease ends. With a lease as long as one tick

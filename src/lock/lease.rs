@@ -52,7 +52,10 @@ impl LeaseExpiry {
         length: Duration,
     ) -> Result<bool, StoreError> {
         let sent = Instant::now();
-        let owned = !self.is_over() && store.ask(renewal).await?;
+        if self.is_over() {
+            return Ok(false);
+        }
+        let owned = store.ask(renewal).await?;
         // A lease that has ended stays ended, because its holder may have been told.
         let holds = owned && !self.is_over();
         self.end.send_modify(|end| {
@@ -74,7 +77,8 @@ impl LeaseExpiry {
         let mut due = sent + length / 3;
         loop {
             sleep_until(due).await;
-            let (sent, length) = (Instant::now(), within(length, limit));
+            let sent = Instant::now();
+            let length = within(length, limit);
             if length < SHORTEST {
                 return;
             }

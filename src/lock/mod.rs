@@ -22,6 +22,11 @@ enum WaitMode {
     Retry { times: u32, interval: Duration },
 }
 
+enum Attempt {
+    Won(LockGuard),
+    Busy { lease_left: Duration },
+}
+
 /// A named lock, shared by every process on the store. It is not re-entrant.
 ///
 /// A failover or a long pause can make two holders; [`LockGuard::fence`] lets the guarded
@@ -113,15 +118,7 @@ impl Lock {
             }
             WaitMode::Retry { times, interval } => {
                 check_duration("retry", interval, Duration::ZERO)?;
-                let mut attempt = Ok(self.attempt().await?);
-                for _ in 0..times {
-                    if matches!(attempt, Ok(Ok(_))) {
-                        break;
-                    }
-                    sleep(interval).await;
-                    attempt = self.attempt().await;
-                }
-                attempt?.or(Err(Error::Busy))
+                self.keep_trying(times, interval).await
             }
         }
     }
@@ -132,7 +129,10 @@ impl Lock {
     ///
     /// [`Error::Unavailable`] without Redis, and [`Error::Invalid`] for a setting that cannot work.
     pub async fn try_acquire(&self) -> Result<Option<LockGuard>, Error> {
-        Ok(self.attempt().await?.ok())
+        match self.attempt().await? {
+            Attempt::Won(guard) => Ok(Some(guard)),
+            Attempt::Busy { .. } => Ok(None),
+        }
     }
 
     /// Acquires the lock, runs `work`, and releases it. If the lock is lost, `work` is dropped.
@@ -149,58 +149,86 @@ impl Lock {
             output = work => output,
         };
         // If Redis does not answer the release, the work counts if it ended within the lease.
-        let in_time = futures_util::FutureExt::now_or_never(guard.lost()).is_none();
-        guard.release().await.unwrap_or(in_time).then_some(output).ok_or(Error::LockLost)
+        let in_time = !guard.is_lost();
+        let has_lasted = guard.release().await.unwrap_or(in_time);
+        if has_lasted { Ok(output) } else { Err(Error::LockLost) }
+    }
+
+    async fn keep_trying(&self, times: u32, interval: Duration) -> Result<LockGuard, Error> {
+        if let Attempt::Won(guard) = self.attempt().await? {
+            return Ok(guard);
+        }
+        let mut last_error = Error::Busy;
+        for _ in 0..times {
+            sleep(interval).await;
+            last_error = match self.attempt().await {
+                Ok(Attempt::Won(guard)) => return Ok(guard),
+                Ok(Attempt::Busy { .. }) => Error::Busy,
+                Err(unavailable) => unavailable,
+            };
+        }
+        Err(last_error)
     }
 
     async fn wait_until(&self, deadline: Instant) -> Result<LockGuard, Error> {
-        if let Ok(guard) = self.attempt().await? {
+        if let Attempt::Won(guard) = self.attempt().await? {
             return Ok(guard);
         }
         let watch = self.store.hub().watch(lock_channel(&self.key()));
         let _turn = timeout_at(deadline, watch.turn()).await.map_err(|_| Error::Busy)?;
         loop {
-            // The lock was busy, so Redis was there a moment ago and is worth waiting for.
-            let (lease_left, error) = match self.attempt().await {
-                Ok(Ok(guard)) => return Ok(guard),
-                Ok(Err(left)) => (left, Error::Busy),
-                Err(unavailable) => (Duration::MAX, unavailable),
-            };
+            let attempt = self.attempt().await;
             let wait_left = deadline.saturating_duration_since(Instant::now());
-            if wait_left.is_zero() {
-                return Err(error);
-            }
-            watch.message_or_poll(POLL, lease_left.min(wait_left)).await;
+            let longest_pause = match attempt {
+                Ok(Attempt::Won(guard)) => return Ok(guard),
+                Ok(Attempt::Busy { .. }) if wait_left.is_zero() => return Err(Error::Busy),
+                Ok(Attempt::Busy { lease_left }) => lease_left.min(wait_left),
+                Err(unavailable) if wait_left.is_zero() => return Err(unavailable),
+                // The lock was busy, so Redis was there a moment ago and is worth waiting for.
+                Err(_) => wait_left,
+            };
+            watch.message_or_poll(POLL, longest_pause).await;
         }
     }
 
-    /// Returns the guard, or how long the holder's lease has left.
-    async fn attempt(&self) -> Result<Result<LockGuard, Duration>, Error> {
-        check_duration("lease", self.lease, SHORTEST)?;
-        self.max_hold.map_or(Ok(()), |longest| check_duration("max_hold", longest, SHORTEST))?;
-        let length = self.max_hold.map_or(self.lease, |longest| longest.min(self.lease));
-
-        let (key, token, sent) = (self.key(), Token::new(), Instant::now());
+    async fn attempt(&self) -> Result<Attempt, Error> {
+        let length = self.lease_length()?;
+        let key = self.key();
+        let token = Token::new();
+        let sent = Instant::now();
         let mut release = self.store.release_guard(Call::Unlock { key: key.clone(), token });
-        let locked = self
-            .store
-            .send::<Result<u64, Duration>>(Call::Lock { key: key.clone(), token, length })
-            .await;
-        let fence = match locked.inspect_err(|error| release.disarm_unless_in_doubt(error))? {
-            Ok(fence) => fence,
-            Err(left) => {
+        let call = Call::Lock { key: key.clone(), token, length };
+        let fence = match self.store.send::<Result<u64, Duration>>(call).await {
+            Ok(Ok(fence)) => fence,
+            Ok(Err(lease_left)) => {
                 release.disarm();
-                return Ok(Err(left));
+                return Ok(Attempt::Busy { lease_left });
+            }
+            Err(error) => {
+                release.disarm_unless_in_doubt(&error);
+                return Err(error.into());
             }
         };
         // A reply that came later than the lease ended says nothing about who holds the lock now.
         if sent.elapsed() >= length {
-            return Ok(Err(Duration::ZERO));
+            return Ok(Attempt::Busy { lease_left: Duration::ZERO });
         }
         let limit = self.max_hold.map(|longest| sent + longest);
         let expiry = LeaseExpiry::at(sent + length);
-        let hold = Hold { store: self.store.clone(), key, token, expiry, limit };
-        Ok(Ok(LockGuard::new(hold, fence, release, self.renew.then_some(length))))
+        let hold = Hold { store: self.store.clone(), key, token, sent, expiry, limit };
+        let mut guard = LockGuard::new(hold, fence, release);
+        if self.renew {
+            guard.start_renewing(length);
+        }
+        Ok(Attempt::Won(guard))
+    }
+
+    /// As much of the lease as fits into `max_hold`.
+    fn lease_length(&self) -> Result<Duration, Error> {
+        check_duration("lease", self.lease, SHORTEST)?;
+        let Some(max_hold) = self.max_hold else { return Ok(self.lease) };
+        check_duration("max_hold", max_hold, SHORTEST)?;
+        Ok(self.lease.min(max_hold))
     }
 
     fn key(&self) -> String {
