@@ -1,7 +1,7 @@
 //! The settings of a store.
 
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,7 +9,8 @@ use futures_util::{FutureExt, TryFutureExt};
 use serde::Deserialize;
 
 use super::login::{Login, LoginSource};
-use super::{DEFAULT_MEMORY_BYTES, Store, redis};
+use super::redis::{self, ClientCertificate, Pem, TlsOptions, read_file};
+use super::{DEFAULT_MEMORY_BYTES, Store};
 use crate::error::{Error, SHORTEST, check_duration, field_readers};
 
 /// The settings of a [`Store`].
@@ -17,6 +18,7 @@ use crate::error::{Error, SHORTEST, check_duration, field_readers};
 /// It deserializes from `url` and these optional fields: `redis_timeout`, `password`,
 /// `password_file`, `root_certificates_file`, `client_certificate_file`, `client_key_file`,
 /// `tls_server_name`, `danger_accept_invalid_hostnames` and `danger_accept_invalid_certificates`.
+/// Each new connection reads the files of certificates and keys again.
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 #[must_use]
@@ -37,9 +39,9 @@ pub struct StoreBuilder {
     #[serde(default)]
     danger_accept_invalid_certificates: bool,
     #[serde(skip)]
-    roots: Option<Vec<u8>>,
+    roots: Option<Pem>,
     #[serde(skip)]
-    client: Option<(Vec<u8>, Vec<u8>)>,
+    client: Option<ClientCertificate>,
     #[serde(skip)]
     login_source: Option<LoginSource>,
 }
@@ -109,13 +111,15 @@ impl StoreBuilder {
     /// Trusts the authorities in this PEM text in place of the system's.
     #[cfg(feature = "tls")]
     pub fn root_certificates(self, pem: impl Into<Vec<u8>>) -> Self {
-        Self { roots: Some(pem.into()), ..self }
+        Self { roots: Some(Pem::from_text(pem.into())), ..self }
     }
 
     /// Shows this certificate to Redis. It and its private key are PEM text.
     #[cfg(feature = "tls")]
     pub fn client_certificate(self, pem: impl Into<Vec<u8>>, key: impl Into<Vec<u8>>) -> Self {
-        Self { client: Some((pem.into(), key.into())), ..self }
+        let chain = Pem::from_text(pem.into());
+        let key = Pem::from_text(key.into());
+        Self { client: Some(ClientCertificate { chain, key }), ..self }
     }
 
     /// Expects this name in every server's certificate, in place of the address that is dialled.
@@ -149,56 +153,55 @@ impl StoreBuilder {
         if let Some(options) = self.url.trim().to_ascii_lowercase().strip_prefix("memory://") {
             return memory_limit(options).map(Store::memory_with_limit);
         }
-        let client = match (
-            read("client_certificate_file", &self.client_certificate_file)?,
-            read("client_key_file", &self.client_key_file)?,
-        ) {
-            (Some(certificate), Some(key)) => Some((certificate, key)),
+        let tls = self.tls_options()?;
+        let password_in_file = self.password_file.as_deref().map(read_password).transpose()?;
+        let password = self.password.or(password_in_file);
+        let options = redis::Options { password, login_source: self.login_source, tls, timeout };
+        Ok(Store::with_backend(redis::Redis::open(&self.url, options)?))
+    }
+
+    fn tls_options(&self) -> Result<TlsOptions, Error> {
+        let chain = read_pem("client_certificate_file", self.client_certificate_file.as_deref())?;
+        let key = read_pem("client_key_file", self.client_key_file.as_deref())?;
+        let client_in_files = match (chain, key) {
+            (Some(chain), Some(key)) => Some(ClientCertificate { chain, key }),
             (None, None) => None,
             _ => {
-                return Err(Error::invalid(
-                    "client_key_file",
-                    "goes together with `client_certificate_file`",
-                ));
+                let reason = "goes together with `client_certificate_file`";
+                return Err(Error::invalid("client_key_file", reason));
             }
         };
-        let tls = redis::TlsOptions {
-            roots: self.roots.or(read("root_certificates_file", &self.root_certificates_file)?),
-            client: self.client.or(client),
-            server_name: self.tls_server_name,
+        let roots_in_file =
+            read_pem("root_certificates_file", self.root_certificates_file.as_deref())?;
+        Ok(TlsOptions {
+            roots: self.roots.clone().or(roots_in_file),
+            client: self.client.clone().or(client_in_files),
+            server_name: self.tls_server_name.clone(),
             any_name: self.danger_accept_invalid_hostnames,
             any_certificate: self.danger_accept_invalid_certificates,
-        };
-        let in_file =
-            read("password_file", &self.password_file)?.map(String::from_utf8).transpose();
-        let in_file = in_file.map_err(|_| Error::invalid("password_file", "is not UTF-8"))?;
-        // Editors add a line ending, and some a byte-order mark.
-        let in_file = in_file.map(|text| {
-            text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).to_owned()
-        });
-        let options = redis::Options {
-            password: self.password.or(in_file),
-            login_source: self.login_source,
-            tls,
-            timeout,
-        };
-        Ok(Store::with_backend(redis::Redis::open(&self.url, options)?))
+        })
     }
 }
 
 fn memory_limit(options: &str) -> Result<usize, Error> {
-    match options.trim_start_matches('/') {
-        "" => Some(DEFAULT_MEMORY_BYTES),
-        options => options.strip_prefix("?limit=").and_then(|bytes| bytes.parse().ok()),
+    let options = options.trim_start_matches('/');
+    if options.is_empty() {
+        return Ok(DEFAULT_MEMORY_BYTES);
     }
-    .ok_or_else(|| Error::invalid("url", "write `memory://` or `memory://?limit=BYTES`"))
+    let limit = options.strip_prefix("?limit=").and_then(|bytes| bytes.parse().ok());
+    limit.ok_or_else(|| Error::invalid("url", "write `memory://` or `memory://?limit=BYTES`"))
 }
 
-fn read(name: &'static str, path: &Option<PathBuf>) -> Result<Option<Vec<u8>>, Error> {
-    let read = |path: &PathBuf| {
-        std::fs::read(path).map_err(|it| Error::invalid(name, format!("{}: {it}", path.display())))
-    };
-    path.as_ref().map(read).transpose()
+fn read_pem(setting: &'static str, path: Option<&Path>) -> Result<Option<Pem>, Error> {
+    path.map(|path| Pem::from_file(setting, path)).transpose()
+}
+
+fn read_password(path: &Path) -> Result<String, Error> {
+    let bytes = read_file("password_file", path)?;
+    let text =
+        str::from_utf8(&bytes).map_err(|_| Error::invalid("password_file", "is not UTF-8"))?;
+    // Editors add a line ending, and some a byte-order mark.
+    Ok(text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).to_owned())
 }
 
 impl fmt::Debug for StoreBuilder {

@@ -15,6 +15,17 @@ pub(crate) type FeedId = u64;
 /// itself. It also gets an empty message whenever the subscription starts to work.
 type Listener = Arc<dyn Fn(&[u8], Option<FeedId>) + Send + Sync>;
 
+/// What a [`Feed`] has yet to do about a channel.
+#[derive(Clone, Copy)]
+pub(super) enum Change {
+    Subscribe,
+    Unsubscribe,
+}
+
+/// By the name of the channel.
+pub(super) type Changes = HashMap<String, Change>;
+
+/// A feed with this many changes to make is cut off.
 const MAX_CHANGES: usize = 200_000;
 
 #[derive(Default)]
@@ -28,9 +39,15 @@ pub(crate) struct Hub {
 #[derive(Default)]
 struct State {
     channels: HashMap<String, Channel>,
-    /// For each [`Feed`], the channels that it has yet to subscribe to (`true`) or to leave.
-    changes: HashMap<u64, HashMap<String, bool>>,
+    changes: HashMap<FeedId, Changes>,
     last_id: u64,
+}
+
+impl State {
+    fn new_id(&mut self) -> u64 {
+        self.last_id += 1;
+        self.last_id
+    }
 }
 
 #[derive(Default)]
@@ -52,8 +69,7 @@ impl Hub {
         listener: impl Fn(&[u8], Option<FeedId>) + Send + Sync + 'static,
     ) -> Subscription {
         let mut state = self.state.lock();
-        state.last_id += 1;
-        let id = state.last_id;
+        let id = state.new_id();
         let entry = state.channels.entry(channel.clone()).or_default();
         if !entry.feeds.is_empty() || self.direct {
             listener(&[], None);
@@ -61,7 +77,7 @@ impl Hub {
         entry.listeners.insert(id, Arc::new(listener));
         let turn = entry.turn.clone();
         if entry.listeners.len() == 1 {
-            self.note_change(&mut state, &channel, true);
+            self.note_change(&mut state, &channel, Change::Subscribe);
         }
         Subscription { hub: self.clone(), channel, id, turn }
     }
@@ -72,7 +88,9 @@ impl Hub {
         let has_message = Arc::new(AtomicBool::new(false));
         let noted = has_message.clone();
         let subscription = self.listen(channel, move |message, _| {
-            noted.fetch_or(!message.is_empty(), SeqCst);
+            if !message.is_empty() {
+                noted.store(true, SeqCst);
+            }
             wake.notify_one();
         });
         Watch { woken, has_message, subscription }
@@ -80,24 +98,25 @@ impl Hub {
 
     pub(crate) fn deliver(&self, channel: &str, message: &[u8], feed: Option<FeedId>) {
         if let Some(channel) = self.state.lock().channels.get(channel) {
-            channel.listeners.values().for_each(|listener| listener(message, feed));
+            for listener in channel.listeners.values() {
+                listener(message, feed);
+            }
         }
     }
 
     pub(crate) fn feed(&self) -> Feed<'_> {
         let mut state = self.state.lock();
-        state.last_id += 1;
-        let (id, all) =
-            (state.last_id, state.channels.keys().map(|name| (name.clone(), true)).collect());
+        let id = state.new_id();
+        let all = state.channels.keys().map(|name| (name.clone(), Change::Subscribe)).collect();
         state.changes.insert(id, all);
         Feed { hub: self, id }
     }
 
-    fn note_change(&self, state: &mut State, channel: &str, wanted: bool) {
+    fn note_change(&self, state: &mut State, channel: &str, change: Change) {
         // The feed of an idle runtime never takes its changes, and is cut off.
         state.changes.retain(|_, changes| changes.len() < MAX_CHANGES);
         for changes in state.changes.values_mut() {
-            changes.insert(channel.to_owned(), wanted);
+            changes.insert(channel.to_owned(), change);
         }
         self.changed.notify_waiters();
     }
@@ -110,9 +129,9 @@ pub(crate) struct Feed<'a> {
 }
 
 impl Feed<'_> {
-    /// Waits until there are channels to subscribe to (`true`) or to leave. Returns `None` if
-    /// the feed was cut off.
-    pub(crate) async fn changes(&self) -> Option<HashMap<String, bool>> {
+    /// Waits until there are channels to subscribe to or to leave. Returns `None` if the feed was
+    /// cut off.
+    pub(super) async fn changes(&self) -> Option<Changes> {
         loop {
             let changed = self.hub.changed.notified();
             let changes = std::mem::take(self.hub.state.lock().changes.get_mut(&self.id)?);
@@ -132,10 +151,10 @@ impl Feed<'_> {
     }
 
     /// The channels that are wanted, and that the server has not accepted from this feed.
-    pub(crate) fn unconfirmed(&self) -> HashMap<String, bool> {
+    pub(super) fn unconfirmed(&self) -> Changes {
         let channels = &self.hub.state.lock().channels;
         let missing = channels.iter().filter(|(_, channel)| !channel.feeds.contains(&self.id));
-        missing.map(|(name, _)| (name.clone(), true)).collect()
+        missing.map(|(name, _)| (name.clone(), Change::Subscribe)).collect()
     }
 
     pub(crate) fn deliver(&self, channel: &str, message: &[u8]) {
@@ -147,7 +166,9 @@ impl Drop for Feed<'_> {
     fn drop(&mut self) {
         let mut state = self.hub.state.lock();
         state.changes.remove(&self.id);
-        state.channels.values_mut().for_each(|channel| channel.feeds.retain(|id| *id != self.id));
+        for channel in state.channels.values_mut() {
+            channel.feeds.retain(|id| *id != self.id);
+        }
     }
 }
 
@@ -165,7 +186,7 @@ impl Drop for Subscription {
         channel.listeners.remove(&self.id);
         if channel.listeners.is_empty() {
             state.channels.remove(&self.channel);
-            self.hub.note_change(&mut state, &self.channel, false);
+            self.hub.note_change(&mut state, &self.channel, Change::Unsubscribe);
         }
     }
 }
@@ -181,7 +202,13 @@ impl Watch {
     /// Whether the store has confirmed the subscription, on a connection that still works.
     pub(crate) fn is_live(&self) -> bool {
         let Subscription { hub, channel, .. } = &self.subscription;
-        hub.direct || hub.state.lock().channels.get(channel).is_some_and(|it| !it.feeds.is_empty())
+        hub.direct
+            || hub
+                .state
+                .lock()
+                .channels
+                .get(channel)
+                .is_some_and(|channel| !channel.feeds.is_empty())
     }
 
     /// Whether a message has come since the last call of this.

@@ -202,3 +202,74 @@ async fn a_sentinel_that_names_a_replica_is_not_believed() {
     let store = Store::open(&format!("redis+sentinel://{hosts}/main")).unwrap();
     until("it finds the primary", async || store.check().await.is_ok()).await;
 }
+
+#[tokio::test]
+async fn slots_without_a_primary_degrade_only_their_own_keys() {
+    let mut cluster = Cluster::configured("cluster-require-full-coverage no").await;
+    let cache = || Cache::builder(&Store::open(&cluster.url()).unwrap(), "test").near_size(0);
+    let cache = cache().build().unwrap();
+    let keys = keys_by_shard(&cluster, &cache).await;
+    let generation: usize = cluster.nodes[0].ask("CLUSTER KEYSLOT stampede:1:test:generation");
+    let lost = (Cluster::first_owner(generation) + 1) % 3;
+    let ids = [lost, lost + 3].map(|node| cluster.nodes[node].ask::<String>("CLUSTER MYID"));
+    cluster.nodes[lost].process.kill();
+    cluster.nodes[lost + 3].process.kill();
+    let others = || (0..6).filter(|node| node % 3 != lost);
+    for node in others() {
+        for id in &ids {
+            cluster.nodes[node].run(&format!("CLUSTER FORGET {id}"));
+        }
+    }
+    until("it has loaded the slots", async || {
+        cache.get::<u8>(&keys[lost][0]).await;
+        cache.store().check().await.is_err_and(|why| why.to_string().contains("slot"))
+    })
+    .await;
+
+    let log = Log::capture();
+    for lost_key in &keys[lost] {
+        assert_eq!(count(&cache, lost_key, &Gate::default()).await, 1);
+        assert!(cache.stats().degraded);
+        for key in keys[(lost + 1) % 3].iter().chain(&keys[(lost + 2) % 3]) {
+            assert_eq!(cache.get(key).await, Some(0));
+        }
+    }
+    assert_eq!(log.lines_with("WARN"), [""; 0]);
+
+    let slots = (0..16384).filter(|slot| Cluster::first_owner(*slot) == lost);
+    let slots: String = slots.map(|slot| format!(" {slot}")).collect();
+    cluster.nodes[(lost + 1) % 3].run(&format!("CLUSTER ADDSLOTS{slots}"));
+    until("the slots are back", async || cache.set(&keys[lost][0], LASTING, 1).await.is_ok()).await;
+    until("it recovers", async || !cache.stats().degraded).await;
+}
+
+#[tokio::test]
+async fn a_plain_url_is_degraded_once_its_cluster_gains_a_shard() {
+    let first = Redis::configured("cluster-enabled yes", &[]).await;
+    let second = Redis::configured("cluster-enabled yes", &[]).await;
+    let slots: String = (0..16384).map(|slot| format!(" {slot}")).collect();
+    first.run(&format!("CLUSTER ADDSLOTS{slots}"));
+    first.run(&format!("CLUSTER MEET 127.0.0.1 {}", second.port));
+    let is_ready = |node: &Redis| node.ask::<String>("CLUSTER INFO").contains("cluster_state:ok");
+    until("the cluster is ready", async || is_ready(&first) && is_ready(&second)).await;
+    let log = Log::capture();
+    let cache = Cache::builder(&first.store(), "test").near_size(0).build().unwrap();
+    cache.set("key", LASTING, 0).await.unwrap();
+
+    // A single slot moves, so that only this key can show it.
+    let slot: usize = first.ask(&format!("CLUSTER KEYSLOT {}", first.keys("*:entry:*")[0]));
+    let id: String = second.ask("CLUSTER MYID");
+    first.run("FLUSHALL");
+    second.run(&format!("CLUSTER SETSLOT {slot} NODE {id}"));
+    second.run("CLUSTER BUMPEPOCH");
+    first.run(&format!("CLUSTER SETSLOT {slot} NODE {id}"));
+    for _ in 0..4 {
+        assert_eq!(count(&cache, "key", &Gate::default()).await, 1);
+        outlast(ms(150)).await;
+        assert!(cache.stats().degraded);
+        let why = cache.store().check().await.unwrap_err().to_string();
+        assert!(why.contains("redis+cluster://"), "{why}");
+    }
+    assert_eq!(log.lines_with("redis+cluster://").len(), 1);
+    assert_eq!(log.lines_with("works again").len(), 0);
+}

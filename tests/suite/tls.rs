@@ -143,3 +143,55 @@ async fn a_configuration_and_the_tool_name_files() {
         serde_json::from_value::<StoreBuilder>(settings).unwrap().build().unwrap_err().to_string();
     assert!(why.contains("`client_key_file`") && why.contains("absent"), "{why}");
 }
+
+#[tokio::test]
+async fn a_version_1_certificate_is_accepted_unchecked_or_named_as_the_cause() {
+    let file = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/suite/version-1.pem");
+    let pem = include_str!("version-1.pem");
+    let files = ["cert", "key", "ca-cert"].map(|name| format!("tls-{name}-file {file}\n")).concat();
+    for version in ["TLSv1.2", "TLSv1.3"] {
+        let lines = format!("{files}port 0\ntls-port {{port}}\ntls-protocols {version}");
+        let redis = Redis::configured(&format!("{lines}\ntls-auth-clients optional"), &[]).await;
+        let url = format!("rediss://127.0.0.1:{}", redis.port);
+        let insecure = Store::builder(&format!("{url}#insecure"));
+        assert_eq!(insecure.clone().build().unwrap().check().await, Ok(()));
+
+        let why = refusal(Store::builder(&url).root_certificates(pem)).await;
+        assert!(why.contains("version 1") && why.contains("#insecure"), "{why}");
+
+        redis.run("CONFIG SET tls-auth-clients yes");
+        assert_eq!(insecure.client_certificate(pem, pem).build().unwrap().check().await, Ok(()));
+    }
+}
+
+#[tokio::test]
+async fn each_new_connection_reads_the_certificate_files_again() {
+    let old = Authority::issuing_for("127.0.0.1");
+    let new = Authority::issuing_for("127.0.0.1");
+    let mut redis = Redis::configured(&old.redis_lines(), &[]).await;
+    let settings = json!({
+        "url": format!("rediss://127.0.0.1:{}", redis.port),
+        "root_certificates_file": old.file("ca-cert"),
+        "client_certificate_file": old.file("cert"),
+        "client_key_file": old.file("key"),
+    });
+    let store = serde_json::from_value::<StoreBuilder>(settings).unwrap().build().unwrap();
+    store.check().await.unwrap();
+    let fails_with =
+        async |text| store.check().await.is_err_and(|why| why.to_string().contains(text));
+
+    std::fs::remove_file(old.file("key")).unwrap();
+    redis.run("CLIENT KILL TYPE normal");
+    let path = old.file("key");
+    until("it names the setting", async || fails_with("`client_key_file`").await).await;
+    until("it names the file", async || fails_with(&path).await).await;
+
+    std::fs::copy(new.file("key"), old.file("key")).unwrap();
+    until("it names the mismatch", async || fails_with("KeyMismatch").await).await;
+
+    for name in ["cert", "ca-cert"] {
+        std::fs::copy(new.file(name), old.file(name)).unwrap();
+    }
+    redis.restart().await;
+    until("it connects with the new files", async || store.check().await.is_ok()).await;
+}

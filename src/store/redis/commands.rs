@@ -5,9 +5,10 @@ use std::time::Duration;
 use redis::Value::{self, Array, BulkString as Text, Int};
 
 use super::client::{Lane, Link};
+use super::downloads::Downloads;
 use super::inspect;
 use super::script::{Eval, Script, script};
-use super::transfer::{self, Downloads, PIECE, SMALL};
+use super::transfer::{self, PIECE, SMALL};
 use crate::store::{
     Acquire, AcquireMode, AcquireReply, Call, Finish, GENERATION_TTL, Heartbeat, Invalidation, Key,
     MAX_TAG_STAMPS, Namespace, Reply, StoreError, TagPosition, TakeSlots, Token, Validity, id_of,

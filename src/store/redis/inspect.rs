@@ -27,8 +27,11 @@ async fn query<T: FromRedisValue>(
 
 /// No record lists all of a resource's entries, so this scans the keys.
 pub(super) async fn variants(link: &Link, key: &Key) -> Result<Vec<Digest>, StoreError> {
-    let connection = link.primary_of(&key.epoch()).await?.connect_apart().await?;
-    let (pattern, mut cursor, mut found) = (key.prefix() + "*", 0, Vec::new());
+    let node = link.primary_of(&key.epoch()).await?;
+    let connection = node.connect_apart().await?;
+    let pattern = key.prefix() + "*";
+    let mut cursor = 0;
+    let mut found = Vec::new();
     loop {
         let mut scan = redis::cmd("SCAN");
         scan.arg(cursor).arg("MATCH").arg(&pattern).arg("COUNT").arg(1000);
@@ -44,33 +47,48 @@ pub(super) async fn variants(link: &Link, key: &Key) -> Result<Vec<Digest>, Stor
     }
 }
 
-/// The token ends in the id of its process, and that process listens on a channel that names it.
+/// Returns the epoch of the key's lease, and the name of the process that holds it.
 pub(super) async fn holder(link: &Link, key: &Key) -> Result<Option<(Bytes, String)>, StoreError> {
     let lease = transfer::get(link, &key.lease()).await?;
     let Some((token, epoch)) = str::from_utf8(&lease).ok().and_then(|lease| lease.split_once(' '))
     else {
         return Ok(None);
     };
+    let name = match process_name(link, &key.namespace, token).await? {
+        Some(name) => name,
+        None => format!("an unknown process, with token {token}"),
+    };
+    Ok(Some((epoch.to_owned().into(), name)))
+}
+
+/// The token ends in the id of its process, and that process listens on a channel that names it.
+async fn process_name(
+    link: &Link,
+    namespace: &Namespace,
+    token: &str,
+) -> Result<Option<String>, StoreError> {
     let id = token.get(28..).filter(|id| id.bytes().all(|byte| byte.is_ascii_hexdigit()));
-    let (prefix, mut name) = (key.namespace.heartbeat_prefix(id.unwrap_or_default()), None);
+    let prefix = namespace.heartbeat_prefix(id.unwrap_or_default());
+    let mut command = redis::cmd("PUBSUB");
+    command.arg("CHANNELS").arg(format!("{prefix}*"));
     for node in link.primaries().await? {
-        let command = redis::cmd("PUBSUB").arg("CHANNELS").arg(format!("{prefix}*")).clone();
         let channels: Vec<String> = query(link, &node, &command).await.unwrap_or_default();
-        name = name.or_else(|| {
-            Some(channels.first()?.strip_prefix(&prefix)?.split_once(':')?.1.to_owned())
-        });
+        if let Some(channel) = channels.first()
+            && let Some(rest) = channel.strip_prefix(&prefix)
+            && let Some((_cache, name)) = rest.split_once(':')
+        {
+            return Ok(Some(name.to_owned()));
+        }
     }
-    Ok(Some((
-        epoch.to_owned().into(),
-        name.unwrap_or_else(|| format!("an unknown process, with token {token}")),
-    )))
+    Ok(None)
 }
 
 pub(super) async fn diagnose(link: &Link, namespace: &Namespace) -> Result<Diagnosis, StoreError> {
     link.probe().await?;
     let mut diagnosis = Diagnosis::default();
     for node in link.primaries().await? {
-        let (key, began) = (node.probe_key(), Instant::now());
+        let key = node.probe_key();
+        let began = Instant::now();
         node.send(Lane::Values, redis::pipe().cmd("PTTL").arg(&key)).await?;
         diagnosis.round_trip = diagnosis.round_trip.max(began.elapsed());
         if let Ok(info) = query::<InfoDict>(link, &node, &redis::cmd("INFO")).await {
@@ -113,10 +131,11 @@ async fn missing_rights(
     if link.send(&sample.epoch(), Lane::Values, &record).await.is_err() {
         missing.push(format!("the keys stampede:1:{}:*", namespace.as_str()));
     }
-    for (name, command) in
-        [("PING", redis::cmd("PING")), ("SCAN", redis::cmd("SCAN").arg(0).clone())]
-    {
-        missing.extend(query::<Value>(link, node, &command).await.err().map(|_| name.to_owned()));
+    if query::<Value>(link, node, &redis::cmd("PING")).await.is_err() {
+        missing.push("PING".to_owned());
+    }
+    if query::<Value>(link, node, redis::cmd("SCAN").arg(0)).await.is_err() {
+        missing.push("SCAN".to_owned());
     }
     match node.subscribe_apart().await {
         Ok(mut subscriber) => {

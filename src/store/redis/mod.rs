@@ -2,6 +2,7 @@
 
 mod client;
 mod commands;
+mod downloads;
 mod inspect;
 mod script;
 mod transfer;
@@ -11,8 +12,8 @@ use std::sync::Arc;
 use futures_util::future::BoxFuture;
 
 use self::client::{Client, Probe};
-pub(super) use self::client::{Options, TlsOptions};
-use self::transfer::Downloads;
+pub(super) use self::client::{ClientCertificate, Options, Pem, TlsOptions, read_file};
+use self::downloads::Downloads;
 use super::keys::PROBE;
 use super::{
     Backend, Call, Digest, Health, Hub, Invalidation, Key, Namespace, Reply, Scope, StoreError,

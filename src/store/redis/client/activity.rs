@@ -28,12 +28,20 @@ impl Activity {
 
     pub(super) fn note(&self) {
         let now = Instant::now();
-        self.server.iter().chain([&self.heard]).for_each(|heard| *heard.lock() = now);
+        *self.heard.lock() = now;
+        if let Some(server) = &self.server {
+            *server.lock() = now;
+        }
     }
 
-    /// Resolves when nothing has been heard for `limit`. Halfway there it calls `ping`, so that a
-    /// server that is only busy with one large call can show that it lives.
-    pub(super) async fn silence(&self, limit: Duration, ping: impl Fn()) {
+    /// Resolves when nothing has been heard for `limit`.
+    pub(super) async fn silence(&self, limit: Duration) {
+        self.silence_despite(limit, || {}).await;
+    }
+
+    /// Like [`Self::silence`], but calls `ping` halfway there, so that a server that is only busy
+    /// with one large call can show that it lives.
+    pub(super) async fn silence_despite(&self, limit: Duration, ping: impl Fn()) {
         let began = Instant::now();
         loop {
             let quiet_since = began.max(*self.heard.lock());
@@ -45,11 +53,12 @@ impl Activity {
             ping();
             // Each step goes once through the runtime's queue. If it is this process that is
             // overloaded, the ping and its reply thus get their turns too.
-            let mut steps = 0..5;
+            let mut steps_left = 5;
             while is_quiet() {
-                if steps.next().is_none() {
+                if steps_left == 0 {
                     return;
                 }
+                steps_left -= 1;
                 sleep(limit / 9).await;
             }
         }

@@ -52,8 +52,11 @@ impl Address {
         let (scheme, rest) =
             text.trim().split_once("://").ok_or_else(|| invalid("must start like `redis://`"))?;
         let scheme = scheme.to_ascii_lowercase();
-        let bare = if scheme == "unix" { ("redis", "unix") } else { (&*scheme, "") };
-        let (protocol, kind) = scheme.split_once('+').unwrap_or(bare);
+        let (protocol, kind) = match scheme.split_once('+') {
+            Some(parts) => parts,
+            None if scheme == "unix" => ("redis", "unix"),
+            None => (&*scheme, ""),
+        };
         let tls = match (protocol, kind) {
             ("redis" | "valkey", "" | "unix" | "cluster" | "sentinel") => false,
             ("rediss" | "valkeys", "" | "cluster" | "sentinel") => true,
@@ -69,7 +72,7 @@ impl Address {
         let (authority, tail) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
         let (login, hosts) = authority.rsplit_once('@').unwrap_or(("", authority));
         let url = Url::parse(&format!("redis://{login}@host{tail}")).map_err(invalid)?;
-        let insecure = url.fragment().is_some_and(|it| it.eq_ignore_ascii_case("insecure"));
+        let insecure = url.fragment().is_some_and(|word| word.eq_ignore_ascii_case("insecure"));
         if url.fragment().is_some() != insecure || (kind != "unix" && url.path().contains('@')) {
             return Err(invalid("a `/`, `?` or `#` in the password must be percent-encoded"));
         }
@@ -127,7 +130,8 @@ impl Address {
 
     fn read_options(&mut self, url: &Url) -> Result<(), Error> {
         // A form's decoding would make a space of each `+`, which base64 passwords have.
-        for option in url.query().unwrap_or_default().split('&').filter(|it| !it.is_empty()) {
+        for option in url.query().unwrap_or_default().split('&').filter(|option| !option.is_empty())
+        {
             let (name, value) = option.split_once('=').unwrap_or((option, ""));
             let value = decode(value)?.unwrap_or_default();
             match &*name.to_ascii_lowercase() {
@@ -154,10 +158,14 @@ impl Address {
     /// Some servers repeat a command that they do not know, AUTH and its password included, and
     /// may cut it short.
     pub(super) fn scrub(&self, text: &str) -> String {
-        let text = text.split(", with args beginning with").next().unwrap_or(text);
-        let passwords = [&self.login.password, &self.sentinel_login.password];
-        let passwords = passwords.into_iter().flatten().filter(|password| !password.is_empty());
-        passwords.fold(text.to_owned(), |text, password| text.replace(password, "***"))
+        let mut text = text.split(", with args beginning with").next().unwrap_or(text).to_owned();
+        for password in [&self.login.password, &self.sentinel_login.password].into_iter().flatten()
+        {
+            if !password.is_empty() {
+                text = text.replace(password, "***");
+            }
+        }
+        text
     }
 }
 
@@ -176,7 +184,7 @@ fn database(text: &str) -> Result<u32, Error> {
 
 fn decode(text: &str) -> Result<Option<String>, Error> {
     let text = percent_decode_str(text).decode_utf8().map_err(|_| invalid("is not UTF-8"))?;
-    Ok((!text.is_empty()).then(|| text.into_owned()))
+    if text.is_empty() { Ok(None) } else { Ok(Some(text.into_owned())) }
 }
 
 #[cfg(test)]

@@ -3,13 +3,14 @@
 //! The `redis` crate's cluster client is one connection with one state, so it cannot tell which
 //! shard is in trouble. Here each primary is a [`Node`] with a health of its own.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::{FutureExt, select_ok};
 use parking_lot::Mutex;
-use redis::{ErrorKind, Pipeline, RedisError, RedisResult, Value};
+use redis::{Pipeline, RedisResult, Value};
 use tokio::sync::{Notify, watch};
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
@@ -18,6 +19,7 @@ use super::activity::Activity;
 use super::address::Endpoint;
 use super::dial::{back_off, within_limit};
 use super::node::{Context, Lane, Node, Replies};
+use super::slots::{self, SLOTS, Shard, slot_of};
 use super::supervisor::{Locator, Supervisor};
 use crate::store::{Health, StoreError, StoreErrorKind};
 
@@ -27,19 +29,27 @@ const MAX_REDIRECTS: u32 = 12;
 /// How often the slots are loaded while all is well.
 const RELOAD: Duration = Duration::from_secs(30);
 
-/// The name in the log while no node has been reached.
+/// The name in the log for trouble that is no single node's.
 const WHOLE_CLUSTER: &str = "cluster";
 
-/// Each range's last slot and primary, in order.
-type SlotMap = Arc<[(u16, Arc<Node>)]>;
+/// In the order of the slots. A cluster that has lost a shard may leave gaps.
+type SlotMap = Arc<[Served]>;
 
-/// A node and the task that keeps it connected.
-type SupervisedNode = (Arc<Node>, AbortOnDropHandle<()>);
+struct Served {
+    slots: RangeInclusive<u16>,
+    primary: Arc<Node>,
+}
 
-/// A range of slots as `CLUSTER SLOTS` gives it, with the primary first.
-struct Shard {
-    slots: std::ops::RangeInclusive<u16>,
-    nodes: Vec<Endpoint>,
+struct SupervisedNode {
+    node: Arc<Node>,
+    /// Keeps the node connected.
+    task: AbortOnDropHandle<()>,
+}
+
+#[derive(Clone)]
+pub(super) struct Primary {
+    pub endpoint: Endpoint,
+    pub node: Arc<Node>,
 }
 
 pub(super) struct Cluster {
@@ -48,54 +58,67 @@ pub(super) struct Cluster {
     slots: watch::Sender<Option<Result<SlotMap, StoreError>>>,
     nodes: Mutex<HashMap<Endpoint, SupervisedNode>>,
     /// Every node that the cluster last named, replicas too.
-    known: Mutex<Vec<Endpoint>>,
+    known: Mutex<HashSet<Endpoint>>,
     activity: Activity,
     reload: Notify,
 }
 
-fn slot_of(key: &str) -> u16 {
-    let tag = key.split_once('{').and_then(|(_, rest)| rest.split_once('}')).map(|(tag, _)| tag);
-    let hashed = tag.filter(|tag| !tag.is_empty()).unwrap_or(key);
-    crc16::State::<crc16::XMODEM>::calculate(hashed.as_bytes()) % 16384
+fn owner<'a>(map: &'a SlotMap, key: &str) -> Option<&'a Arc<Node>> {
+    let slot = slot_of(key);
+    let served = map.get(map.partition_point(|served| *served.slots.end() < slot))?;
+    if served.slots.contains(&slot) { Some(&served.primary) } else { None }
 }
 
-fn owner(slots: &SlotMap, key: &str) -> Option<Arc<Node>> {
-    let slot = slot_of(key);
-    let index = slots.partition_point(|(last, _)| *last < slot);
-    slots.get(index).or(slots.last()).map(|(_, node)| node.clone())
+/// Fails if some slots have no primary.
+fn check_coverage(map: &SlotMap) -> Result<(), StoreError> {
+    let served: usize = map.iter().map(|served| served.slots.len()).sum();
+    match usize::from(SLOTS).saturating_sub(served) {
+        0 => Ok(()),
+        lost => Err(StoreError::new(
+            StoreErrorKind::NotSent,
+            format!("{lost} hash slots of the cluster have no primary"),
+        )),
+    }
+}
+
+fn no_primary() -> StoreError {
+    StoreError::new(StoreErrorKind::NotSent, "the key's hash slot has no primary")
 }
 
 impl Cluster {
     pub(super) fn new(context: Arc<Context>) -> Self {
-        let (nodes, known, reload) = Default::default();
         Self {
             context,
             slots: watch::Sender::new(None),
-            nodes,
-            known,
+            nodes: Mutex::default(),
+            known: Mutex::default(),
             activity: Activity::new(),
-            reload,
+            reload: Notify::new(),
         }
     }
 
     pub(super) fn health(&self, key: &str) -> Health {
         match &*self.slots.borrow() {
-            Some(Ok(slots)) => owner(slots, key).map_or(Health::Unreachable, |node| node.health()),
+            Some(Ok(map)) => owner(map, key).map_or(Health::Unreachable, |node| node.health()),
             Some(Err(_)) => Health::Unreachable,
             None => Health::Healthy,
         }
     }
 
+    pub(super) async fn check_coverage(&self) -> Result<(), StoreError> {
+        check_coverage(&self.slot_map().await?)
+    }
+
     pub(super) async fn primaries(&self) -> Result<Vec<Arc<Node>>, StoreError> {
-        let mut all: Vec<_> = self.slot_map().await?.iter().map(|(_, node)| node.clone()).collect();
+        let map = self.slot_map().await?;
+        let mut all: Vec<_> = map.iter().map(|served| served.primary.clone()).collect();
         all.sort_by_key(Arc::as_ptr);
         all.dedup_by_key(|node| Arc::as_ptr(node));
         Ok(all)
     }
 
     pub(super) async fn primary_of(&self, key: &str) -> Result<Arc<Node>, StoreError> {
-        let no_owner = || StoreError::new(StoreErrorKind::NotSent, "the cluster has no slots");
-        owner(&self.slot_map().await?, key).ok_or_else(no_owner)
+        owner(&self.slot_map().await?, key).cloned().ok_or_else(no_primary)
     }
 
     pub(super) async fn send(
@@ -105,16 +128,15 @@ impl Cluster {
         commands: &Pipeline,
     ) -> Result<Replies, StoreError> {
         let node = self.primary_of(key).await?;
-        let mut replies = node.send(lane, commands).await.inspect_err(|error| {
-            if error.kind == StoreErrorKind::Unanswered {
-                self.reload.notify_one();
-            }
-        })?;
+        let sent = node.send(lane, commands).await;
+        if sent.as_ref().is_err_and(|error| error.kind == StoreErrorKind::Unanswered) {
+            self.reload.notify_one();
+        }
+        let mut replies = sent?;
         // While a slot moves, each command may be sent to another node than the next.
         for (command, value) in commands.cmd_iter().zip(&mut replies.values) {
             if matches!(value, Value::ServerError(_)) {
-                replies.was_resent |=
-                    Box::pin(self.redirect(node.clone(), lane, command, value)).await?;
+                replies.was_resent |= Box::pin(self.redirect(&node, lane, command, value)).await?;
             }
         }
         Ok(replies)
@@ -123,7 +145,7 @@ impl Cluster {
     /// Sends `command` again until `value` is no longer a redirect. Returns whether it may have run twice.
     async fn redirect(
         &self,
-        home: Arc<Node>,
+        home: &Arc<Node>,
         lane: Lane,
         command: &redis::Cmd,
         value: &mut Value,
@@ -131,19 +153,19 @@ impl Cluster {
         let mut was_resent = false;
         for attempt in 0..MAX_REDIRECTS {
             let Value::ServerError(error) = &*value else { return Ok(was_resent) };
-            let named =
-                error.details().and_then(|details| details.split(' ').nth(1)?.rsplit_once(':'));
-            let named =
-                named.and_then(|(host, port)| Some(endpoint(host, port.parse().ok()?, &home.name)));
+            if slots::is_unserved(error.code(), error.details()) {
+                self.reload.notify_one();
+                return Err(StoreError { kind: StoreErrorKind::Refused, ..no_primary() });
+            }
             let mut commands = redis::pipe();
-            let node = match (error.code(), named) {
-                ("MOVED", Some(named)) => {
+            let node = match (error.code(), slots::redirect_target(error, &home.name)) {
+                ("MOVED", Some(target)) => {
                     self.reload.notify_one();
-                    self.node(&named, None)
+                    self.node(&target)
                 }
-                ("ASK", Some(named)) => {
+                ("ASK", Some(target)) => {
                     commands.cmd("ASKING");
-                    self.node(&named, None)
+                    self.node(&target)
                 }
                 ("TRYAGAIN", _) => {
                     sleep(Duration::from_millis(5 << attempt.min(3))).await;
@@ -151,7 +173,8 @@ impl Cluster {
                 }
                 _ => return Ok(was_resent),
             };
-            let mut replies = node.send(lane, commands.add_command(command.clone())).await?;
+            commands.add_command(command.clone());
+            let mut replies = node.send(lane, &commands).await?;
             was_resent |= replies.was_resent;
             *value = replies.values.pop().ok_or_else(StoreError::odd_reply)?;
         }
@@ -167,7 +190,7 @@ impl Cluster {
         tokio::select! {
             biased;
             _ = slots.wait_for(Option::is_some) => {}
-            () = self.activity.silence(self.context.timeout, || {}) => self.fail(silent.clone()),
+            () = self.activity.silence(self.context.timeout) => self.fail(silent.clone()),
         }
         self.slots.borrow().clone().unwrap_or(Err(silent))
     }
@@ -175,12 +198,12 @@ impl Cluster {
     /// Once the slots are known they stay in use, and each node's own health decides.
     fn fail(&self, error: StoreError) {
         self.slots.send_if_modified(|slots| {
-            let is_unknown = !matches!(slots, Some(Ok(_)));
-            if is_unknown {
-                self.context.health.set(WHOLE_CLUSTER, Health::Unreachable, &error.cause);
-                *slots = Some(Err(error));
+            if matches!(slots, Some(Ok(_))) {
+                return false;
             }
-            is_unknown
+            self.context.health.set(WHOLE_CLUSTER, Health::Unreachable, &error.cause);
+            *slots = Some(Err(error));
+            true
         });
     }
 
@@ -191,28 +214,27 @@ impl Cluster {
             match within_limit(self.load()).await {
                 Ok(shards) => self.apply(shards),
                 Err(error) => {
-                    self.fail(StoreError::new(StoreErrorKind::NotSent, self.context.cause(&error)))
+                    self.fail(StoreError::new(StoreErrorKind::NotSent, self.context.cause(&error)));
                 }
             }
             sleep(back_off(failures)).await;
-            // A node in trouble may soon be replaced, and only the other nodes can say by which.
-            failures = if self.context.health.worst() == Health::Healthy {
-                0
-            } else {
-                failures.saturating_add(1)
-            };
-            let in_trouble = async {
-                while self.context.health.worst() == Health::Healthy {
-                    sleep(back_off(4)).await;
-                }
-            };
-            let _ = tokio::time::timeout(RELOAD, async {
-                tokio::select! {
-                    () = self.reload.notified() => {}
-                    () = in_trouble => {}
-                }
-            })
-            .await;
+            failures = if self.is_healthy() { 0 } else { failures.saturating_add(1) };
+            tokio::select! {
+                () = sleep(RELOAD) => {}
+                () = self.reload.notified() => {}
+                // A node in trouble may soon be replaced, and only the other nodes can say by which.
+                () = self.trouble() => {}
+            }
+        }
+    }
+
+    fn is_healthy(&self) -> bool {
+        self.context.health.worst() == Health::Healthy
+    }
+
+    async fn trouble(&self) {
+        while self.is_healthy() {
+            sleep(back_off(4)).await;
         }
     }
 
@@ -220,108 +242,95 @@ impl Cluster {
     async fn load(&self) -> RedisResult<Vec<Shard>> {
         let mut question = redis::pipe();
         question.cmd("CLUSTER").arg("SLOTS");
-        if let Some((_, node)) = self.healthy_node()
+        if let Some(Primary { node, .. }) = self.healthy_primary()
             && let Ok(replies) = node.send(Lane::Control, &question).await
         {
-            return shards(replies.values, &node.name);
+            return slots::shards(replies.values, &node.name);
         }
+        let dialer = &self.context.dialer;
         let mut all = self.known.lock().clone();
-        all.extend(
-            self.context
-                .dialer
-                .address
-                .nodes
-                .iter()
-                .filter(|it| !self.known.lock().contains(it))
-                .cloned(),
-        );
+        all.extend(dialer.address.nodes.iter().cloned());
         let ask = async |endpoint: &Endpoint| {
-            let connection =
-                self.context.dialer.data(endpoint, &self.activity, &self.activity).await?;
-            shards(connection.send(&question).await?, &endpoint.to_string())
+            let connection = dialer.data(endpoint, &self.activity, &self.activity).await?;
+            slots::shards(connection.send(&question).await?, &endpoint.to_string())
         };
-        Ok(select_ok(all.iter().map(|endpoint| ask(endpoint).boxed())).await?.0)
+        let (shards, _slower) = select_ok(all.iter().map(|endpoint| ask(endpoint).boxed())).await?;
+        Ok(shards)
     }
 
-    pub(super) fn healthy_node(&self) -> Option<(Endpoint, Arc<Node>)> {
-        let nodes = self.nodes.lock();
-        let healthy = nodes.iter().filter(|(_, (node, _))| node.health() != Health::Unreachable);
-        let healthy: Vec<_> =
-            healthy.map(|(endpoint, (node, _))| (endpoint.clone(), node.clone())).collect();
+    /// One at random, of those that answer.
+    pub(super) fn healthy_primary(&self) -> Option<Primary> {
+        let mut healthy = Vec::new();
+        for (endpoint, SupervisedNode { node, .. }) in &*self.nodes.lock() {
+            if node.health() != Health::Unreachable {
+                healthy.push(Primary { endpoint: endpoint.clone(), node: node.clone() });
+            }
+        }
         fastrand::choice(healthy)
     }
 
     fn apply(&self, mut shards: Vec<Shard>) {
         shards.sort_by_key(|shard| *shard.slots.end());
-        let owners = shards
-            .iter()
-            .map(|shard| (*shard.slots.end(), self.node(&shard.nodes[0], Some(&shards))));
-        self.slots.send_replace(Some(Ok(owners.collect())));
+        let serve = |shard: &Shard| Served {
+            slots: shard.slots.clone(),
+            primary: self.node(&shard.primary),
+        };
+        let map: SlotMap = shards.iter().map(serve).collect();
+        for served in &*map {
+            self.choose_probe_key(&served.primary, &map);
+        }
+        // This comes before the old nodes leave the log, which would else say that all works again.
+        let coverage = check_coverage(&map);
+        if let Err(gap) = &coverage {
+            self.context.health.set(WHOLE_CLUSTER, Health::Unreachable, &gap.cause);
+        }
+        self.slots.send_replace(Some(Ok(map)));
+        self.retire_all_but(&shards);
+        if coverage.is_ok() {
+            self.context.health.set(WHOLE_CLUSTER, Health::Healthy, "");
+        }
+
+        let mut known = HashSet::new();
+        for shard in shards {
+            known.insert(shard.primary);
+            known.extend(shard.replicas);
+        }
+        *self.known.lock() = known;
+    }
+
+    fn retire_all_but(&self, shards: &[Shard]) {
         let is_primary =
-            |endpoint: &Endpoint| shards.iter().any(|shard| shard.nodes[0] == *endpoint);
+            |endpoint: &Endpoint| shards.iter().any(|shard| shard.primary == *endpoint);
         let gone: Vec<_> =
             self.nodes.lock().extract_if(|endpoint, _| !is_primary(endpoint)).collect();
-        for (_, (node, supervisor)) in gone {
-            drop(supervisor);
+        for (_, SupervisedNode { node, task }) in gone {
+            drop(task);
             node.retire();
         }
-        self.context.health.set(WHOLE_CLUSTER, Health::Healthy, "");
-        let known: std::collections::HashSet<_> =
-            shards.into_iter().flat_map(|shard| shard.nodes).collect();
-        *self.known.lock() = known.into_iter().collect();
+    }
+
+    /// Gives the node a probe key in one of its own slots.
+    fn choose_probe_key(&self, node: &Arc<Node>, map: &SlotMap) {
+        let is_own = |key: &String| owner(map, key).is_some_and(|owner| Arc::ptr_eq(owner, node));
+        if is_own(&node.probe_key()) {
+            return;
+        }
+        let mut candidates =
+            (0..200_000).map(|index| format!("{}:{index}", self.context.probe.key));
+        if let Some(own) = candidates.find(is_own) {
+            node.set_probe_key(own);
+        }
     }
 
     /// Returns the node at `endpoint`, and starts it if it is new.
-    fn node(&self, endpoint: &Endpoint, shards: Option<&[Shard]>) -> Arc<Node> {
+    fn node(&self, endpoint: &Endpoint) -> Arc<Node> {
         let mut nodes = self.nodes.lock();
-        let (node, _) = nodes.entry(endpoint.clone()).or_insert_with(|| {
+        let supervised = nodes.entry(endpoint.clone()).or_insert_with(|| {
             let node = Node::new(&self.context, endpoint.to_string());
-            let (locator, server) = (Locator::Fixed(endpoint.clone()), watch::Sender::new(None));
-            let supervisor = Supervisor { node: node.clone(), locator, server };
-            (node, AbortOnDropHandle::new(tokio::spawn(async move { supervisor.run().await })))
+            let supervisor = Supervisor::new(node.clone(), Locator::Fixed(endpoint.clone()));
+            let task = tokio::spawn(async move { supervisor.run().await });
+            SupervisedNode { node, task: AbortOnDropHandle::new(task) }
         });
-        if let Some(shards) = shards {
-            let is_own = |key: &str| {
-                let slot = slot_of(key);
-                shards
-                    .iter()
-                    .any(|shard| shard.slots.contains(&slot) && shard.nodes[0] == *endpoint)
-            };
-            let mut probe_key = node.probe_key.lock();
-            if !is_own(&probe_key) {
-                let prefix = self.context.probe.key;
-                let own =
-                    (0..200_000).map(|index| format!("{prefix}:{index}")).find(|key| is_own(key));
-                *probe_key = own.unwrap_or_else(|| prefix.to_owned());
-            }
-        }
-        node.clone()
+        supervised.node.clone()
     }
-}
-
-/// A node that does not know its own address names no host, and means the one that was asked.
-fn endpoint(host: &str, port: u16, asked: &str) -> Endpoint {
-    let asked = asked.rsplit_once(':').map_or(asked, |(host, _)| host);
-    Endpoint::Tcp(if matches!(host, "" | "?") { asked } else { host }.to_owned(), port)
-}
-
-fn shards(mut replies: Vec<Value>, asked: &str) -> RedisResult<Vec<Shard>> {
-    let node = |node: &Value| match node.as_sequence()? {
-        [Value::BulkString(host), Value::Int(port), ..] => {
-            Some(endpoint(str::from_utf8(host).ok()?, (*port).try_into().ok()?, asked))
-        }
-        [Value::Nil, Value::Int(port), ..] => Some(endpoint("", (*port).try_into().ok()?, asked)),
-        _ => None,
-    };
-    let shard = |shard: &Value| match shard.as_sequence()? {
-        [Value::Int(first), Value::Int(last), primary, replicas @ ..] => Some(Shard {
-            slots: (*first).try_into().ok()?..=(*last).try_into().ok()?,
-            nodes: [node(primary)?].into_iter().chain(replicas.iter().filter_map(node)).collect(),
-        }),
-        _ => None,
-    };
-    let reply = replies.pop().unwrap_or(Value::Nil).extract_error()?;
-    let shards: Vec<_> = reply.as_sequence().unwrap_or_default().iter().filter_map(shard).collect();
-    let none = || RedisError::from((ErrorKind::InvalidClientConfig, "the cluster has no slots"));
-    if shards.is_empty() { Err(none()) } else { Ok(shards) }
 }

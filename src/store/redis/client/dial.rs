@@ -2,14 +2,15 @@
 
 use std::time::Duration;
 
-use redis::aio::{ConnectionLike, MultiplexedConnection, PubSub};
-use redis::{AsyncConnectionConfig, ErrorKind, Pipeline, RedisConnectionInfo, RedisResult, Value};
+use redis::aio::{MultiplexedConnection, PubSub};
+use redis::{AsyncConnectionConfig, ErrorKind, RedisConnectionInfo, RedisError, RedisResult};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::TcpStream;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::activity::{Activity, Socket, Watched};
 use super::address::{Address, Endpoint};
+use super::connection::Connection;
 use super::tls::{Tls, TlsOptions};
 use crate::store::login::LoginSource;
 use crate::{Error, Login};
@@ -18,8 +19,11 @@ use crate::{Error, Login};
 pub(super) const CONNECT_LIMIT: Duration = Duration::from_secs(5);
 
 pub(crate) async fn within_limit<T>(work: impl Future<Output = RedisResult<T>>) -> RedisResult<T> {
-    let timed_out = |_| Err(std::io::Error::from(std::io::ErrorKind::TimedOut).into());
-    tokio::time::timeout(CONNECT_LIMIT, work).await.unwrap_or_else(timed_out)
+    tokio::time::timeout(CONNECT_LIMIT, work).await.unwrap_or_else(|_| Err(timed_out()))
+}
+
+pub(super) fn timed_out() -> RedisError {
+    std::io::Error::from(std::io::ErrorKind::TimedOut).into()
 }
 
 /// The pause after so many failures in a row. It is jittered, so that a fleet does not reconnect
@@ -29,35 +33,19 @@ pub(super) fn back_off(failures: u32) -> Duration {
     longest.mul_f64(0.5 + fastrand::f64() / 2.0)
 }
 
-pub(crate) struct Connection {
-    multiplexed: MultiplexedConnection,
-    pub(super) activity: Activity,
-    _driver: AbortOnDropHandle<()>,
-}
-
-impl Connection {
-    /// Returns one value for each command. A server's error is such a value.
-    pub(super) async fn send(&self, commands: &Pipeline) -> RedisResult<Vec<Value>> {
-        self.multiplexed.clone().req_packed_commands(commands, 0, commands.len()).await
-    }
-
-    pub(crate) async fn query<T: redis::FromRedisValue>(
-        &self,
-        command: &redis::Cmd,
-    ) -> RedisResult<T> {
-        command.query_async(&mut self.multiplexed.clone()).await
-    }
-}
-
 pub(super) struct Dialer {
     pub address: Address,
     login_source: Option<LoginSource>,
     tls: Option<Tls>,
 }
 
-/// A connection for messages, and how long it may live. It cannot log in again while it is
-/// subscribed, so it is replaced before its password expires.
-pub(super) type Messages = (PubSub, Duration);
+/// A connection for messages.
+pub(super) struct Messages {
+    pub connection: PubSub,
+    pub activity: Activity,
+    /// It cannot log in again while it is subscribed, so it is replaced before its password expires.
+    pub lifetime: Duration,
+}
 
 impl Dialer {
     pub(super) fn new(
@@ -65,7 +53,7 @@ impl Dialer {
         login_source: Option<LoginSource>,
         tls: TlsOptions,
     ) -> Result<Self, Error> {
-        Ok(Self { tls: Tls::new(&address, tls)?, login_source, address })
+        Ok(Self { tls: Tls::of(&address, tls)?, login_source, address })
     }
 
     pub(super) async fn login(&self) -> RedisResult<Login> {
@@ -113,7 +101,7 @@ impl Dialer {
                 () = renewal => {}
             }
         });
-        Ok(Connection { multiplexed, activity, _driver: AbortOnDropHandle::new(driver) })
+        Ok(Connection::new(multiplexed, activity, AbortOnDropHandle::new(driver)))
     }
 
     pub(super) async fn messages(
@@ -121,8 +109,10 @@ impl Dialer {
         endpoint: &Endpoint,
         login: &Login,
     ) -> RedisResult<Messages> {
-        let socket = self.socket(endpoint, &Activity::new(), &Activity::new()).await?;
-        Ok((PubSub::new(&settings(login), socket).await?, login.renew_after()))
+        let activity = Activity::new();
+        let socket = self.socket(endpoint, &activity, &activity).await?;
+        let connection = PubSub::new(&settings(login), socket).await?;
+        Ok(Messages { connection, activity, lifetime: login.renew_after() })
     }
 
     async fn socket(
@@ -175,15 +165,19 @@ async fn stay_logged_in(
             accepted.map_err(|_| std::io::Error::other("redis refused the new login"))?;
             Ok(login.renew_after())
         };
-        (pause, failures) = match within_limit(renew).await {
-            Ok(pause) => (pause, 0),
+        match within_limit(renew).await {
+            Ok(renew_after) => {
+                pause = renew_after;
+                failures = 0;
+            }
             Err(cause) => {
                 if failures == 0 {
                     tracing::warn!(%cause, "a connection to redis could not log in again");
                 }
-                (back_off(failures), failures.saturating_add(1))
+                pause = back_off(failures);
+                failures = failures.saturating_add(1);
             }
-        };
+        }
     }
 }
 

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use parking_lot::Mutex;
 use redis::{RedisError, Value};
 
+use super::slots::is_unserved;
 use crate::store::Health;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,32 +28,35 @@ impl Trouble {
         match error.code() {
             None => Self::Closed,
             Some("NOSCRIPT" | "WRONGTYPE" | "MOVED" | "ASK" | "TRYAGAIN") => Self::Expected,
+            Some(code) if is_unserved(code, error.detail()) => Self::Expected,
             Some("NOAUTH" | "WRONGPASS" | "LOADING" | "BUSY" | "CLUSTERDOWN" | "MASTERDOWN") => {
                 Self::Unusable
             }
-            // Redis 6.2 wraps an error inside a script in one of its own, so only the text tells.
-            Some(_) => match error.to_string() {
-                text if text.contains("max number of clients") => Self::Unusable,
-                text if text.contains("read only replica") => Self::Replica,
-                text if ["'maxmemory'", "MISCONF", "NOREPLICAS"]
-                    .iter()
-                    .any(|it| text.contains(it)) =>
-                {
-                    Self::NoWrites
-                }
-                _ => Self::Refusal,
-            },
+            Some(_) => Self::of_text(&error.to_string()),
+        }
+    }
+
+    /// Redis 6.2 wraps an error inside a script in one of its own, so only the text tells.
+    fn of_text(text: &str) -> Self {
+        if text.contains("max number of clients") {
+            Self::Unusable
+        } else if text.contains("read only replica") {
+            Self::Replica
+        } else if ["'maxmemory'", "MISCONF", "NOREPLICAS"].iter().any(|word| text.contains(word)) {
+            Self::NoWrites
+        } else {
+            Self::Refusal
         }
     }
 }
 
 /// The first error among the replies that the caller is not meant to deal with.
 pub(super) fn first_trouble(values: &[Value]) -> Option<RedisError> {
-    let errors = values.iter().filter_map(|value| match value {
+    let mut errors = values.iter().filter_map(|value| match value {
         Value::ServerError(error) => Some(RedisError::from(error.clone())),
         _ => None,
     });
-    errors.into_iter().find(|error| Trouble::of(error) != Trouble::Expected)
+    errors.find(|error| Trouble::of(error) != Trouble::Expected)
 }
 
 /// Logs one line for each change in a server's state.
@@ -91,8 +95,10 @@ impl HealthLog {
         // Each failed reconnect comes here, so the gauge stays in view throughout an outage.
         #[cfg(feature = "metrics")]
         self.degraded.set(if unhealthy.is_empty() { 0.0 } else { 1.0 });
+        if before.unwrap_or(Health::Healthy) == health {
+            return;
+        }
         match health {
-            _ if before.unwrap_or(Health::Healthy) == health => {}
             Health::Healthy if unhealthy.is_empty() => tracing::info!("redis works again"),
             Health::Healthy => tracing::debug!(server, "one redis server is back"),
             Health::Refusing => {

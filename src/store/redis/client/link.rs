@@ -4,15 +4,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
+use parking_lot::Mutex;
 use redis::{Pipeline, RedisError, Value};
-use tokio::sync::watch;
 
 use super::address::Topology;
 use super::cluster::Cluster;
 use super::node::{Context, Lane, Node, Replies, State};
 use super::sentinel::Sentinels;
-use super::subscriber;
+use super::slots::is_elsewhere;
 use super::supervisor::{Locator, Supervisor};
+use super::{probe, subscriber};
 use crate::store::{Health, Hub, StoreError};
 
 enum Route {
@@ -31,7 +32,7 @@ impl Link {
         let address = &context.dialer.address;
         let one = |name, locator| {
             let node = Node::new(&context, name);
-            Route::One(Supervisor { node, locator, server: watch::Sender::new(None) })
+            Route::One(Supervisor::new(node, locator))
         };
         let route = match &address.topology {
             Topology::Single => {
@@ -53,7 +54,13 @@ impl Link {
         commands: &Pipeline,
     ) -> Result<Replies, StoreError> {
         match &self.route {
-            Route::One(supervisor) => supervisor.node.send(lane, commands).await,
+            Route::One(Supervisor { node, .. }) => {
+                let replies = node.send(lane, commands).await?;
+                if replies.values.iter().any(is_elsewhere) {
+                    return Err(node.leave_cluster_node(key));
+                }
+                Ok(replies)
+            }
             Route::Cluster(cluster) => Box::pin(cluster.send(key, lane, commands)).await,
         }
     }
@@ -98,12 +105,22 @@ impl Link {
         }
     }
 
-    /// Runs the probe on every primary.
+    /// Runs the probe on every primary, and fails if some keys have none.
     pub(crate) async fn probe(&self) -> Result<(), StoreError> {
         let nodes = self.primaries().await?;
         let checks =
             nodes.iter().map(async |node| node.send(Lane::Control, &node.probe_commands()).await);
-        try_join_all(checks).await.map(drop)
+        try_join_all(checks).await?;
+        match &self.route {
+            Route::Cluster(cluster) => cluster.check_coverage().await,
+            Route::One(_) if self.is_known_one_server() => Ok(()),
+            // This may be a cluster of one shard, which may have gained another since.
+            Route::One(_) => {
+                let keys = &self.context.probe.scattered_keys;
+                self.send(&keys[0], Lane::Values, &probe::reads(keys)).await?;
+                Ok(())
+            }
+        }
     }
 
     /// Makes an error of a reply that the caller had no use for.
@@ -126,44 +143,51 @@ impl Link {
                 self.0.health.forget();
             }
         }
-        let (dialer, _forget) = (&self.context.dialer, Forget(&self.context));
+        let _forget = Forget(&self.context);
         match &self.route {
-            Route::One(supervisor) => {
-                let dial = async || {
-                    let mut server = supervisor.server.subscribe();
-                    let endpoint =
-                        server.wait_for(Option::is_some).await.ok().and_then(|it| it.clone());
-                    dialer
-                        .data_messages(endpoint.as_ref().unwrap_or(&dialer.address.nodes[0]))
-                        .await
-                };
-                let moved = async || drop(supervisor.server.subscribe().changed().await);
-                let announcements = async {
-                    if let Locator::Sentinels(sentinels) = &supervisor.locator {
-                        sentinels.listen().await;
-                    }
-                };
-                tokio::join!(supervisor.run(), subscriber::run(hub, dial, moved), announcements);
-            }
-            Route::Cluster(cluster) => {
-                // Every node gets every message, so any that is alive will do.
-                let listening = parking_lot::Mutex::new(None::<Arc<Node>>);
-                let dial = async || {
-                    let _ = cluster.primaries().await;
-                    let (endpoint, node) = cluster.healthy_node().unzip();
-                    *listening.lock() = node;
-                    dialer
-                        .data_messages(endpoint.as_ref().unwrap_or(&dialer.address.nodes[0]))
-                        .await
-                };
-                let has_failed = || listening.lock().take_if(|it| it.is_gone()).is_some();
-                let moved = async || {
-                    while !has_failed() {
-                        tokio::time::sleep(Duration::from_millis(100)).await;
-                    }
-                };
-                tokio::join!(cluster.run(), subscriber::run(hub, dial, moved));
-            }
+            Route::One(supervisor) => self.maintain_one(supervisor, hub).await,
+            Route::Cluster(cluster) => self.maintain_cluster(cluster, hub).await,
         }
+    }
+
+    async fn maintain_one(&self, supervisor: &Supervisor, hub: &Hub) {
+        let Context { dialer, timeout, .. } = &*self.context;
+        let dial = async || {
+            let mut servers = supervisor.server.subscribe();
+            let known =
+                servers.wait_for(Option::is_some).await.ok().and_then(|server| server.clone());
+            dialer.data_messages(known.as_ref().unwrap_or(&dialer.address.nodes[0])).await
+        };
+        let moved = async || {
+            let _ = supervisor.server.subscribe().changed().await;
+        };
+        let announcements = async {
+            if let Locator::Sentinels(sentinels) = &supervisor.locator {
+                sentinels.listen(*timeout).await;
+            }
+        };
+        tokio::join!(supervisor.run(), subscriber::run(hub, *timeout, dial, moved), announcements);
+    }
+
+    async fn maintain_cluster(&self, cluster: &Cluster, hub: &Hub) {
+        let Context { dialer, timeout, .. } = &*self.context;
+        let listened_to: Mutex<Option<Arc<Node>>> = Mutex::default();
+        let dial = async || {
+            // This waits for the first attempt to load the slots.
+            let _ = cluster.primaries().await;
+            // Every node gets every message, so any that is alive will do.
+            let chosen = cluster.healthy_primary();
+            *listened_to.lock() = chosen.as_ref().map(|primary| primary.node.clone());
+            let endpoint =
+                chosen.as_ref().map_or(&dialer.address.nodes[0], |primary| &primary.endpoint);
+            dialer.data_messages(endpoint).await
+        };
+        let has_failed = || listened_to.lock().take_if(|node| node.is_gone()).is_some();
+        let moved = async || {
+            while !has_failed() {
+                tokio::time::sleep(Duration::from_millis(100)).await;
+            }
+        };
+        tokio::join!(cluster.run(), subscriber::run(hub, *timeout, dial, moved));
     }
 }

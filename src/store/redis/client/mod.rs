@@ -5,17 +5,17 @@
 mod activity;
 mod address;
 mod cluster;
+mod connection;
 mod dial;
 mod health;
 mod link;
 mod node;
 mod probe;
 mod sentinel;
+mod slots;
 mod subscriber;
 mod supervisor;
 mod tls;
-#[cfg(feature = "tls")]
-mod tls_config;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
@@ -33,7 +33,7 @@ pub(super) use self::link::Link;
 use self::node::Context;
 pub(super) use self::node::{Lane, Node, Replies};
 pub(super) use self::probe::Probe;
-pub(crate) use self::tls::TlsOptions;
+pub(crate) use self::tls::{ClientCertificate, Pem, TlsOptions, read_file};
 use crate::Error;
 use crate::store::Hub;
 use crate::store::login::LoginSource;

@@ -6,23 +6,20 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use redis::aio::PubSub;
-use redis::{Pipeline, RedisError, RedisResult, Value};
+use redis::{Pipeline, RedisError, Value};
 use tokio::sync::{Notify, OnceCell, Semaphore, watch};
 use tokio::time::Instant;
 
 use super::activity::Activity;
 use super::address::Endpoint;
-use super::dial::{Connection, Dialer, within_limit};
+use super::connection::Connection;
+use super::dial::{Dialer, within_limit};
 use super::health::{HealthLog, Trouble, first_trouble};
-use super::probe::Probe;
+use super::probe::{Probe, needs_cluster_url};
 use crate::store::{Health, StoreError, StoreErrorKind};
 
 /// A call to a server that keeps answering others fails after this many `redis_timeout`s.
 const CALL_TIMEOUTS: u32 = 40;
-
-/// A connection is replaced after this many `redis_timeout`s of silence, even if the server answers
-/// on its other connections.
-const STUCK_TIMEOUTS: u32 = 8;
 
 /// How many pieces of large values may be on their way to or from one server.
 const MAX_PIECES: usize = 4;
@@ -77,8 +74,18 @@ pub(super) enum State {
     /// No trouble is known, so callers wait for the connections.
     Connecting,
     Up(Arc<Connections>),
-    /// Callers fail at once. A silent server's connections are kept, since it may only have paused.
-    Down(StoreError, Option<Arc<Connections>>),
+    /// Callers fail at once.
+    Down {
+        error: StoreError,
+        /// A silent server's connections are kept, since it may only have paused.
+        silent: Option<Arc<Connections>>,
+    },
+}
+
+impl State {
+    pub(super) fn down(error: StoreError) -> Self {
+        Self::Down { error, silent: None }
+    }
 }
 
 pub(crate) struct Replies {
@@ -94,7 +101,9 @@ pub(crate) struct Node {
     pub(super) state: watch::Sender<State>,
     pub(super) activity: Activity,
     /// A key that this server owns.
-    pub probe_key: Mutex<String>,
+    probe_key: Mutex<String>,
+    /// A key that this server has sent to another node, although the URL names no cluster.
+    pub moved_key: Mutex<Option<String>>,
     /// Has the supervisor send a PING.
     pub ping: Notify,
     /// Has the supervisor run the probe.
@@ -115,6 +124,7 @@ impl Node {
             state: watch::Sender::new(State::Connecting),
             activity: Activity::new(),
             probe_key: Mutex::new(context.probe.key.to_owned()),
+            moved_key: Mutex::default(),
             ping: Notify::new(),
             suspect: Notify::new(),
             last_refusal: Mutex::default(),
@@ -133,6 +143,10 @@ impl Node {
         self.probe_key.lock().clone()
     }
 
+    pub(super) fn set_probe_key(&self, key: String) {
+        *self.probe_key.lock() = key;
+    }
+
     /// Opens a connection that no other caller uses.
     pub(crate) async fn connect_apart(&self) -> Result<Connection, StoreError> {
         let endpoint = self.connections().await?.endpoint.clone();
@@ -145,7 +159,7 @@ impl Node {
     pub(crate) async fn subscribe_apart(&self) -> Result<PubSub, StoreError> {
         let endpoint = self.connections().await?.endpoint.clone();
         match within_limit(self.context.dialer.data_messages(&endpoint)).await {
-            Ok((connection, _)) => Ok(connection),
+            Ok(messages) => Ok(messages.connection),
             Err(error) => Err(self.context.refusal(&error)),
         }
     }
@@ -160,7 +174,8 @@ impl Node {
 
     pub(super) fn set_health(&self, health: Health, cause: &str) {
         let mut current = self.health.lock();
-        if std::mem::replace(&mut *current, health) != health {
+        if *current != health {
+            *current = health;
             *self.logged_at.lock() = Some(Instant::now());
         }
         if !self.is_retired.load(SeqCst) {
@@ -172,15 +187,28 @@ impl Node {
     pub(super) fn retire(&self) {
         let error = StoreError::new(StoreErrorKind::NotSent, "the node is no longer a primary");
         self.state.send_if_modified(|state| {
-            let is_up = matches!(state, State::Up(_));
-            if !is_up {
-                *state = State::Down(error, None);
+            if matches!(state, State::Up(_)) {
+                return false;
             }
-            !is_up
+            *state = State::down(error);
+            true
         });
         let _health = self.health.lock();
         self.is_retired.store(true, SeqCst);
         self.context.health.set(&self.name, Health::Healthy, "");
+    }
+
+    /// Gives up on a server that has sent `key` to another node, although the URL names no cluster.
+    /// A process that starts now would not use the server either. Returns the error for the caller.
+    pub(super) fn leave_cluster_node(&self, key: &str) -> StoreError {
+        *self.moved_key.lock() = Some(key.to_owned());
+        let cause = self.context.cause(&needs_cluster_url());
+        let state = self.state.borrow().clone();
+        if let State::Up(connections) = state {
+            let error = StoreError::new(StoreErrorKind::NotSent, cause.clone());
+            self.leave(Some(&connections), State::down(error));
+        }
+        StoreError::new(StoreErrorKind::Refused, cause)
     }
 
     pub(super) fn install(&self, connections: Arc<Connections>, refusal: Option<&RedisError>) {
@@ -201,24 +229,23 @@ impl Node {
         commands: &Pipeline,
     ) -> Result<Replies, StoreError> {
         let _piece = if lane == Lane::Bulk { self.pieces.acquire().await.ok() } else { None };
-        let (timeout, mut used) = (self.context.timeout, None);
+        let timeout = self.context.timeout;
+        let mut used = None;
+        let silence = self.activity.silence_despite(timeout, || self.ping.notify_one());
         let is_silent = tokio::select! {
             biased;
             result = self.exchange(lane, commands, &mut used) => return result,
-            silence = tokio::time::timeout(timeout * CALL_TIMEOUTS, self.silence()) => silence.is_ok(),
+            silence = tokio::time::timeout(timeout * CALL_TIMEOUTS, silence) => silence.is_ok(),
         };
         let error = self.context.silence_error(StoreErrorKind::Unanswered);
         if is_silent {
-            self.leave(used.as_ref(), State::Down(error.clone(), used.clone()));
+            self.leave(used.as_ref(), State::Down { error: error.clone(), silent: used.clone() });
         }
         Err(error)
     }
 
-    async fn silence(&self) {
-        self.activity.silence(self.context.timeout, || self.ping.notify_one()).await;
-    }
-
-    /// Sends once more on a new connection if the server had closed this one, as it does to idle ones.
+    /// Sends once more on new connections if this one is stuck, or if the server had closed it, as it
+    /// does to idle ones.
     async fn exchange(
         &self,
         lane: Lane,
@@ -232,69 +259,63 @@ impl Node {
             let connections =
                 self.connections().await.map_err(|error| StoreError { kind, ..error })?;
             *used = Some(connections.clone());
-            let error = match self.send_on(&connections, lane, commands).await {
+            let connection = self.connection(&connections, lane).await;
+            let error = match connection.send_unless_stuck(commands, self.context.timeout).await {
                 Ok(values) => match first_trouble(&values) {
                     None => return Ok(Replies { values, was_resent }),
                     Some(error) => error,
                 },
                 Err(error) => error,
             };
-            let (cause, trouble) = (self.context.cause(&error), Trouble::of(&error));
-            match trouble {
-                Trouble::Closed if !was_resent => {
-                    self.leave(Some(&connections), State::Connecting);
-                    (*used, was_resent) = (None, true);
-                }
-                Trouble::Closed | Trouble::Unusable => {
-                    let mut failure = StoreError::new(StoreErrorKind::Unanswered, cause);
-                    // Another client's script holds the server up, which is a pause like any other.
-                    failure.is_silence = error.code() == Some("BUSY");
-                    self.leave(Some(&connections), State::Down(failure.clone(), None));
-                    return Err(failure);
-                }
-                _ => {
-                    // A server may be too full for a large value, and still take all the others.
-                    if trouble == Trouble::Replica
-                        || (trouble == Trouble::NoWrites && lane != Lane::Bulk)
-                    {
-                        self.set_health(Health::Refusing, &cause);
-                    }
-                    *self.last_refusal.lock() = cause.clone();
-                    self.suspect.notify_one();
-                    return Err(StoreError::new(StoreErrorKind::Refused, cause));
-                }
+            if was_resent || Trouble::of(&error) != Trouble::Closed {
+                return Err(self.note_failure(&connections, lane, &error));
             }
+            self.leave(Some(&connections), State::Connecting);
+            *used = None;
+            was_resent = true;
         }
     }
 
-    async fn send_on(
+    /// Draws from an error what it says about the server's health. Returns the error for the caller.
+    fn note_failure(
         &self,
-        connections: &Connections,
+        connections: &Arc<Connections>,
         lane: Lane,
-        commands: &Pipeline,
-    ) -> RedisResult<Vec<Value>> {
-        let connection = match lane {
+        error: &RedisError,
+    ) -> StoreError {
+        let cause = self.context.cause(error);
+        let trouble = Trouble::of(error);
+        if matches!(trouble, Trouble::Closed | Trouble::Unusable) {
+            let mut failure = StoreError::new(StoreErrorKind::Unanswered, cause);
+            // Another client's script holds the server up, which is a pause like any other.
+            failure.is_silence = error.code() == Some("BUSY");
+            self.leave(Some(connections), State::down(failure.clone()));
+            return failure;
+        }
+        // A server may be too full for a large value, and still take all the others.
+        if trouble == Trouble::Replica || (trouble == Trouble::NoWrites && lane != Lane::Bulk) {
+            self.set_health(Health::Refusing, &cause);
+        }
+        *self.last_refusal.lock() = cause.clone();
+        self.suspect.notify_one();
+        StoreError::new(StoreErrorKind::Refused, cause)
+    }
+
+    async fn connection<'a>(&self, connections: &'a Connections, lane: Lane) -> &'a Connection {
+        match lane {
             Lane::Control => &connections.control,
             Lane::Values => &connections.values,
             Lane::Bulk => {
+                let dialer = &self.context.dialer;
                 let open = || {
-                    Box::pin(self.context.dialer.data(
+                    Box::pin(within_limit(dialer.data(
                         &connections.endpoint,
                         &self.activity,
                         &self.activity,
-                    ))
+                    )))
                 };
                 // A login that fails for a moment must not take the working connections down.
                 connections.bulk.get_or_try_init(open).await.unwrap_or(&connections.values)
-            }
-        };
-        // Without the rights for an upload, a large value is one command with no reply until its end.
-        let timeouts = if lane == Lane::Bulk { 4 * STUCK_TIMEOUTS } else { STUCK_TIMEOUTS };
-        tokio::select! {
-            biased;
-            values = connection.send(commands) => values,
-            () = connection.activity.silence(self.context.timeout * timeouts, || {}) => {
-                Err(std::io::Error::other("one connection has stopped answering").into())
             }
         }
     }
@@ -305,7 +326,7 @@ impl Node {
             let state = states.borrow_and_update().clone();
             match state {
                 State::Up(connections) => return Ok(connections),
-                State::Down(error, _) => {
+                State::Down { error, .. } => {
                     // A runtime that runs only inside `block_on` would otherwise never reconnect.
                     tokio::task::yield_now().await;
                     return Err(error);
@@ -326,7 +347,7 @@ impl Node {
                 _ => false,
             };
             if is_current {
-                if let State::Down(error, _) = &next {
+                if let State::Down { error, .. } = &next {
                     self.set_health(Health::Unreachable, &error.cause);
                 }
                 *state = next;

@@ -11,7 +11,8 @@ use tokio::time::{Instant, sleep, timeout_at};
 
 use super::activity::Activity;
 use super::address::Endpoint;
-use super::dial::{CONNECT_LIMIT, Connection, Dialer, Messages, within_limit};
+use super::connection::Connection;
+use super::dial::{CONNECT_LIMIT, Dialer, Messages, timed_out, within_limit};
 use super::subscriber;
 use crate::Login;
 use crate::store::Hub;
@@ -26,7 +27,32 @@ pub(super) struct Sentinels {
     dialer: Arc<Dialer>,
     name: String,
     /// The primary that a sentinel has just announced. The others may not know it yet.
-    announced: watch::Sender<Option<(Endpoint, Instant)>>,
+    announced: watch::Sender<Option<Announcement>>,
+}
+
+struct Announcement {
+    primary: Endpoint,
+    at: Instant,
+}
+
+/// How many sentinels name this primary.
+struct Votes {
+    primary: Endpoint,
+    count: usize,
+}
+
+/// How the sentinels came to name another primary.
+pub(super) enum Move {
+    /// One of them has announced a failover.
+    Announced,
+    /// More of them name this one than the present one.
+    Voted(Endpoint),
+}
+
+/// A connection to a sentinel, and the login that the sentinel took.
+struct LoggedIn {
+    connection: Connection,
+    login: Login,
 }
 
 impl Sentinels {
@@ -40,84 +66,87 @@ impl Sentinels {
             return Ok(announced);
         }
         let mut votes = self.votes(activity).await?;
-        Ok(votes.swap_remove(attempt as usize % votes.len()).0)
+        Ok(votes.swap_remove(attempt as usize % votes.len()).primary)
     }
 
-    /// Resolves with a primary other than `current`, and whether a sentinel has announced it.
-    pub(super) async fn next_move(&self, current: &Endpoint) -> (Endpoint, bool) {
+    /// Resolves when the sentinels name a primary other than `current`.
+    pub(super) async fn next_move(&self, current: &Endpoint) -> Move {
         let mut announcements = self.announced.subscribe();
         loop {
-            if let Some(announced) = self.announcement().filter(|it| it != current) {
-                return (announced, true);
+            if self.announcement().is_some_and(|announced| announced != *current) {
+                return Move::Announced;
             }
-            let recheck = async {
-                sleep(RECHECK.mul_f64(0.5 + fastrand::f64())).await;
-                within_limit(self.votes(&Activity::new())).await.unwrap_or_default()
-            };
             tokio::select! {
                 _ = announcements.changed() => {}
-                votes = recheck => {
-                    let own = votes.iter().find(|(endpoint, _)| endpoint == current).map_or(0, |it| it.1);
-                    if let Some((primary, _)) = votes.into_iter().find(|(_, count)| *count > own) {
-                        return (primary, false);
+                voted = self.recheck(current) => {
+                    if let Some(primary) = voted {
+                        return Move::Voted(primary);
                     }
                 }
             }
         }
     }
 
+    /// After a pause, returns a primary that has more votes than `current`.
+    async fn recheck(&self, current: &Endpoint) -> Option<Endpoint> {
+        sleep(RECHECK.mul_f64(0.5 + fastrand::f64())).await;
+        let all = within_limit(self.votes(&Activity::new())).await.ok()?;
+        let for_current = all.iter().find(|votes| votes.primary == *current);
+        let to_beat = for_current.map_or(0, |votes| votes.count);
+        all.into_iter().find(|votes| votes.count > to_beat).map(|votes| votes.primary)
+    }
+
     /// Listens for `+switch-master` until it is aborted.
-    pub(super) async fn listen(&self) {
-        let (hub, name, announced) =
-            (Arc::new(Hub::default()), self.name.clone(), self.announced.clone());
+    pub(super) async fn listen(&self, redis_timeout: Duration) {
+        let hub = Arc::new(Hub::default());
+        let name = self.name.clone();
+        let announced = self.announced.clone();
         let _switches = hub.listen("+switch-master".to_owned(), move |message, _| {
-            let message = String::from_utf8_lossy(message);
-            if let [about, _, _, host, port] = message.split(' ').collect::<Vec<_>>()[..]
-                && let Some(port) = port.parse().ok().filter(|_| about == name)
-            {
-                announced
-                    .send_replace(Some((Endpoint::Tcp(host.to_owned(), port), Instant::now())));
+            if let Some(primary) = new_primary(&String::from_utf8_lossy(message), &name) {
+                announced.send_replace(Some(Announcement { primary, at: Instant::now() }));
             }
         });
-        subscriber::run(&hub, || self.messages(), std::future::pending).await;
+        subscriber::run(&hub, redis_timeout, || self.messages(), std::future::pending).await;
     }
 
     fn announcement(&self) -> Option<Endpoint> {
-        self.announced
-            .borrow()
-            .clone()
-            .filter(|(_, when)| when.elapsed() < CONNECT_LIMIT)
-            .map(|it| it.0)
+        match &*self.announced.borrow() {
+            Some(recent) if recent.at.elapsed() < CONNECT_LIMIT => Some(recent.primary.clone()),
+            _ => None,
+        }
     }
 
     /// The addresses that the sentinels name, with the most votes first. Never empty.
-    async fn votes(&self, activity: &Activity) -> RedisResult<Vec<(Endpoint, usize)>> {
+    async fn votes(&self, activity: &Activity) -> RedisResult<Vec<Votes>> {
         let sentinels = &self.dialer.address.nodes;
         let mut answers: FuturesUnordered<_> =
-            sentinels.iter().map(|it| self.ask(it, activity)).collect();
-        let (mut votes, mut failure) = (Vec::<(Endpoint, usize)>::new(), None);
+            sentinels.iter().map(|sentinel| self.ask(sentinel, activity)).collect();
+        let mut all: Vec<Votes> = Vec::new();
+        let mut failure = None;
         let mut deadline = Instant::now() + CONNECT_LIMIT;
         while let Ok(Some(answer)) = timeout_at(deadline, answers.next()).await {
             match answer {
                 Err(error) => failure = Some(error),
                 Ok(primary) => {
                     deadline = deadline.min(Instant::now() + VOTE_TIME);
-                    match votes.iter_mut().find(|(endpoint, _)| *endpoint == primary) {
-                        Some((_, count)) => *count += 1,
-                        None => votes.push((primary, 1)),
+                    match all.iter_mut().find(|votes| votes.primary == primary) {
+                        Some(votes) => votes.count += 1,
+                        None => all.push(Votes { primary, count: 1 }),
                     }
                 }
             }
         }
-        votes.sort_by_key(|(_, count)| std::cmp::Reverse(*count));
-        let timed_out = || std::io::Error::from(std::io::ErrorKind::TimedOut).into();
-        if votes.is_empty() { Err(failure.unwrap_or_else(timed_out)) } else { Ok(votes) }
+        if all.is_empty() {
+            return Err(failure.unwrap_or_else(timed_out));
+        }
+        all.sort_by_key(|votes| std::cmp::Reverse(votes.count));
+        Ok(all)
     }
 
     async fn ask(&self, sentinel: &Endpoint, activity: &Activity) -> RedisResult<Endpoint> {
         let mut question = redis::cmd("SENTINEL");
         question.arg("GET-MASTER-ADDR-BY-NAME").arg(&self.name);
-        match self.connect(sentinel, activity).await?.0.query(&question).await? {
+        match self.connect(sentinel, activity).await?.connection.query(&question).await? {
             Some((host, port)) => Ok(Endpoint::Tcp(host, port)),
             None => Err(RedisError::from((
                 ErrorKind::InvalidClientConfig,
@@ -130,20 +159,16 @@ impl Sentinels {
     async fn messages(&self) -> RedisResult<Messages> {
         let sentinels = &self.dialer.address.nodes;
         let sentinel = &sentinels[fastrand::usize(..sentinels.len())];
-        let (_, login) = self.connect(sentinel, &Activity::new()).await?;
+        let login = self.connect(sentinel, &Activity::new()).await?.login;
         self.dialer.messages(sentinel, &login).await
     }
 
     /// Sentinels often have no password, and otherwise often the primary's.
-    async fn connect(
-        &self,
-        sentinel: &Endpoint,
-        activity: &Activity,
-    ) -> RedisResult<(Connection, Login)> {
+    async fn connect(&self, sentinel: &Endpoint, activity: &Activity) -> RedisResult<LoggedIn> {
         let attempt = async |login: Login| {
             let connection = self.dialer.connect(sentinel, &login, 0, activity, activity).await?;
             connection.query::<()>(&redis::cmd("PING")).await?;
-            RedisResult::Ok((connection, login))
+            RedisResult::Ok(LoggedIn { connection, login })
         };
         match attempt(self.dialer.address.sentinel_login.clone()).await {
             Err(error) if error.code() == Some("NOAUTH") => {
@@ -151,5 +176,15 @@ impl Sentinels {
             }
             result => result,
         }
+    }
+}
+
+/// Reads a `+switch-master` message, if it is about the primary called `name`.
+fn new_primary(message: &str, name: &str) -> Option<Endpoint> {
+    match message.split(' ').collect::<Vec<_>>()[..] {
+        [about, _old_host, _old_port, host, port] if about == name => {
+            Some(Endpoint::Tcp(host.to_owned(), port.parse().ok()?))
+        }
+        _ => None,
     }
 }

@@ -4,19 +4,20 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::StreamExt;
-use futures_util::future::{OptionFuture, try_join};
+use futures_util::future::{Fuse, FutureExt, try_join};
 use futures_util::stream::FuturesUnordered;
 use redis::{RedisError, RedisResult};
-use tokio::sync::watch;
+use tokio::sync::{OnceCell, watch};
 use tokio::time::{Instant, sleep};
 
 use super::activity::Activity;
 use super::address::Endpoint;
+use super::connection::Connection;
 use super::dial::{back_off, within_limit};
 use super::health::Trouble;
 use super::node::{Connections, Node, State};
 use super::probe;
-use super::sentinel::Sentinels;
+use super::sentinel::{Move, Sentinels};
 use crate::store::{Health, StoreError, StoreErrorKind};
 
 /// Refusals that the probe does not meet are logged at most this often.
@@ -28,8 +29,12 @@ pub(super) enum Locator {
     Sentinels(Sentinels),
 }
 
-/// New connections, and the reason if the server refuses what the scripts need.
-type Dialed = (Arc<Connections>, Option<RedisError>);
+/// Connections to a server that has been probed.
+struct Dialed {
+    connections: Arc<Connections>,
+    /// The reason, if the server refuses what the scripts need.
+    refusal: Option<RedisError>,
+}
 
 pub(super) struct Supervisor {
     pub node: Arc<Node>,
@@ -39,6 +44,10 @@ pub(super) struct Supervisor {
 }
 
 impl Supervisor {
+    pub(super) fn new(node: Arc<Node>, locator: Locator) -> Self {
+        Self { node, locator, server: watch::Sender::new(None) }
+    }
+
     pub(super) async fn run(&self) {
         let mut states = self.node.state.subscribe();
         loop {
@@ -51,23 +60,25 @@ impl Supervisor {
                     () = self.follow_sentinels(&connections) => {}
                 },
                 State::Connecting => self.connect(None).await,
-                State::Down(_, silent) => self.connect(silent).await,
+                State::Down { silent, .. } => self.connect(silent).await,
             }
         }
     }
 
+    /// Pings on two connections, so that a single stuck one does not make the server seem dead.
     async fn answer_pings(&self, connections: &Connections) {
         loop {
             self.node.ping.notified().await;
-            // Any reply is a sign of life, an error too.
-            let _ = connections.control.query::<()>(&redis::cmd("PING")).await;
+            tokio::select! {
+                () = ping(&connections.control) => {}
+                () = ping(&connections.values) => {}
+            }
         }
     }
 
     /// Probes a server that has refused a command, until the server passes.
     async fn watch_health(&self, connections: &Arc<Connections>) {
         let node = &self.node;
-
         for failures in (0..1000).cycle() {
             let was_healthy = node.health() == Health::Healthy;
             if was_healthy {
@@ -75,14 +86,11 @@ impl Supervisor {
             } else {
                 sleep(back_off(failures + 2)).await;
             }
-            let Err(error) =
-                within_limit(probe::check(&connections.control, node.probe_commands())).await
-            else {
-                let logged_at = *node.logged_at.lock();
-                if was_healthy && logged_at.is_none_or(|at| at.elapsed() > WARNING_PAUSE) {
-                    let cause = node.last_refusal.lock().clone();
-                    tracing::warn!(server = node.name, %cause, "redis refused a command");
-                    *node.logged_at.lock() = Some(Instant::now());
+            let checked =
+                within_limit(probe::check(&connections.control, node.probe_commands())).await;
+            let Err(error) = checked else {
+                if was_healthy {
+                    self.warn_of_refusal();
                 }
                 node.set_health(Health::Healthy, "");
                 sleep(back_off(0)).await;
@@ -95,10 +103,21 @@ impl Supervisor {
             node.set_health(Health::Refusing, &node.context.cause(&error));
             // The name may lead to the new primary by now. Meanwhile the replica serves reads.
             if trouble == Trouble::Replica
-                && let Ok(dialed @ (_, None)) = within_limit(self.dial(failures)).await
+                && let Ok(dialed) = within_limit(self.dial(failures)).await
+                && dialed.refusal.is_none()
             {
                 return self.install(dialed);
             }
+        }
+    }
+
+    fn warn_of_refusal(&self) {
+        let node = &self.node;
+        let logged_at = *node.logged_at.lock();
+        if logged_at.is_none_or(|at| at.elapsed() > WARNING_PAUSE) {
+            let cause = node.last_refusal.lock().clone();
+            tracing::warn!(server = node.name, %cause, "redis refused a command");
+            *node.logged_at.lock() = Some(Instant::now());
         }
     }
 
@@ -108,11 +127,12 @@ impl Supervisor {
             return std::future::pending().await;
         };
         loop {
-            let (primary, is_announced) = sentinels.next_move(&connections.endpoint).await;
-            if is_announced {
-                return self.node.leave(Some(connections), State::Connecting);
-            } else if let Ok(dialed @ (_, None)) =
-                within_limit(self.dial_to(primary, &Activity::new())).await
+            let primary = match sentinels.next_move(&connections.endpoint).await {
+                Move::Announced => return self.node.leave(Some(connections), State::Connecting),
+                Move::Voted(primary) => primary,
+            };
+            if let Ok(dialed) = within_limit(self.dial_to(primary, &Activity::new())).await
+                && dialed.refusal.is_none()
             {
                 return self.install(dialed);
             }
@@ -122,34 +142,28 @@ impl Supervisor {
     /// Attempts overlap, so that one that hangs does not put off the next. `silent` are the old
     /// connections, which are taken back if they answer first.
     async fn connect(&self, silent: Option<Arc<Connections>>) {
-        let node = &self.node;
-        let revived = OptionFuture::from(silent.map(async |old| {
-            probe::refusal(probe::check(&old.control, node.probe_commands()).await)
-                .map(|refusal| (old, refusal))
-        }));
-        let (mut revived, mut is_reviving) = (std::pin::pin!(revived), true);
-        let (mut attempts, mut started) = (FuturesUnordered::new(), 0);
-        // After a closed connection callers are waiting. After an outage the whole fleet reconnects.
-        let is_urgent = matches!(*node.state.borrow(), State::Connecting);
+        let mut revived = std::pin::pin!(match silent {
+            Some(old) => self.revive(old).fuse(),
+            None => Fuse::terminated(),
+        });
+        let mut attempts = FuturesUnordered::new();
+        let mut started = 0;
         let mut pause = Box::pin(sleep(back_off(0)));
+        // After a closed connection callers are waiting. After an outage the whole fleet reconnects.
+        let is_urgent = matches!(*self.node.state.borrow(), State::Connecting);
         if is_urgent {
             attempts.push(within_limit(self.dial(0)));
-            (pause, started) = (Box::pin(sleep(back_off(4))), 1);
+            started = 1;
+            pause = Box::pin(sleep(back_off(4)));
         }
         loop {
             tokio::select! {
                 biased;
-                result = &mut revived, if is_reviving => match result {
-                    Some(Ok((old, refusal))) => return node.install(old, refusal.as_ref()),
-                    _ => is_reviving = false,
-                },
+                Ok(old) = &mut revived => return self.node.install(old.connections, old.refusal.as_ref()),
                 Some(result) = attempts.next() => match result {
                     Ok(dialed) => return self.install(dialed),
                     Err(error) => {
-                        let mut failure = StoreError::new(StoreErrorKind::NotSent, node.context.cause(&error));
-                        failure.is_silence = error.is_timeout() || error.code() == Some("BUSY");
-                        node.set_health(Health::Unreachable, &failure.cause);
-                        node.state.send_replace(State::Down(failure, None));
+                        self.note_failed_attempt(&error);
                         pause = Box::pin(sleep(back_off(started - 1)));
                     }
                 },
@@ -160,6 +174,19 @@ impl Supervisor {
                 }
             }
         }
+    }
+
+    async fn revive(&self, connections: Arc<Connections>) -> RedisResult<Dialed> {
+        let checked = probe::check(&connections.control, self.node.probe_commands()).await;
+        Ok(Dialed { connections, refusal: probe::refusal(checked)? })
+    }
+
+    fn note_failed_attempt(&self, error: &RedisError) {
+        let node = &self.node;
+        let mut failure = StoreError::new(StoreErrorKind::NotSent, node.context.cause(error));
+        failure.is_silence = error.is_timeout() || error.code() == Some("BUSY");
+        node.set_health(Health::Unreachable, &failure.cause);
+        node.state.send_replace(State::down(failure));
     }
 
     async fn dial(&self, attempt: u32) -> RedisResult<Dialed> {
@@ -178,28 +205,28 @@ impl Supervisor {
         let Node { context, activity, .. } = &*self.node;
         let open = || context.dialer.data(&endpoint, activity, progress);
         let (control, values) = try_join(open(), open()).await?;
+        let moved_key = self.node.moved_key.lock().clone();
         let (checked, is_one_server) = tokio::join!(
             probe::check(&control, self.node.probe_commands()),
-            probe::is_one_server(&values, &context.dialer.address, &context.probe)
+            probe::is_one_server(&values, &context.dialer.address, &context.probe, moved_key)
         );
-        let (refusal, is_one_server) = (probe::refusal(checked)?, is_one_server?);
-        Ok((
-            Arc::new(Connections {
-                endpoint,
-                control,
-                values,
-                bulk: Default::default(),
-                is_one_server,
-            }),
-            refusal,
-        ))
+        let refusal = probe::refusal(checked)?;
+        let is_one_server = is_one_server?;
+        let connections =
+            Connections { endpoint, control, values, bulk: OnceCell::new(), is_one_server };
+        Ok(Dialed { connections: Arc::new(connections), refusal })
     }
 
-    fn install(&self, (connections, refusal): Dialed) {
-        let endpoint = Some(connections.endpoint.clone());
+    fn install(&self, dialed: Dialed) {
+        let endpoint = Some(dialed.connections.endpoint.clone());
         if self.node.health() != Health::Healthy || *self.server.borrow() != endpoint {
             self.server.send_replace(endpoint);
         }
-        self.node.install(connections, refusal.as_ref());
+        self.node.install(dialed.connections, dialed.refusal.as_ref());
     }
+}
+
+/// Any reply is a sign of life, an error too.
+async fn ping(connection: &Connection) {
+    let _ = connection.query::<()>(&redis::cmd("PING")).await;
 }
