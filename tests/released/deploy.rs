@@ -1,9 +1,11 @@
-//! A rolling deploy: the released crate and today's on one Redis. `run.sh` builds and runs this.
+//! A rolling deploy: a released crate and today's on one Redis. `run.sh` builds and runs this.
 
 #[path = "tests/support/mod.rs"]
 mod support;
 
+use std::collections::HashMap;
 use std::net::IpAddr;
+use std::time::Duration;
 
 use axum::Router;
 use bytes::Bytes;
@@ -11,10 +13,11 @@ use futures_util::future::BoxFuture;
 
 use crate::support::*;
 
-/// What both versions can do.
+/// What all versions can do.
 trait Version {
     fn router(&self, handler: Router) -> Router;
     fn value(&self, key: &'static str, gate: &Gate) -> BoxFuture<'static, usize>;
+    fn bytes(&self, value: Bytes, gate: &Gate) -> BoxFuture<'_, Bytes>;
     fn waiters(&self) -> usize;
     fn invalidate(&self, how: &'static str) -> BoxFuture<'_, ()>;
     fn try_lock(&self) -> BoxFuture<'_, Option<Box<dyn Send>>>;
@@ -22,7 +25,7 @@ trait Version {
 
 macro_rules! version {
     ($version:ident, $open:ident) => {
-        fn $open(redis: &Redis, near_ttl: std::time::Duration) -> $version::Cache {
+        fn $open(redis: &Redis, near_ttl: Duration) -> $version::Cache {
             let store = $version::Store::builder(&redis.url()).redis_timeout(PATIENCE);
             let cache = $version::Cache::builder(&store.build().unwrap(), "test");
             cache.near_ttl(near_ttl).max_recomputes(1).build().unwrap()
@@ -34,14 +37,27 @@ macro_rules! version {
             }
 
             fn value(&self, key: &'static str, gate: &Gate) -> BoxFuture<'static, usize> {
-                let (cache, gate, policy) =
-                    (self.clone(), gate.clone(), $version::Policy::fresh_for(HOUR));
+                let cache = self.clone();
+                let gate = gate.clone();
+                let policy = $version::Policy::fresh_for(HOUR);
                 let compute = async move || {
                     Ok::<_, ()>($version::Computed::new(policy, gate.pass().await).tag("row"))
                 };
                 let task =
                     tokio::spawn(async move { cache.get_or_compute_with(key, compute).await });
                 Box::pin(async { soon(task).await.unwrap().unwrap() })
+            }
+
+            fn bytes(&self, value: Bytes, gate: &Gate) -> BoxFuture<'_, Bytes> {
+                let gate = gate.clone();
+                let compute = async move || {
+                    gate.pass().await;
+                    Ok::<_, ()>(value)
+                };
+                let policy = $version::Policy::fresh_for(HOUR);
+                Box::pin(
+                    async move { self.get_or_compute("bytes", policy, compute).await.unwrap() },
+                )
             }
 
             fn waiters(&self) -> usize {
@@ -68,17 +84,85 @@ macro_rules! version {
     };
 }
 
-version!(released, old);
-version!(tower_stampede, new);
+version!(first_release, open_first);
+version!(second_release, open_second);
+version!(tower_stampede, open_today);
 
-/// Runs `test` with the old version first, and then with the new one first.
-async fn both_ways(near_ttl: std::time::Duration, test: impl AsyncFn(&dyn Version, &dyn Version)) {
+/// What the second release added.
+trait SinceSecond: Version {
+    fn clear_all(&self) -> BoxFuture<'_, ()>;
+    fn mark_rows_stale(&self) -> BoxFuture<'_, ()>;
+    /// Each value is the number of the query that loaded it, and has the tag `row`.
+    fn batch(&self, keys: [&'static str; 2], gate: &Gate) -> BoxFuture<'static, [usize; 2]>;
+}
+
+macro_rules! since_second {
+    ($version:ident) => {
+        impl SinceSecond for $version::Cache {
+            fn clear_all(&self) -> BoxFuture<'_, ()> {
+                Box::pin(async { self.clear().await.unwrap() })
+            }
+
+            fn mark_rows_stale(&self) -> BoxFuture<'_, ()> {
+                Box::pin(async { self.mark_tag_stale("row").await.unwrap() })
+            }
+
+            fn batch(
+                &self,
+                keys: [&'static str; 2],
+                gate: &Gate,
+            ) -> BoxFuture<'static, [usize; 2]> {
+                let cache = self.clone();
+                let gate = gate.clone();
+                let policy = $version::Policy::fresh_for(HOUR).stale_while_revalidate(HOUR);
+                let load = move |missing: Vec<String>| {
+                    let gate = gate.clone();
+                    async move {
+                        let query = gate.pass().await;
+                        let row = |key| (key, $version::Computed::new(policy, query).tag("row"));
+                        Ok::<Vec<_>, ()>(missing.into_iter().map(row).collect())
+                    }
+                };
+                let task = tokio::spawn(async move {
+                    cache.get_or_compute_many_with(keys.map(String::from), load).await
+                });
+                Box::pin(async move {
+                    let rows: HashMap<_, _> = soon(task).await.unwrap().unwrap();
+                    keys.map(|key| rows[key])
+                })
+            }
+        }
+    };
+}
+
+since_second!(second_release);
+since_second!(tower_stampede);
+
+/// Runs `test` with each release and today's crate, in both orders.
+async fn both_ways(near_ttl: Duration, test: impl AsyncFn(&dyn Version, &dyn Version)) {
     for old_is_first in [true, false] {
         let redis = Redis::start().await;
-        let (old, new) = (old(&redis, near_ttl), new(&redis, near_ttl));
-        until("both listen", async || redis.subscribers("stampede:1:test:invalidated") == 2).await;
+        let old = open_first(&redis, near_ttl);
+        let new = open_today(&redis, near_ttl);
+        until_both_listen(&redis).await;
         if old_is_first { test(&old, &new).await } else { test(&new, &old).await }
     }
+    since_second(near_ttl, async |first, second| test(first, second).await).await;
+}
+
+/// Like [`both_ways`], but without the first release.
+async fn since_second(near_ttl: Duration, test: impl AsyncFn(&dyn SinceSecond, &dyn SinceSecond)) {
+    for old_is_first in [true, false] {
+        let redis = Redis::start().await;
+        let old = open_second(&redis, near_ttl);
+        let new = open_today(&redis, near_ttl);
+        until_both_listen(&redis).await;
+        if old_is_first { test(&old, &new).await } else { test(&new, &old).await }
+    }
+}
+
+async fn until_both_listen(redis: &Redis) {
+    until("both listen", async || redis.subscribers("stampede:1:test:invalidated") == 2).await;
 }
 
 #[tokio::test]
@@ -119,7 +203,7 @@ async fn each_reads_and_invalidates_the_others_responses() {
         let handler = Router::new().fallback(async move || {
             ([("vary", "accept"), ("cache-groups", "\"row\"")], gate.pass().await.to_string())
         });
-        let servers = [first, second].map(|it| Server::start(it.router(handler.clone())));
+        let servers = [first, second].map(|version| Server::start(version.router(handler.clone())));
         let [first, second] = servers.each_ref().map(|server| server.client(Default::default()));
         for path in ["/page?id=7", "/caf%c3%a9", "/%7Ea"] {
             let stored = first.get(path).await;
@@ -132,11 +216,12 @@ async fn each_reads_and_invalidates_the_others_responses() {
 }
 
 #[tokio::test]
-async fn released_values_still_decode() {
+async fn the_first_releases_values_still_decode() {
     let redis = Redis::start().await;
-    let (old, new) = (old(&redis, secs(0)), new(&redis, secs(0)));
+    let old = open_first(&redis, secs(0));
+    let new = open_today(&redis, secs(0));
     let value = (7, "seven".to_owned(), IpAddr::from([192, 0, 2, 1]));
-    let policy = released::Policy::fresh_for(HOUR);
+    let policy = first_release::Policy::fresh_for(HOUR);
     old.set("serde", policy, value.clone()).await.unwrap();
     old.set("raw", policy, Bytes::from("raw")).await.unwrap();
     assert_eq!(
@@ -146,4 +231,91 @@ async fn released_values_still_decode() {
 
     new.set("plain", LASTING, (7, "seven")).await.unwrap();
     assert_eq!(old.get("plain").await, Some((7, "seven".to_owned())));
+}
+
+#[tokio::test]
+async fn readable_values_of_the_second_release_and_of_today_decode_in_both() {
+    let redis = Redis::start().await;
+    let old = open_second(&redis, secs(0));
+    let new = open_today(&redis, secs(0));
+    let value = (7, "seven".to_owned(), IpAddr::from([192, 0, 2, 1]));
+    old.set("old", second_release::Policy::fresh_for(HOUR), value.clone()).await.unwrap();
+    let entry: Vec<u8> = redis.ask(&format!("GET {}", redis.keys("*:entry:*")[0]));
+    assert!(String::from_utf8_lossy(&entry).contains("msgpack-readable"));
+    new.set("new", LASTING, value.clone()).await.unwrap();
+    assert_eq!(new.get("old").await, Some(value.clone()));
+    assert_eq!(old.get("new").await, Some(value));
+}
+
+#[tokio::test]
+async fn each_reads_the_others_large_entries() {
+    // One piece, and two. With more, the second release's own upload fails now and then.
+    for len in [100 << 10, 500 << 10] {
+        both_ways(secs(0), async |first, second| {
+            let gate = Gate::default();
+            let value: Bytes = (0..len).map(|index| (index % 251) as u8).collect();
+            first.bytes(value.clone(), &gate).await;
+            assert!(second.bytes(Bytes::new(), &gate).await == value);
+            assert_eq!(gate.calls(), 1);
+        })
+        .await;
+    }
+}
+
+#[tokio::test]
+async fn each_sees_the_others_clear_and_shares_what_is_stored_after_it() {
+    for near_ttl in [secs(0), HOUR] {
+        since_second(near_ttl, async |first, second| {
+            let gate = Gate::default();
+            assert_eq!(second.value("key", &gate).await, 1);
+            for (key, call) in [("after one", 3), ("after two", 5)] {
+                first.clear_all().await;
+                until("it is cleared", async || second.value("key", &gate).await == call - 1).await;
+                assert_eq!(first.value("key", &gate).await, call - 1);
+                assert_eq!(first.value(key, &gate).await, call);
+                assert_eq!(second.value(key, &gate).await, call);
+            }
+        })
+        .await;
+    }
+}
+
+#[tokio::test]
+async fn each_refreshes_what_the_other_has_marked_stale_by_its_tag() {
+    for near_ttl in [secs(0), HOUR] {
+        since_second(near_ttl, async |first, second| {
+            let gate = Gate::default();
+            assert_eq!(first.batch(["a", "b"], &gate).await, [1, 1]);
+            assert_eq!(second.batch(["a", "b"], &gate).await, [1, 1]);
+            gate.close();
+            first.mark_rows_stale().await;
+            until("a refresh begins", async || {
+                assert_eq!(second.batch(["a", "b"], &gate).await, [1, 1]);
+                gate.calls() > 1
+            })
+            .await;
+            gate.open();
+            for version in [second, first] {
+                until("both are new", async || {
+                    !version.batch(["a", "b"], &gate).await.contains(&1)
+                })
+                .await;
+            }
+        })
+        .await;
+    }
+}
+
+#[tokio::test]
+async fn a_batch_waits_for_the_keys_that_the_others_batch_holds() {
+    since_second(HOUR, async |first, second| {
+        let gate = Gate::closed();
+        let holder = first.batch(["a", "b"], &gate);
+        gate.reached(1).await;
+        let waiter = second.batch(["b", "c"], &gate);
+        until("it waits", async || second.waiters() > 0).await;
+        gate.open();
+        assert_eq!((holder.await, waiter.await, gate.peak()), ([1, 1], [1, 2], 1));
+    })
+    .await;
 }
