@@ -12,15 +12,16 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use axum::Router;
-use axum::body::{Body, HttpBody};
+use axum::body::{Body, HttpBody, to_bytes};
 use axum::extract::Request;
 use axum::response::{IntoResponse, Response};
 use axum::serve::ListenerExt;
 use clap::Parser;
 use http::header::{CONNECTION, CONTENT_LENGTH, COOKIE, HOST, TE, TRANSFER_ENCODING, UPGRADE};
 use http::request::Parts;
-use http::{HeaderMap, HeaderValue, StatusCode, Uri, Version};
+use http::{HeaderMap, HeaderValue, Method, StatusCode, Uri, Version};
 use humantime::parse_duration;
+use hyper::body::Incoming;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::client::legacy::{Client, connect::HttpConnector};
 use hyper_util::rt::{TokioExecutor, TokioIo};
@@ -32,6 +33,9 @@ use tower_stampede::{Cache, Policy, RequestBody, StampedeLayer, Store};
 
 /// How long fills, and then responses, may take to finish after SIGTERM or SIGINT.
 const GRACE: Duration = Duration::from_secs(5);
+
+/// The largest body of a read that is kept for a second attempt.
+const MAX_RETRIED_BODY: u64 = 16 << 10;
 
 /// A caching reverse proxy. Durations are written like 500ms, 30s or 5m.
 #[derive(Parser)]
@@ -134,10 +138,16 @@ async fn run(flags: Flags) -> anyhow::Result<()> {
 
     let mut connector = HttpConnector::new();
     connector.set_nodelay(true);
-    let client = Client::builder(TokioExecutor::new()).build(connector);
-    let (upstream, prefixes) =
-        (Arc::new(Upstream { client, uri: flags.upstream }), flags.cache_post);
-    let is_read = move |request: &Parts| prefixes.iter().any(|it| is_under(request.uri.path(), it));
+    let upstream = Arc::new(Upstream {
+        pooled: Client::builder(TokioExecutor::new()).build(connector.clone()),
+        unpooled: Client::builder(TokioExecutor::new()).pool_max_idle_per_host(0).build(connector),
+        uri: flags.upstream,
+        read_prefixes: flags.cache_post,
+    });
+    let is_read = {
+        let upstream = upstream.clone();
+        move |request: &Parts| upstream.has_reads_at(request)
+    };
     let app = ServiceBuilder::new()
         .map_request(without_hop_by_hop)
         .map_response(|response: http::Response<_>| response.map(Body::new))
@@ -146,8 +156,8 @@ async fn run(flags: Flags) -> anyhow::Result<()> {
             Box::pin(forward(upstream.clone(), request.map(Body::new)))
         });
 
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     let listener = bind(flags.listen)?;
     println!("listening on {}", listener.local_addr()?);
     let (stop, stopped) = tokio::sync::oneshot::channel::<()>();
@@ -207,8 +217,39 @@ fn is_under(path: &str, prefix: &str) -> bool {
 }
 
 struct Upstream {
-    client: Client<HttpConnector, Body>,
+    pooled: Client<HttpConnector, Body>,
+    /// Opens a new connection for each request.
+    unpooled: Client<HttpConnector, Body>,
     uri: Uri,
+    read_prefixes: Vec<String>,
+}
+
+impl Upstream {
+    /// Whether `--cache-post` covers the request's path.
+    fn has_reads_at(&self, request: &Parts) -> bool {
+        self.read_prefixes.iter().any(|prefix| is_under(request.uri.path(), prefix))
+    }
+
+    /// The upstream may close an idle connection just as it is reused. A whole herd may wait for a
+    /// read, so a read gets a second attempt on a new connection. A write might then run twice.
+    async fn send(&self, request: Request) -> anyhow::Result<http::Response<Incoming>> {
+        let (head, body) = request.into_parts();
+        let is_read = head.method.is_safe()
+            || head.method == "QUERY"
+            || (head.method == Method::POST && self.has_reads_at(&head));
+        if !is_read {
+            return Ok(self.pooled.request(Request::from_parts(head, body)).await?);
+        }
+        if body.size_hint().exact().is_none_or(|len| len > MAX_RETRIED_BODY) {
+            return Ok(self.unpooled.request(Request::from_parts(head, body)).await?);
+        }
+        let body = to_bytes(body, usize::MAX).await?;
+        let request = || Request::from_parts(head.clone(), body.clone().into());
+        match self.pooled.request(request()).await {
+            Err(error) if !error.is_connect() => Ok(self.unpooled.request(request()).await?),
+            result => Ok(result?),
+        }
+    }
 }
 
 async fn forward(upstream: Arc<Upstream>, request: Request) -> Result<Response, Infallible> {
@@ -231,7 +272,8 @@ async fn exchange(upstream: &Upstream, mut request: Request) -> anyhow::Result<R
     }
     let mut uri = upstream.uri.clone().into_parts();
     uri.path_and_query = request.uri().path_and_query().cloned().or(uri.path_and_query);
-    (*request.uri_mut(), *request.version_mut()) = (Uri::from_parts(uri)?, Version::HTTP_11);
+    *request.uri_mut() = Uri::from_parts(uri)?;
+    *request.version_mut() = Version::HTTP_11;
     request.headers_mut().insert(TE, HeaderValue::from_static("trailers"));
     // Otherwise hyper takes it that a GET has no body.
     if request.body().size_hint().exact().is_none()
@@ -241,7 +283,7 @@ async fn exchange(upstream: &Upstream, mut request: Request) -> anyhow::Result<R
     }
 
     let client_side = hyper::upgrade::on(&mut request);
-    let mut response = upstream.client.request(request).await?;
+    let mut response = upstream.send(request).await?;
     if response.status() == StatusCode::SWITCHING_PROTOCOLS {
         tokio::spawn(tunnel(client_side, hyper::upgrade::on(&mut response)));
     }

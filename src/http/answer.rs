@@ -12,8 +12,8 @@ use super::ResponseBody;
 use super::options::Options;
 use super::rules::conditional::{has_conditions, is_not_modified, range};
 use super::status;
-use super::stored::ResponseHead;
-use super::stream::Reader;
+use super::stored::PreparedResponse;
+use super::stream::{Reader, WholeBody};
 use crate::cache::{EntryCopy, Freshness, Source};
 
 /// What a request asks of a response.
@@ -29,15 +29,16 @@ impl<'a> RequestHead<'a> {
     }
 }
 
-/// `head` is the prepared head of `copy`.
+/// `stored` is the prepared form of `copy`.
 pub(super) fn from_copy<B>(
     copy: &EntryCopy,
-    head: &ResponseHead,
+    stored: &PreparedResponse,
     source: Source,
     request: RequestHead<'_>,
     now: Instant,
     options: &Options,
 ) -> Response<ResponseBody<B>> {
+    let PreparedResponse { head, body } = stored;
     let mut headers = head.headers.clone();
     let age = head.age.saturating_add(copy.age(now)).as_secs();
     if let Some(field) = headers.get_mut(AGE).filter(|_| age > 0) {
@@ -58,17 +59,17 @@ pub(super) fn from_copy<B>(
         );
     }
 
-    let body = &copy.content.entry.body;
-    let mut response =
-        Response::new(match copy.content.live_body.as_ref().and_then(|it| it.downcast_ref()) {
-            Some(reader) => ResponseBody::streaming(Reader::clone(reader)),
-            None => ResponseBody::whole(body.clone(), head.trailers.clone()),
-        });
-    (*response.status_mut(), *response.headers_mut()) = (head.status, headers);
+    let live_body = copy.content.live_body.as_ref().and_then(|live| live.downcast_ref());
+    let mut response = Response::new(match live_body {
+        Some(reader) => ResponseBody::streaming(Reader::clone(reader)),
+        None => body.send(&options.engine.limits),
+    });
+    *response.status_mut() = head.status;
+    *response.headers_mut() = headers;
     if request.method != Method::GET || has_conditions(request.headers) {
         fit(&mut response, request);
         if response.status() == StatusCode::OK && request.method == Method::GET {
-            cut_to_range(&mut response, request.headers, body);
+            cut_to_range(&mut response, request.headers, body, options);
         }
     }
     response
@@ -94,7 +95,8 @@ pub(super) fn fit<B>(response: &mut Response<ResponseBody<B>>, request: RequestH
 fn cut_to_range<B>(
     response: &mut Response<ResponseBody<B>>,
     request: &HeaderMap,
-    body: &bytes::Bytes,
+    body: &WholeBody,
+    options: &Options,
 ) {
     let Some(range) = range(request, response.headers(), body.len()) else { return };
     let content_range = if range.is_empty() {
@@ -107,7 +109,7 @@ fn cut_to_range<B>(
         format!("bytes */{}", body.len())
     } else {
         *response.status_mut() = StatusCode::PARTIAL_CONTENT;
-        *response.body_mut() = ResponseBody::whole(body.slice(range.clone()), None);
+        *response.body_mut() = body.send_range(range.clone(), &options.engine.limits);
         response.headers_mut().remove(TRAILER);
         let _ = response.headers_mut().try_insert(CONTENT_LENGTH, range.len().into());
         format!("bytes {}-{}/{}", range.start, range.end - 1, body.len())

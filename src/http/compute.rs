@@ -21,8 +21,9 @@ use super::rules::request::remove_upgrade_offer;
 use super::rules::{self, Context, Storable, fields, grpc};
 use super::status::{self, Forward};
 use super::stored::{ResponseHead, Stored};
+use super::stream::WholeBody;
 use super::tags::call_tagged;
-use crate::cache::{ComputeInput, Ending, EntryCopy, Event, FailureKind, Unstored};
+use crate::cache::{ComputeInput, Ending, Event, FailureKind, Unstored};
 use crate::store::{Failure, Outcome};
 
 /// The inner service's response, on its way to the caller whose request it answers.
@@ -109,8 +110,7 @@ pub(super) async fn compute<S: Inner<B>, B: Send + 'static>(
         }
     }
     let asked_at = SystemTime::now();
-    let copy = input.copy.as_deref().filter(|_| !has_body);
-    let (response, revalidation) = match forward(&options, inner, request, copy).await {
+    let (response, revalidation) = match forward(&options, inner, request, &input).await {
         Ok(forwarded) => forwarded,
         Err(error) => return (Err(error), Ending::Failed(FailureKind::Error, Failure::ERROR)),
     };
@@ -175,16 +175,18 @@ pub(super) async fn compute<S: Inner<B>, B: Send + 'static>(
 }
 
 /// Calls the inner service, which is readied only now so that hits and waiters take none of its
-/// capacity. Unless the request has conditions of its own, it revalidates `copy`.
+/// capacity. It revalidates the old copy, unless the request has conditions of its own or a body.
 async fn forward<S: Inner<B>, B>(
     options: &Options,
     inner: S,
     mut request: Request<B>,
-    copy: Option<&EntryCopy>,
+    input: &ComputeInput,
 ) -> Result<(Response<ResponseBody<S::Body>>, Revalidation), S::Error> {
+    let has_body = !matches!(*request.method(), Method::GET | Method::HEAD);
     let headers = request.headers_mut();
     let mut revalidated = None;
-    if let Some(copy) = copy
+    if let Some(copy) = &input.copy
+        && !has_body
         && !conditional::has_conditions(headers)
         && let Some(Stored { head: Some(head), .. }) = Stored::decode(&copy.content.entry)
         && head.status.is_success()
@@ -205,7 +207,12 @@ async fn forward<S: Inner<B>, B>(
         if updated.is_some() { Revalidation::Confirmed } else { Revalidation::Mismatched };
     *response.status_mut() = head.status;
     *response.headers_mut() = updated.unwrap_or(head.headers);
-    *response.body_mut() = ResponseBody::whole(body, head.trailers);
+    *response.body_mut() = if input.is_shared {
+        // The body goes into the new entry before it goes to a client.
+        ResponseBody::whole(body, head.trailers)
+    } else {
+        WholeBody::new(body, head.trailers).send(&options.engine.limits)
+    };
     if let Some(policy) = head.policy {
         response.extensions_mut().get_or_insert(policy);
     }

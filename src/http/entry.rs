@@ -17,7 +17,7 @@ use super::options::{Options, StoreIf};
 use super::rules::grpc::{self, is_grpc};
 use super::rules::{Context, Storable, fields};
 use super::stored::{ResponseHead, Stored};
-use super::stream::{Collected, Pump};
+use super::stream::{Collected, Pump, WholeBody};
 use crate::cache::{Draft, Ending, FailureKind, Stream, Target};
 use crate::store::{Failure, Outcome};
 
@@ -90,10 +90,8 @@ impl PendingEntry {
             Pump::new(body, promised, &options.engine.limits, options.timeouts.compute);
         let ending = match pump.collect().now_or_never() {
             Some(Collected::Whole(chunks, trailers)) if chunks.len() <= 1 => {
-                let body = ResponseBody::whole(
-                    chunks.first().cloned().unwrap_or_default(),
-                    trailers.clone(),
-                );
+                let data = chunks.first().cloned().unwrap_or_default();
+                let body = WholeBody::new(data, trailers.clone()).send(&options.engine.limits);
                 return (body, self.judge(chunks, trailers));
             }
             collected => collected.and_then(|collected| self.ending(collected)),

@@ -20,7 +20,7 @@ use super::options::Options;
 use super::rules::control::has_directive;
 use super::rules::outcome_if_unstored;
 use super::status::Protocol;
-use super::stored::{ResponseHead, Stored};
+use super::stored::{Prepared, PreparedResponse};
 use super::{ResponseBody, status};
 use crate::cache::{
     ComputeInput, Ending, Engine, EntryCopy, Event, FetchError, Freshness, Job, Read, Source,
@@ -55,13 +55,13 @@ pub(super) fn match_variant<'a>(
     copy: &'a EntryCopy,
     key: &mut RequestKey,
     request: &HeaderMap,
-) -> Result<&'a ResponseHead, Mismatch> {
-    let stored = Stored::prepared(copy).ok_or(Mismatch::Unreadable)?;
+) -> Result<&'a PreparedResponse, Mismatch> {
+    let stored = Prepared::of(copy).ok_or(Mismatch::Unreadable)?;
     key.select(&stored.vary, request);
     if key.name.as_bytes() != &*copy.target.name {
         return Err(Mismatch::OtherVariant);
     }
-    stored.head.as_ref().ok_or(Mismatch::Unreadable)
+    stored.response.as_ref().ok_or(Mismatch::Unreadable)
 }
 
 pub(super) enum Mismatch {
@@ -195,8 +195,8 @@ impl<S: Inner<B>, B: Send + 'static> PendingRequest<S, B> {
     }
 
     fn answer_from(&mut self, copy: &EntryCopy, source: Source) -> Read<Answer<S, B>> {
-        let head = match match_variant(copy, &mut self.key, &self.head.headers) {
-            Ok(head) => head,
+        let stored = match match_variant(copy, &mut self.key, &self.head.headers) {
+            Ok(stored) => stored,
             Err(Mismatch::Unreadable) => return Read::Unreadable,
             Err(Mismatch::OtherVariant) => {
                 return Read::Redirect(self.key.name.target(&self.options.engine.namespace));
@@ -204,7 +204,7 @@ impl<S: Inner<B>, B: Send + 'static> PendingRequest<S, B> {
         };
         let mut response = answer::from_copy(
             copy,
-            head,
+            stored,
             source,
             RequestHead::of(&self.head),
             Instant::now(),

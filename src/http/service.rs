@@ -166,10 +166,10 @@ impl<S: Clone> Stampede<S> {
         // The first copy is the response, or a Vary index that leads to the second.
         for _ in 0..2 {
             let Some(copy) = engine.near_hit(key.name.as_bytes(), now) else { break };
-            let Ok(head) = match_variant(&copy, &mut key, &request.headers) else { continue };
+            let Ok(stored) = match_variant(&copy, &mut key, &request.headers) else { continue };
             let response = answer::from_copy(
                 &copy,
-                head,
+                stored,
                 Source::Near,
                 RequestHead::of(&request),
                 now,

@@ -7,6 +7,7 @@ use http::header::{AGE, CONTENT_LENGTH};
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 
 use super::status::{self, CACHE_STATUS};
+use super::stream::WholeBody;
 use crate::Policy;
 use crate::cache::EntryCopy;
 use crate::store::Entry;
@@ -32,32 +33,51 @@ pub(super) struct ResponseHead {
     pub trailers: Option<Box<HeaderMap>>,
 }
 
-impl Stored {
-    /// The form kept beside a near copy. Its headers already have the fields that a hit adds, so
-    /// that a hit never grows the map.
-    pub(super) fn prepared(copy: &EntryCopy) -> Option<&Self> {
-        copy.content.parsed(|entry| {
-            let mut stored = Self::decode(entry)?;
-            if let Some(head) = &mut stored.head {
-                head.headers.try_insert(AGE, HeaderValue::from_static("0")).ok()?;
-                head.headers.try_append(CACHE_STATUS, status::HIT).ok()?;
-                if head.trailers.is_none() && !entry.body.is_empty() {
-                    head.headers.try_insert(CONTENT_LENGTH, entry.body.len().into()).ok()?;
-                }
-            }
-            Some(stored)
-        })
+/// The form of an entry that is kept beside its copy.
+pub(super) struct Prepared {
+    pub vary: Vec<HeaderName>,
+    /// `None` in a Vary index.
+    pub response: Option<PreparedResponse>,
+}
+
+pub(super) struct PreparedResponse {
+    /// Its headers already have the fields that a hit adds, so that a hit never grows the map.
+    pub head: ResponseHead,
+    pub body: WholeBody,
+}
+
+impl Prepared {
+    pub(super) fn of(copy: &EntryCopy) -> Option<&Self> {
+        copy.content.parsed(Self::new)
     }
 
+    fn new(entry: &Entry) -> Option<Self> {
+        let Stored { vary, head } = Stored::decode(entry)?;
+        let Some(mut head) = head else { return Some(Self { vary, response: None }) };
+        head.headers.try_insert(AGE, HeaderValue::from_static("0")).ok()?;
+        head.headers.try_append(CACHE_STATUS, status::HIT).ok()?;
+        if head.trailers.is_none() && !entry.body.is_empty() {
+            head.headers.try_insert(CONTENT_LENGTH, entry.body.len().into()).ok()?;
+        }
+        let body = WholeBody::new(entry.body.clone(), head.trailers.take());
+        Some(Self { vary, response: Some(PreparedResponse { head, body }) })
+    }
+}
+
+impl Stored {
     pub(super) fn encode(vary: &[HeaderName], head: Option<&ResponseHead>) -> Bytes {
         let mut out = vec![if head.is_some() { RESPONSE } else { VARY_INDEX }];
         out.put_u32(vary.len() as u32);
-        vary.iter().for_each(|name| put_field(&mut out, name.as_ref()));
+        for name in vary {
+            put_field(&mut out, name.as_ref());
+        }
         if let Some(head) = head {
             out.put_u16(head.status.as_u16());
             out.put_u64(head.age.as_secs());
             out.put_u8(head.policy.is_some().into());
-            head.policy.into_iter().flat_map(Policy::to_words).for_each(|word| out.put_u64(word));
+            for word in head.policy.into_iter().flat_map(Policy::to_words) {
+                out.put_u64(word);
+            }
             put_map(&mut out, &head.headers);
             put_map(&mut out, head.trailers.as_deref().unwrap_or(&HeaderMap::new()));
         }
@@ -65,7 +85,8 @@ impl Stored {
     }
 
     pub(super) fn decode(entry: &Entry) -> Option<Self> {
-        let input = &mut entry.head.meta.clone();
+        // Header values that were slices of the entry would keep its body alive.
+        let input = &mut Bytes::copy_from_slice(&entry.head.meta);
         let kind = input.try_get_u8().ok()?;
         let vary =
             (0..input.try_get_u32().ok()?).map(|_| take_name(input)).collect::<Option<_>>()?;

@@ -3,10 +3,10 @@
 
 use std::panic::resume_unwind;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use http::header::{CONTENT_LOCATION, LOCATION};
 use http::{Request, Response};
+use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tower::ServiceExt;
 use tracing::Instrument;
@@ -21,9 +21,35 @@ use super::{ResponseBody, status};
 use crate::cache::{Engine, Event};
 use crate::store::Invalidation;
 
-/// A request extension, which a layer further in sets if it finds that the request is a read.
+/// What a request with an unsafe method invalidates.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Effect {
+    /// Its own URL, and what its response names.
+    #[default]
+    Write,
+    /// The request may be a read, and its body has yet to arrive whole. So it is a write only if
+    /// the service reports a success even so.
+    AwaitingBody,
+    /// Only what its response names. The request may be a read, and its body broke off or found
+    /// no room.
+    OnlyNamed,
+    /// Nothing.
+    Read,
+}
+
+/// A request extension, through which a layer further in says what the request turns out to be.
 #[derive(Clone, Default)]
-pub(super) struct IsRead(pub Arc<AtomicBool>);
+pub(super) struct SharedEffect(Arc<Mutex<Effect>>);
+
+impl SharedEffect {
+    pub(super) fn set(&self, effect: Effect) {
+        *self.0.lock() = effect;
+    }
+
+    fn get(&self) -> Effect {
+        *self.0.lock()
+    }
+}
 
 pub(super) async fn write<S: Inner<B>, B: Send + 'static>(
     options: Arc<Options>,
@@ -36,7 +62,7 @@ pub(super) async fn write<S: Inner<B>, B: Send + 'static>(
     }
     match tokio::spawn(call_and_invalidate(options, inner, request).in_current_span()).await {
         Ok(answer) => answer,
-        Err(error) => resume_unwind(error.try_into_panic().unwrap_or_else(|it| Box::new(it))),
+        Err(error) => resume_unwind(error.try_into_panic().unwrap_or_else(|error| Box::new(error))),
     }
 }
 
@@ -44,20 +70,16 @@ pub(super) async fn write<S: Inner<B>, B: Send + 'static>(
 struct UnfinishedWrite<'a> {
     engine: &'a Arc<Engine>,
     own_url: Vec<Invalidation>,
-    is_read: IsRead,
+    effect: SharedEffect,
     runtime: Handle,
-}
-
-impl UnfinishedWrite<'_> {
-    fn take_own_url(&mut self) -> Vec<Invalidation> {
-        let own_url = std::mem::take(&mut self.own_url);
-        if self.is_read.0.load(SeqCst) { Vec::new() } else { own_url }
-    }
 }
 
 impl Drop for UnfinishedWrite<'_> {
     fn drop(&mut self) {
-        for what in self.take_own_url() {
+        if self.effect.get() != Effect::Write {
+            return;
+        }
+        for what in self.own_url.drain(..) {
             tracing::debug!("a write ended without a response; its URL is invalidated");
             self.engine.invalidator.send_in_background(what, &self.runtime);
         }
@@ -70,8 +92,9 @@ async fn call_and_invalidate<S: Inner<B>, B>(
     mut inner: S,
     request: Request<B>,
 ) -> Answer<S, B> {
-    let (engine, (mut request, body)) = (&options.engine, request.into_parts());
-    let is_read = request.extensions.get_or_insert_default::<IsRead>().clone();
+    let engine = &options.engine;
+    let (mut request, body) = request.into_parts();
+    let effect = request.extensions.get_or_insert_default::<SharedEffect>().clone();
     // Every gRPC call is a POST, and its URL names a method and not what the call changes.
     let is_grpc = is_grpc(&request.headers);
     let url = Url::of(original_uri(&request, &options), &request);
@@ -85,27 +108,31 @@ async fn call_and_invalidate<S: Inner<B>, B>(
         .flat_map(|url| url.resources(&options.query))
         .map(Invalidation::Resource)
         .collect();
-    let mut write = UnfinishedWrite { engine, own_url, is_read, runtime: Handle::current() };
+    let mut write = UnfinishedWrite { engine, own_url, effect, runtime: Handle::current() };
 
-    let mut result = inner.call(Request::from_parts(request, body)).await;
+    let result = inner.call(Request::from_parts(request, body)).await;
 
-    let mut all = write.take_own_url();
-    if let Ok(response) = &mut result {
-        match (response.status().as_u16(), &base) {
-            (200..400, Some(base)) if options.invalidate_locations && !all.is_empty() => {
-                let fields =
-                    [LOCATION, CONTENT_LOCATION].map(|name| response.headers().get_all(name));
-                let named = fields
-                    .into_iter()
-                    .flatten()
-                    .filter_map(|it| same_host(base, it.as_bytes(), &options.query));
-                all.extend(named.flatten().map(Invalidation::Resource));
-            }
-            // With the last three, a time-out or a gateway gave up on a write that may have committed.
-            (200..400 | 408 | 502 | 504, _) => {}
-            _ => all.clear(),
+    let own_url = std::mem::take(&mut write.own_url);
+    let effect = write.effect.get();
+    let status = result.as_ref().ok().map(|response| response.status().as_u16());
+    let has_succeeded = matches!(status, Some(200..400));
+    // With these, a time-out or a gateway gave up on a write that may have committed.
+    let may_have_committed = matches!(status, None | Some(408 | 502 | 504));
+    let has_changed_url = match effect {
+        Effect::Write => has_succeeded || may_have_committed,
+        Effect::AwaitingBody => has_succeeded,
+        Effect::OnlyNamed | Effect::Read => false,
+    };
+    let mut all = if has_changed_url { own_url } else { Vec::new() };
+    if let Ok(response) = &result {
+        if has_succeeded
+            && options.invalidate_locations
+            && !all.is_empty()
+            && let Some(base) = &base
+        {
+            all.extend(locations(response, base, &options));
         }
-        if !write.is_read.0.load(SeqCst) {
+        if effect != Effect::Read {
             all.extend(named_by(response, base.as_ref(), &options));
         }
     }
@@ -115,10 +142,17 @@ async fn call_and_invalidate<S: Inner<B>, B>(
     let _ = engine.invalidator.send(&all).await;
 
     let mut response = result?;
-    if !is_grpc && !write.is_read.0.load(SeqCst) {
+    if !is_grpc && effect != Effect::Read {
         status::append(response.headers_mut(), status::bypassed(Event::BypassMethod));
     }
     Ok(response.map(ResponseBody::passed))
+}
+
+fn locations<B>(response: &Response<B>, base: &url::Url, options: &Options) -> Vec<Invalidation> {
+    let lines =
+        [LOCATION, CONTENT_LOCATION].into_iter().flat_map(|name| response.headers().get_all(name));
+    let resources = lines.filter_map(|line| same_host(base, line.as_bytes(), &options.query));
+    resources.flatten().map(Invalidation::Resource).collect()
 }
 
 /// The invalidations that a response asks for, in its header and in its extension.

@@ -193,7 +193,7 @@ impl RequestKey {
 }
 
 /// A request extension: the digest of the body of a POST or QUERY that is declared to be a read.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(super) struct BodyDigest(pub Digest);
 
 fn push_body(name: &mut Name, request: &Parts) -> Result<(), Event> {

@@ -2,6 +2,7 @@
 
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -17,6 +18,9 @@ use super::spill::{MAX_FRAME_SIZE, SpillFile};
 /// What a chunk costs beside its bytes, so that tiny chunks are bounded too.
 pub(super) const CHUNK_OVERHEAD: usize = 192;
 
+/// Once a body is no longer collected, it keeps this much in memory and the rest in a file.
+pub(super) const MAX_IN_MEMORY: usize = 256 << 10;
+
 #[derive(Default)]
 pub(super) struct Buffer {
     pub state: Mutex<State>,
@@ -30,8 +34,8 @@ pub(super) struct Buffer {
 pub(super) struct State {
     /// The older part of the body.
     pub files: VecDeque<Arc<SpillFile>>,
-    /// The newer part, each chunk with its offset.
-    pub chunks: VecDeque<(u64, Bytes)>,
+    /// The newer part.
+    pub chunks: VecDeque<Chunk>,
     /// What `chunks` costs.
     pub in_memory: usize,
     /// How many bytes the origin has sent.
@@ -47,25 +51,67 @@ pub(super) struct State {
     pub is_draining: bool,
 }
 
+pub(super) struct Chunk {
+    pub start: u64,
+    pub data: Bytes,
+}
+
+/// The offsets of the slowest and the fastest reader.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct ReaderRange {
+    pub slowest: u64,
+    pub fastest: u64,
+}
+
+impl Chunk {
+    /// The next frame for a reader at `offset`, of at most `max_len` bytes.
+    fn frame_at(&self, offset: u64, max_len: u64) -> Bytes {
+        let from = (offset - self.start) as usize;
+        let to = self.data.len().min(from + max_len as usize);
+        // A slice that waits in a stalled connection would keep the chunk alive after its spill.
+        if self.data.len() > MAX_IN_MEMORY {
+            Bytes::copy_from_slice(&self.data[from..to])
+        } else {
+            self.data.slice(from..to)
+        }
+    }
+}
+
 impl State {
-    pub(super) fn push(&mut self, chunk: Bytes) {
-        let len = chunk.len();
-        self.chunks.push_back((self.len, chunk));
-        (self.len, self.in_memory) = (self.len + len as u64, self.in_memory + len + CHUNK_OVERHEAD);
+    pub(super) fn push(&mut self, data: Bytes) {
+        let start = self.len;
+        self.len += data.len() as u64;
+        self.in_memory += data.len() + CHUNK_OVERHEAD;
+        self.chunks.push_back(Chunk { start, data });
     }
 
     /// Frees the chunks that end at or before `offset`.
     pub(super) fn drop_chunks(&mut self, offset: u64) {
-        while let Some((_, chunk)) =
-            self.chunks.pop_front_if(|(start, chunk)| *start + chunk.len() as u64 <= offset)
+        while let Some(chunk) =
+            self.chunks.pop_front_if(|chunk| chunk.start + chunk.data.len() as u64 <= offset)
         {
-            self.in_memory -= chunk.len() + CHUNK_OVERHEAD;
+            self.in_memory -= chunk.data.len() + CHUNK_OVERHEAD;
         }
     }
 
-    /// The offsets of the slowest and the fastest reader.
-    pub(super) fn reader_range(&self) -> Option<(u64, u64)> {
-        Some((*self.readers.first_key_value()?.0, *self.readers.last_key_value()?.0))
+    pub(super) fn reader_range(&self) -> Option<ReaderRange> {
+        let slowest = *self.readers.keys().next()?;
+        let fastest = *self.readers.keys().next_back()?;
+        Some(ReaderRange { slowest, fastest })
+    }
+
+    /// The offsets of the slowest readers, as far as none of them has moved since `before`. Readers
+    /// only move forward, so nobody below the first difference has read.
+    pub(super) fn unmoved_since(&self, before: &BTreeMap<u64, usize>) -> impl Iterator<Item = u64> {
+        let unmoved = self.readers.iter().zip(before).take_while(|(now, then)| now == then);
+        unmoved.map(|((offset, _), _)| *offset)
+    }
+
+    /// Cuts off the readers at or before `offset`, and returns how many they are.
+    pub(super) fn cut_off_up_to(&mut self, offset: u64) -> usize {
+        self.cut_off = offset + 1;
+        let kept = self.readers.split_off(&self.cut_off);
+        std::mem::replace(&mut self.readers, kept).into_values().sum()
     }
 }
 
@@ -73,7 +119,9 @@ impl State {
 pub(crate) struct Reader {
     buffer: Arc<Buffer>,
     offset: u64,
-    /// The length of the whole body, if the origin gave it.
+    /// Where the client's range ends, if it asked for one.
+    stop: Option<u64>,
+    /// How many bytes the client gets, if that is known.
     pub len: Option<u64>,
     /// The trailers that this client must not see.
     pub hidden_trailers: Vec<HeaderName>,
@@ -85,11 +133,19 @@ impl Reader {
         let reader = Self {
             buffer: buffer.clone(),
             offset,
+            stop: None,
             len,
             hidden_trailers: Vec::new(),
             is_done: false,
         };
         reader.move_count(None, Some(offset));
+        reader
+    }
+
+    /// A reader of a part of the body, without the trailers.
+    pub(super) fn of_range(buffer: &Arc<Buffer>, range: Range<u64>) -> Self {
+        let mut reader = Self::new(buffer, range.start, Some(range.end - range.start));
+        reader.stop = Some(range.end);
         reader
     }
 
@@ -99,11 +155,12 @@ impl Reader {
 
     async fn next(&mut self) -> Option<Result<Frame<Bytes>, BoxError>> {
         let buffer = self.buffer.clone();
+        let max_len = self.stop.map_or(u64::MAX, |stop| stop - self.offset).min(MAX_FRAME_SIZE);
         let data = loop {
             let changed = buffer.wake_readers.notified();
             let file = {
                 let mut state = buffer.state.lock();
-                if self.is_done {
+                if self.is_done || max_len == 0 {
                     return None;
                 } else if self.offset < state.cut_off {
                     self.is_done = true;
@@ -111,11 +168,9 @@ impl Reader {
                 } else if self.offset == state.len && state.end.is_some() {
                     return self.last_frame(&mut state);
                 }
-                let index = state.chunks.partition_point(|(start, _)| *start <= self.offset);
+                let index = state.chunks.partition_point(|chunk| chunk.start <= self.offset);
                 if let Some(index) = index.checked_sub(1).filter(|_| self.offset < state.len) {
-                    let (start, chunk) = &state.chunks[index];
-                    let from = (self.offset - start) as usize;
-                    break chunk.slice(from..chunk.len().min(from + MAX_FRAME_SIZE as usize));
+                    break state.chunks[index].frame_at(self.offset, max_len);
                 }
                 state
                     .files
@@ -124,7 +179,7 @@ impl Reader {
                     .cloned()
             };
             match file {
-                Some(file) => match file.read(self.offset).await {
+                Some(file) => match file.read(self.offset, max_len).await {
                     Ok(data) => break data,
                     Err(error) => return Some(Err(error.into())),
                 },
@@ -145,7 +200,9 @@ impl Reader {
             return Some(Err(error.take().unwrap_or_else(|| "the response body broke off".into())));
         }
         let mut trailers = state.trailers.clone()?;
-        self.hidden_trailers.iter().for_each(|name| drop(trailers.remove(name)));
+        for name in &self.hidden_trailers {
+            trailers.remove(name);
+        }
         Some(Ok(Frame::trailers(trailers)))
     }
 
@@ -175,6 +232,7 @@ impl Reader {
 impl Clone for Reader {
     fn clone(&self) -> Self {
         let mut clone = Self::new(&self.buffer, self.offset, self.len);
+        clone.stop = self.stop;
         clone.hidden_trailers.clone_from(&self.hidden_trailers);
         clone
     }

@@ -1,5 +1,6 @@
 //! Reads the origin's body into the buffer, and keeps the buffer within its limits.
 
+use std::collections::BTreeMap;
 use std::future::poll_fn;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
@@ -10,13 +11,14 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use http::HeaderMap;
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 use tower::BoxError;
 
-use super::buffer::{Buffer, CHUNK_OVERHEAD, Reader, State};
-use super::spill::SpillFile;
+use super::buffer::{Buffer, CHUNK_OVERHEAD, MAX_IN_MEMORY, Reader, ReaderRange, State};
+use super::spill::{self, MAX_FRAME_SIZE, SpillFile};
 use crate::cache::Limits;
 use crate::http::body::BoxBody;
+use crate::http::rules::fields::copy_values;
 
 /// The most memory that this process uses for bodies that it collects for storing. Each body counts
 /// twice, because its entry is a copy of it.
@@ -25,9 +27,6 @@ const MAX_COLLECTING: usize = 256 << 20;
 /// A body of this size is collected even beyond `MAX_COLLECTING`, so that large pages cannot keep
 /// small ones out of the cache.
 const ALWAYS_COLLECTED: usize = 64 << 10;
-
-/// Once a body is no longer collected, it keeps this much in memory and the rest in a file.
-const MAX_IN_MEMORY: usize = 256 << 10;
 
 /// How far the pump reads ahead of the fastest client.
 const READ_AHEAD: u64 = 64 << 10;
@@ -39,6 +38,10 @@ const MAX_LAG: u64 = 1 << 30;
 /// for this long, the origin also counts as idle.
 const CATCH_UP: Duration = Duration::from_secs(1);
 
+/// How often the pump looks for clients that keep files or much memory, and have taken no frame
+/// since it last looked.
+const STALL_CHECK: Duration = Duration::from_secs(60);
+
 static COLLECTING: AtomicUsize = AtomicUsize::new(0);
 
 /// A share of [`MAX_COLLECTING`].
@@ -49,6 +52,12 @@ impl Drop for Reservation {
     fn drop(&mut self) {
         COLLECTING.fetch_sub(self.0, Relaxed);
     }
+}
+
+/// Where the readers were at the last look for stalled ones.
+struct StallCheck {
+    readers: BTreeMap<u64, usize>,
+    next_at: Instant,
 }
 
 pub(crate) enum Collected {
@@ -73,6 +82,8 @@ pub(crate) struct Pump {
     /// Dropped when the origin no longer works on the body.
     origin_busy: Option<watch::Sender<()>>,
     reservation: Reservation,
+    /// The body is already beyond a limit on memory, so its clients get no time to catch up.
+    is_surplus: bool,
 }
 
 impl Pump {
@@ -83,7 +94,8 @@ impl Pump {
         limits: &Limits,
         stall_limit: Duration,
     ) -> (Self, Reader) {
-        let (buffer, began) = (Arc::new(Buffer::default()), Instant::now());
+        let buffer = Arc::new(Buffer::default());
+        let began = Instant::now();
         let reader = Reader::new(&buffer, 0, body.size_hint().exact());
         let pump = Self {
             body: Some(body),
@@ -96,8 +108,27 @@ impl Pump {
             last_frame: watch::Sender::new(began),
             origin_busy: Some(watch::Sender::new(())),
             reservation: Reservation::default(),
+            is_surplus: false,
         };
         (pump, reader)
+    }
+
+    /// A pump whose [`relay`](Self::relay) moves a whole body out of memory at once.
+    pub(super) fn of_surplus(buffer: Arc<Buffer>, max_body_time: Duration) -> Self {
+        let began = Instant::now();
+        Self {
+            body: None,
+            buffer,
+            promised: None,
+            max_body: 0,
+            max_body_time,
+            stall_limit: Duration::MAX,
+            began,
+            last_frame: watch::Sender::new(began),
+            origin_busy: None,
+            reservation: Reservation::default(),
+            is_surplus: true,
+        }
     }
 
     /// Reads at the origin's pace until the body ends or cannot be stored. If this is cancelled, it
@@ -111,13 +142,13 @@ impl Pump {
                     Some(Err(_)) => return Collected::Broken,
                     _ if state.len > self.max_body as u64 => return Collected::Oversize,
                     Some(Ok(())) => {
-                        let chunks = state.chunks.iter().map(|(_, chunk)| chunk.clone()).collect();
+                        let chunks = state.chunks.iter().map(|chunk| chunk.data.clone()).collect();
                         return Collected::Whole(chunks, state.trailers.clone().map(Box::new));
                     }
                     None => {}
                 }
-                let more = 2 * state.in_memory
-                    - std::mem::replace(&mut self.reservation.0, 2 * state.in_memory);
+                let more = 2 * state.in_memory - self.reservation.0;
+                self.reservation.0 += more;
                 // One body of `max_body` always fits, whatever that setting is.
                 let limit = MAX_COLLECTING.max(3 * self.max_body);
                 let is_full = COLLECTING.fetch_add(more, Relaxed) + more > limit;
@@ -136,21 +167,30 @@ impl Pump {
 
     /// Reads the rest at the pace of the fastest client, for as long as any client is left.
     pub(crate) async fn relay(mut self) {
-        let (buffer, catch_up_end) = (self.buffer.clone(), Instant::now() + CATCH_UP);
+        let buffer = self.buffer.clone();
+        let catch_up_end = Instant::now() + if self.is_surplus { Duration::ZERO } else { CATCH_UP };
         let collected = buffer.state.lock().in_memory;
+        let mut stall_check = StallCheck { readers: BTreeMap::new(), next_at: catch_up_end };
         loop {
             let is_catching_up = Instant::now() < catch_up_end;
-            let (slowest, is_wanted, in_memory) = {
+            let slowest;
+            let is_wanted;
+            let in_memory;
+            let has_files;
+            {
                 let mut state = buffer.state.lock();
+                self.cut_off_stalled(&mut state, &mut stall_check);
                 // Clients that were cut off still hold the buffer, so it is emptied before the pump ends.
-                let slowest = state.reader_range().map_or(state.len, |(slowest, _)| slowest);
+                slowest = state.reader_range().map_or(state.len, |readers| readers.slowest);
                 state.drop_chunks(slowest);
                 state.files.retain(|file| file.end() > slowest);
                 if state.readers.is_empty() {
                     return;
                 }
-                (slowest, self.is_more_wanted(&state), state.in_memory)
-            };
+                is_wanted = self.is_more_wanted(&state);
+                in_memory = state.in_memory;
+                has_files = !state.files.is_empty();
+            }
             if in_memory > MAX_IN_MEMORY + if is_catching_up { collected } else { 0 } {
                 if let Err(error) = self.spill(slowest).await {
                     self.wait_or_cut_off(slowest, &error).await;
@@ -159,7 +199,7 @@ impl Pump {
             }
             if in_memory <= MAX_IN_MEMORY {
                 self.reservation = Reservation::default();
-                if self.body.is_none() {
+                if self.body.is_none() && !has_files {
                     return;
                 }
             }
@@ -169,17 +209,43 @@ impl Pump {
                 () = self.read_frame(), if is_wanted => {}
                 () = buffer.wake_pump.notified() => {}
                 () = sleep(pause), if !is_wanted || is_catching_up => {
-                    self.origin_busy.take_if(|_| !is_wanted && !is_catching_up);
+                    if !is_wanted && !is_catching_up {
+                        self.origin_busy = None;
+                    }
                 }
+                () = sleep_until(stall_check.next_at), if has_files => {}
             }
         }
+    }
+
+    /// Without this, clients that never read could fill the disk for good.
+    fn cut_off_stalled(&self, state: &mut State, check: &mut StallCheck) {
+        let now = Instant::now();
+        if now < check.next_at {
+            return;
+        }
+        let is_behind = |offset: &u64| {
+            state.len - offset > MAX_IN_MEMORY as u64 / 2
+                || state.files.back().is_some_and(|file| *offset < file.end())
+        };
+        if let Some(offset) = state.unmoved_since(&check.readers).take_while(is_behind).last() {
+            let clients = state.cut_off_up_to(offset);
+            tracing::warn!(clients, "clients that read nothing for a minute are cut off");
+        }
+        let keeps_much = !state.files.is_empty() || state.in_memory > MAX_IN_MEMORY;
+        // While the body is drained, its clients are not yet allowed to read.
+        let is_withheld = state.is_draining && self.body.is_some();
+        check.readers =
+            if keeps_much && !is_withheld { state.readers.clone() } else { BTreeMap::new() };
+        check.next_at = now + STALL_CHECK.max(self.max_body_time);
     }
 
     /// Has the pump read to the end at the origin's pace. Returns `false` if the body breaks, or
     /// stalls for `max_body_time`.
     pub(crate) fn drain(&self) -> impl Future<Output = bool> + use<> {
-        let (buffer, mut last_frame, limit) =
-            (self.buffer.clone(), self.last_frame.subscribe(), self.max_body_time);
+        let buffer = self.buffer.clone();
+        let mut last_frame = self.last_frame.subscribe();
+        let limit = self.max_body_time;
         async move {
             buffer.state.lock().is_draining = true;
             buffer.wake_pump.notify_one();
@@ -208,7 +274,7 @@ impl Pump {
 
     /// Whether the origin has more to send, and someone is ready for it.
     fn is_more_wanted(&self, state: &State) -> bool {
-        let is_caught_up = |(_, fastest)| state.len - fastest < READ_AHEAD;
+        let is_caught_up = |readers: ReaderRange| state.len - readers.fastest < READ_AHEAD;
         self.body.is_some() && (state.is_draining || state.reader_range().is_some_and(is_caught_up))
     }
 
@@ -225,8 +291,17 @@ impl Pump {
             Ok(Ok(Some(Ok(frame)))) => {
                 match frame.into_data() {
                     Ok(data) if data.is_empty() => {}
+                    // A small frame may be a slice that keeps a whole read buffer alive.
+                    Ok(data) if data.len() < MAX_FRAME_SIZE as usize => {
+                        state.push(Bytes::copy_from_slice(&data))
+                    }
                     Ok(data) => state.push(data),
-                    Err(frame) => state.trailers = frame.into_trailers().ok(),
+                    Err(mut frame) => {
+                        if let Some(trailers) = frame.trailers_mut() {
+                            copy_values(trailers);
+                        }
+                        state.trailers = frame.into_trailers().ok();
+                    }
                 }
                 None
             }
@@ -241,7 +316,8 @@ impl Pump {
         let has_ended = state.end.is_some();
         drop(state);
         if has_ended {
-            (self.body, self.origin_busy) = (None, None);
+            self.body = None;
+            self.origin_busy = None;
         }
         self.last_frame.send_replace(Instant::now());
         self.buffer.wake_readers.notify_waiters();
@@ -249,22 +325,24 @@ impl Pump {
 
     /// Moves the older chunks to a file.
     async fn spill(&mut self, slowest: u64) -> std::io::Result<()> {
-        let (last, offset, chunks) = {
+        let append = {
             let state = self.buffer.state.lock();
             if state.len - slowest > MAX_LAG {
                 return Err(std::io::Error::other("the client is 1 GiB behind"));
             }
             let mut left = state.in_memory;
-            let is_surplus = |chunk: &Bytes| {
-                let before = left;
-                left -= chunk.len() + CHUNK_OVERHEAD;
-                before > MAX_IN_MEMORY / 2
-            };
-            let chunks = state.chunks.iter().map(|(_, chunk)| chunk.clone()).take_while(is_surplus);
-            let offset = state.chunks.front().map_or(state.len, |(start, _)| *start);
-            (state.files.back().cloned(), offset, chunks.collect())
+            let mut older = Vec::new();
+            for chunk in &state.chunks {
+                if left <= MAX_IN_MEMORY / 2 {
+                    break;
+                }
+                left -= chunk.data.len() + CHUNK_OVERHEAD;
+                older.push(chunk.data.clone());
+            }
+            let offset = state.chunks.front().map_or(state.len, |chunk| chunk.start);
+            SpillFile::append(state.files.back().cloned(), offset, older)
         };
-        let file = SpillFile::append(last, offset, chunks).await?;
+        let file = append.await.inspect_err(spill::warn_of_failure)?;
         let mut state = self.buffer.state.lock();
         state.drop_chunks(file.end());
         if state.files.back().is_none_or(|last| !Arc::ptr_eq(last, &file)) {
@@ -280,7 +358,12 @@ impl Pump {
         let buffer = &self.buffer;
         let readers_before = buffer.state.lock().readers.clone();
         let has_moved = async {
-            while buffer.state.lock().reader_range().is_some_and(|range| range.0 == slowest) {
+            while buffer
+                .state
+                .lock()
+                .reader_range()
+                .is_some_and(|readers| readers.slowest == slowest)
+            {
                 buffer.wake_pump.notified().await;
             }
         };
@@ -289,23 +372,20 @@ impl Pump {
         }
         let mut state = buffer.state.lock();
         let is_wanted = self.is_more_wanted(&state);
-        self.origin_busy.take_if(|_| !is_wanted);
+        if !is_wanted {
+            self.origin_busy = None;
+        }
         // Memory that other responses need for their fills counts like a faster client.
-        let keeps_others_out =
-            self.reservation.0 > 0 && COLLECTING.load(Relaxed) > MAX_COLLECTING / 2;
+        let keeps_others_out = self.is_surplus
+            || (self.reservation.0 > 0 && COLLECTING.load(Relaxed) > MAX_COLLECTING / 2);
         if (is_wanted || keeps_others_out) && state.readers.contains_key(&slowest) {
-            // Compare the readers at each offset with those before the wait, slowest first. Readers
-            // only move forward, so nobody below the first difference has read.
-            let unmoved =
-                state.readers.iter().zip(&readers_before).take_while(|(now, then)| now == then);
             // A reader that is less than half as far behind as the slowest keeps nobody waiting yet.
             let halfway = slowest.midpoint(state.len);
-            let stalled = unmoved.map(|((offset, _), _)| *offset).take_while(|it| *it <= halfway);
-            let cut_off = stalled.last().unwrap_or(slowest) + 1;
-            let clients: usize = state.readers.range(..cut_off).map(|(_, count)| count).sum();
+            let stalled =
+                state.unmoved_since(&readers_before).take_while(|offset| *offset <= halfway);
+            let last_stalled = stalled.last().unwrap_or(slowest);
+            let clients = state.cut_off_up_to(last_stalled);
             tracing::warn!(%cause, clients, "clients that stalled are cut off from a shared response");
-            state.readers.retain(|offset, _| *offset >= cut_off);
-            state.cut_off = cut_off;
         }
     }
 }

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
@@ -41,6 +42,20 @@ impl Drop for DiskReservation {
     }
 }
 
+/// Logs that a temporary file could not be written, at most once a minute.
+pub(super) fn warn_of_failure(error: &io::Error) {
+    static LOGGED: Mutex<Option<Instant>> = Mutex::new(None);
+    let mut logged = LOGGED.lock();
+    if logged.is_none_or(|logged| logged.elapsed() >= Duration::from_secs(60)) {
+        *logged = Some(Instant::now());
+        tracing::warn!(
+            %error,
+            directory = %tempfile::env::temp_dir().display(),
+            "cannot write a temporary file, so slow clients may be cut off; check TMPDIR"
+        );
+    }
+}
+
 /// A file without a name, which holds a body from the offset `start` on.
 pub(super) struct SpillFile {
     pub start: u64,
@@ -74,7 +89,9 @@ impl SpillFile {
             let mut file = spill.file.lock();
             file.seek(SeekFrom::Start(offset - spill.start))?;
             let mut writer = io::BufWriter::new(&mut *file);
-            chunks.iter().try_for_each(|chunk| writer.write_all(chunk))?;
+            for chunk in &chunks {
+                writer.write_all(chunk)?;
+            }
             writer.flush()?;
             drop(writer);
             drop(file);
@@ -86,10 +103,10 @@ impl SpillFile {
         spawn_blocking(write).await?
     }
 
-    pub(super) async fn read(self: Arc<Self>, offset: u64) -> io::Result<Bytes> {
+    pub(super) async fn read(self: Arc<Self>, offset: u64, max_len: u64) -> io::Result<Bytes> {
         let read = move || {
-            let (mut data, mut file) =
-                (vec![0; (self.end() - offset).min(MAX_FRAME_SIZE) as usize], self.file.lock());
+            let mut data = vec![0; (self.end() - offset).min(max_len) as usize];
+            let mut file = self.file.lock();
             file.seek(SeekFrom::Start(offset - self.start))?;
             file.read_exact(&mut data)?;
             Ok(data.into())

@@ -1,4 +1,4 @@
-//! What happens just beyond the limits on temporary files.
+//! What happens just beyond the limits on memory and temporary files.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -8,14 +8,15 @@ use futures_util::future::{join, join_all};
 use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, stream};
 use http_body::Frame;
-use http_body_util::StreamBody;
+use http_body_util::{BodyExt, Empty, StreamBody};
 use parking_lot::Mutex;
 use tokio::runtime::Builder;
 use tokio::time::{Instant, sleep};
 use tower::BoxError;
 
 use super::spill::{ON_DISK, SpillFile};
-use super::{Collected, Pump, Reader};
+use super::whole::PINNED;
+use super::{Collected, Pump, Reader, WholeBody};
 use crate::cache::Limits;
 
 const MIB: u64 = 1 << 20;
@@ -168,5 +169,60 @@ fn a_client_may_fall_a_gibibyte_behind_and_no_further() {
             assert_eq!(fast.finish(AT_ONCE).await, Some(len));
             assert_eq!(stalled.finish(AT_ONCE).await, is_served.then_some(len));
         }
+    });
+}
+
+#[test]
+fn a_stalled_client_loses_a_finished_bodys_files_and_a_slow_one_does_not() {
+    with_on_disk(0, async {
+        let [stalled, slow, fast] = share(20 * MIB, [0, 0, 0]).await;
+        assert_eq!(fast.finish(AT_ONCE).await, Some(20 * MIB));
+        // Each frame takes 30 s.
+        assert_eq!(slow.finish(Duration::from_secs(240)).await, Some(20 * MIB));
+        assert_eq!(ON_DISK.load(Relaxed), 0);
+        assert_eq!(stalled.finish(AT_ONCE).await, None);
+    });
+}
+
+#[test]
+fn small_frames_and_trailers_keep_no_read_buffer_alive() {
+    with_on_disk(0, async {
+        let read_buffer = mebibyte();
+        let text = Bytes::from(vec![b'x'; 8192]);
+        let value = http::HeaderValue::from_maybe_shared(text.slice(..5)).unwrap();
+        let trailers = [(http::header::ETAG, value)].into_iter().collect();
+        let frames = [Frame::data(read_buffer.slice(..50)), Frame::trailers(trailers)];
+        let body = Box::pin(StreamBody::new(stream::iter(frames.map(Ok))));
+        let (mut pump, _reader) = Pump::new(body, None, &Limits::default(), Duration::MAX);
+        let collected = pump.collect().await;
+        assert!(matches!(collected, Collected::Whole(_, Some(_))));
+        assert!(read_buffer.is_unique() && text.is_unique());
+    });
+}
+
+#[test]
+fn beyond_the_limit_on_pinned_bodies_a_large_one_moves_to_a_file() {
+    type Sent = crate::ResponseBody<Empty<Bytes>>;
+    with_on_disk(0, async {
+        let limits = &Limits::default();
+        let filler = Bytes::from(vec![0; 128 << 20]);
+        let stalled: Sent = WholeBody::new(filler, None).send(limits);
+
+        let data: Bytes = (0..MIB).map(|index| (index % 251) as u8).collect();
+        let body = WholeBody::new(data.clone(), None);
+        let mut whole: Sent = body.send(limits);
+        let part: Sent = body.send_range(1000..300_000, limits);
+        let first = whole.frame().await.unwrap().unwrap().into_data().unwrap();
+        sleep(Duration::from_secs(2)).await;
+        assert_eq!(ON_DISK.load(Relaxed), 0, "the near cache still has the body");
+
+        drop(body);
+        sleep(Duration::from_millis(1)).await;
+        assert!(data.is_unique());
+        assert_eq!([first, whole.collect().await.unwrap().to_bytes()].concat(), data);
+        assert_eq!(part.collect().await.unwrap().to_bytes(), data[1000..300_000]);
+
+        drop(stalled);
+        assert_eq!(PINNED.load(Relaxed), 0);
     });
 }
