@@ -118,12 +118,12 @@ impl Policy {
         lifetime.saturating_sub(Duration::try_from_secs_f64(cut).unwrap_or_default())
     }
 
-    /// The lifetime of a value that states none of its own.
-    pub(crate) fn lifetime(&self) -> Lifetime {
+    /// The lifetime of a value that states none of its own; `random` is uniform in [0, 1).
+    pub(crate) fn lifetime(&self, random: f64) -> Lifetime {
         if self.fresh_for.is_zero() {
             return Lifetime::default();
         }
-        let fresh = self.jittered(self.fresh_for, fastrand::f64());
+        let fresh = self.jittered(self.fresh_for, random);
         Lifetime::new(fresh, self.stale_while_revalidate, self.stale_if_error)
     }
 }
@@ -221,7 +221,7 @@ mod tests {
         let policy = Policy::fresh_for(secs(100));
         assert_eq!(policy.jittered(secs(100), 0.0), secs(100));
         assert_eq!(policy.jittered(secs(100), 0.5), secs(95));
-        let drawn: Vec<_> = (0..100).map(|_| policy.lifetime().fresh).collect();
+        let drawn: Vec<_> = (0..100).map(|_| policy.lifetime(fastrand::f64()).fresh).collect();
         assert!(drawn.iter().all(|fresh| (secs(90)..=secs(100)).contains(fresh)));
         assert!(drawn.iter().any(|fresh| *fresh != drawn[0]));
     }
@@ -235,7 +235,7 @@ mod tests {
     #[test]
     fn the_longest_durations_are_capped_without_overflow() {
         let policy = Policy::fresh_for(Duration::MAX).stale_if_error(Duration::MAX);
-        assert_eq!(policy.lifetime().capped(secs(9)).kept, secs(9));
+        assert_eq!(policy.lifetime(fastrand::f64()).capped(secs(9)).kept, secs(9));
     }
 
     #[test]

@@ -5,29 +5,31 @@ use std::panic::resume_unwind;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 use tracing::Span;
 
+use super::compute::{AnyJob, SharedJob};
+use super::ending::{Ending, SharedEnding};
 use super::engine::Engine;
-use super::flight::{AnyJob, FlightResult, RunningCompute, SharedJob, WaitResult, Waiter};
+use super::flight::{Alone, Deadlines, Miss, Permit, STORE_ALLOWANCE, Waited, Waiter};
 use super::inherit::TagCollector;
-use super::job::{ComputeInput, Ending, FetchError, Job, Read, Source, Unstored};
-use super::limit::Priority;
+use super::job::{FetchError, Job, MarkedStale, Output, Read, Source, Unstored};
 use super::name::Target;
 use super::near::{EntryCopy, FillResult, Freshness, Marker, Moment, Trust};
+use super::nesting::RunningCompute;
+use super::rejected::Rejected;
 use super::settings::Timeouts;
 use super::stats::{Event, Timer};
-use crate::store::{Call, Outcome};
-
-/// A caller whose `wait` has run out still joins this many flights, since a flight that only reads
-/// the store must not fail a request.
-const FLIGHTS_BEFORE_WAIT_APPLIES: u32 = 4;
+use crate::store::Call;
 
 /// An origin that keeps changing its `Vary` could lead a caller round in circles.
 pub(super) const MAX_REDIRECTS: u8 = 4;
 
 /// After this many computes that were of no use to a caller, the caller runs its own.
 const MAX_SETBACKS: u8 = 2;
+
+/// A flight on another runtime counts as stalled after no less than this, however short `wait` is.
+const SHORTEST_STALL: Duration = Duration::from_millis(100);
 
 pub(super) struct Caller<'a, J: Job> {
     engine: &'a Engine,
@@ -36,74 +38,143 @@ pub(super) struct Caller<'a, J: Job> {
     arrived: Moment,
     /// Set inside a handler whose page inherits the tags of the values that it reads.
     collector: Option<Arc<TagCollector>>,
-    /// An entry that the job could not read. It counts as absent, so one compute replaces it.
-    unreadable: Option<Arc<EntryCopy>>,
-    flights: u32,
+    rejected: Rejected,
+    has_waited: bool,
     redirects: u8,
     setbacks: u8,
 }
 
-type Fetched<J> = Result<<J as Job>::Output, FetchError>;
+/// What a caller does next.
+pub(super) enum Step {
+    Serve(Arc<EntryCopy>, Source),
+    Wait(Waiter),
+    /// The caller computes for itself, and may revalidate the copy.
+    Compute(Alone, Option<Arc<EntryCopy>>),
+    Fail(FetchError),
+}
+
+impl Step {
+    pub(super) fn servable_copy(&self) -> Option<&EntryCopy> {
+        match self {
+            Self::Serve(copy, _) => Some(copy),
+            _ => None,
+        }
+    }
+}
+
+/// Whose compute a stale copy stands in for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Whose {
+    Own,
+    Others,
+}
+
+pub(super) type Fetched<J> = Result<<J as Job>::Output, FetchError>;
 
 impl<'a, J: Job> Caller<'a, J> {
-    pub(super) fn new(engine: &'a Engine, target: Arc<Target>, job: J, timeouts: Timeouts) -> Self {
+    pub(super) fn new(
+        engine: &'a Engine,
+        target: Arc<Target>,
+        job: J,
+        timeouts: Timeouts,
+    ) -> Box<Self> {
         let context = engine.context(&job, RunningCompute::current(), timeouts, Span::current());
-        let (job, arrived, collector) =
-            (SharedJob::new(job, context), engine.near.log.now(), engine.tag_collector());
-        let (unreadable, flights, redirects, setbacks) = Default::default();
-        Self { engine, job, target, arrived, collector, unreadable, flights, redirects, setbacks }
+        let rejected = Rejected::new(job.marked_stale().unwrap_or(MarkedStale::Served));
+        Box::new(Self {
+            engine,
+            job: SharedJob::new(job, context),
+            target,
+            arrived: engine.near.log.now(),
+            collector: engine.tag_collector(),
+            rejected,
+            has_waited: false,
+            redirects: 0,
+            setbacks: 0,
+        })
     }
 
     pub(super) async fn fetch(mut self: Box<Self>) -> Fetched<J> {
-        let Engine { near, flights, .. } = self.engine;
-        if !self.engine.limits.enabled {
-            let input = ComputeInput { target: self.target.clone(), copy: None, is_shared: false };
-            self.job.clone().run(input).await;
-            return self.finish(Event::BypassDisabled, None);
+        let step = Box::pin(self.next_step()).await;
+        self.resume(step).await
+    }
+
+    /// Looks at the near cache and the store, and joins the key's flight if neither has the value.
+    pub(super) async fn next_step(&mut self) -> Step {
+        let Engine { near, flights, limits, .. } = self.engine;
+        let variant = self.target.key.variant;
+        let parent = self.job.context.parent.as_ref();
+        if !limits.enabled {
+            return Step::Compute(Alone::Disabled, None);
         }
-        loop {
-            if self.job.context.is_inside(&self.target) {
-                return Err(FetchError::Cycle);
-            }
-            if self.setbacks >= MAX_SETBACKS || self.redirects > MAX_REDIRECTS {
-                return Box::pin(self.compute_own(None)).await;
-            }
-            let mut hit = self
-                .servable(self.engine.trusted_copy(&self.target, &self.collector), Source::Near);
-            let mut waiter = None;
-            if hit.is_none() {
-                if near.marker(self.target.key.variant) == Some(Marker::HitForPass) {
-                    return Box::pin(self.compute_own(near.unconfirmed_copy(&self.target.name)))
-                        .await;
-                }
-                waiter = flights.join(&self.target, self.arrived, self.job.clone());
-            }
-            if hit.is_none() && waiter.is_none() {
-                let mut read = near.read_shared(&self.target).await;
-                read.copy.take_if(|copy| self.is_unreadable(copy));
-                let source = if self.flights == 0 { Source::Store } else { Source::Flight };
-                hit = self.servable(read.copy.clone(), source);
-                waiter = hit.is_none().then(|| {
-                    flights.join_or_start(&self.target, self.arrived, read, self.job.clone())
-                });
-            }
-            if let Some((copy, source)) = hit
-                && let Some(output) = self.serve(&copy, source)
-            {
-                if source != Source::Flight && copy.needs_refresh(Instant::now()) {
-                    // A flight that this caller has just left may still hold the job for a moment.
-                    if let Some(shared) = Arc::into_inner(self.job) {
-                        self.engine
-                            .refresh(&copy, shared.context.timeouts, || shared.job.into_inner());
+        if parent.is_some_and(|parent| parent.computes(self.engine.id(), variant)) {
+            return Step::Fail(FetchError::Cycle);
+        }
+        if self.setbacks >= MAX_SETBACKS || self.redirects > MAX_REDIRECTS {
+            return Step::Compute(Alone::NoProgress, None);
+        }
+        if let Some(copy) = self.engine.trusted_copy(&self.target, &self.collector)
+            && let Some(source) = self.servable(&copy, Source::Near)
+        {
+            return Step::Serve(copy, source);
+        }
+        if near.marker(variant) == Some(Marker::HitForPass) {
+            return Step::Compute(Alone::HitForPass, near.unconfirmed_copy(&self.target.name));
+        }
+        if let Some(waiter) =
+            flights.join(&self.target, self.arrived, self.rejected.marked_stale, self.job.clone())
+        {
+            return Step::Wait(waiter);
+        }
+
+        let mut read = near.read_shared(&self.target).await;
+        let source = if self.has_waited { Source::Flight } else { Source::Store };
+        if let Some(copy) = &read.copy
+            && let Some(source) = self.servable(copy, source)
+        {
+            return Step::Serve(copy.clone(), source);
+        }
+        let turned_down = read.copy.clone();
+        read.copy.take_if(|copy| !self.rejected.allows_as_fallback(copy));
+        let miss = Miss { read, turned_down };
+        Step::Wait(flights.join_or_start(&self.target, self.arrived, miss, self.job.clone()))
+    }
+
+    /// Takes that step, and further ones until the job has its output.
+    pub(super) async fn resume(mut self: Box<Self>, mut step: Step) -> Fetched<J> {
+        let error = loop {
+            let fetched = match step {
+                Step::Serve(copy, source) => match self.serve(&copy, source) {
+                    Some(output) => {
+                        self.refresh_if_due(&copy, source);
+                        return Ok(output);
                     }
-                }
-                return Ok(output);
+                    None => None,
+                },
+                Step::Wait(waiter) => self.take_part(waiter).await,
+                Step::Compute(why, copy) => Some(Box::pin(self.compute_alone(why, copy)).await),
+                Step::Fail(error) => Some(Err(error)),
+            };
+            match fetched {
+                Some(Ok(output)) => return Ok(output),
+                Some(Err(error)) => break error,
+                None => step = Box::pin(self.next_step()).await,
             }
-            if let Some(waiter) = waiter
-                && let Some(fetched) = self.take_part(waiter).await
-            {
-                return fetched;
-            }
+        };
+        match error {
+            FetchError::HolderFailed(_) => self.engine.counters.count(Event::Collapsed),
+            FetchError::Refused | FetchError::Cycle => self.engine.counters.count(Event::Refused),
+            FetchError::TimedOut => {}
+        }
+        Err(error)
+    }
+
+    fn refresh_if_due(self, copy: &Arc<EntryCopy>, source: Source) {
+        if source == Source::Flight || !self.job.job.lock().needs_refresh(copy, Instant::now()) {
+            return;
+        }
+        // A flight that this caller has just left may still hold the job for a moment.
+        if let Some(shared) = Arc::into_inner(self.job) {
+            self.engine.refresh(copy, shared.context.timeouts, || shared.job.into_inner());
         }
     }
 
@@ -111,19 +182,19 @@ impl<'a, J: Job> Caller<'a, J> {
     /// all that is not waiting is boxed.
     async fn take_part(&mut self, waiter: Waiter) -> Option<Fetched<J>> {
         let Engine { limits, counters, .. } = self.engine;
-        self.flights += 1;
         let began = Instant::now();
         let mut waited = self.wait(&waiter, self.job.context.timeouts.soft).await;
-        if matches!(waited, WaitResult::SoftTimedOut) {
-            if let Some(output) =
-                Box::pin(self.fallback(waiter.stale(), FetchError::TimedOut, false)).await
-            {
+        self.has_waited = true;
+        if matches!(waited, Waited::SoftTimedOut) {
+            let fallback = self.fallback(waiter.stale(), FetchError::TimedOut, Whose::Others);
+            if let Some(output) = Box::pin(fallback).await {
                 waiter.detach();
                 return Some(Ok(output));
             }
             waited = Box::pin(self.wait(&waiter, None)).await;
         }
-        if !matches!(waited, WaitResult::Holder(_)) && waiter.place <= limits.max_waiters {
+        let was_admitted = waiter.waiting_in_process <= limits.max_waiters;
+        if was_admitted && !matches!(waited, Waited::AsHolder(_)) {
             counters.time(Timer::Wait, began.elapsed());
         }
         let stale = waiter.stale();
@@ -131,126 +202,134 @@ impl<'a, J: Job> Caller<'a, J> {
         Box::pin(self.after_flight(waited, stale, began.elapsed())).await
     }
 
+    async fn wait(&self, waiter: &Waiter, soft_timeout: Option<Duration>) -> Waited {
+        let Engine { near, limits, .. } = self.engine;
+        let arrived = self.arrived;
+        let wait = self.job.context.timeouts.wait;
+        let deadlines = Deadlines {
+            hard: arrived.at + wait,
+            // It counts from the flight's start, so later callers of a slow compute do not wait at all.
+            soft: soft_timeout.map(|soft| waiter.flight_started().min(arrived.at) + soft),
+            stall: (wait / 2).min(limits.lease).max(SHORTEST_STALL),
+        };
+        // Flights that only ask the store do not let `wait` run out, but they cannot go on for ever.
+        let is_going_round = self.has_waited && Instant::now() >= deadlines.hard + STORE_ALLOWANCE;
+        let is_one_too_many = waiter.waiting_in_process > limits.max_waiters;
+        if (is_going_round || is_one_too_many) && waiter.leave() {
+            return Waited::TimedOut;
+        }
+        waiter.wait(&deadlines, |stream| near.trust(stream, arrived)).await
+    }
+
     async fn after_flight(
         &mut self,
-        waited: WaitResult,
+        waited: Waited,
         stale: Option<Arc<EntryCopy>>,
         time: Duration,
     ) -> Option<Fetched<J>> {
         let Engine { near, limits, .. } = self.engine;
         let error = match waited {
-            WaitResult::Holder(result) => return Some(self.finish_as_holder(result, stale).await),
-            WaitResult::Ended(FlightResult::Value(copy)) => {
-                let is_valid = near.trust(&copy, self.arrived) == Trust::Valid;
-                return is_valid.then(|| self.serve(&copy, Source::Flight))?.map(Ok);
-            }
-            WaitResult::Ended(FlightResult::Retry) => return None,
-            WaitResult::Ended(FlightResult::NoValue(outcome)) => match outcome {
-                Outcome::Failed(failure) => FetchError::HolderFailed(failure),
-                Outcome::Oversize | Outcome::Voided => return None,
-                Outcome::Declined { .. } => {
+            Waited::AsHolder(ending) => return Some(self.finish_as_holder(ending, stale).await),
+            Waited::AsWaiter(ending) => match ending? {
+                Ending::Value(copy) => {
+                    if near.trust(&copy, self.arrived) != Trust::Valid
+                        || self.rejected.is_too_old(&copy)
+                    {
+                        return None;
+                    }
+                    return self.serve(&copy, Source::Flight).map(Ok);
+                }
+                Ending::Failed(_, failure) => FetchError::HolderFailed(failure),
+                Ending::Oversize | Ending::Voided => return None,
+                Ending::Declined { .. } => {
                     self.setbacks += 1;
                     return None;
                 }
-                Outcome::Unshareable => {
-                    let copy = near.unconfirmed_copy(&self.target.name);
-                    let copy = copy.or(stale.filter(|stale| !near.is_invalidated(stale)));
-                    return Some(self.compute_own(copy).await);
+                Ending::Unshareable => {
+                    let stale = stale.filter(|stale| !near.is_invalidated(stale));
+                    let copy = near.unconfirmed_copy(&self.target.name).or(stale);
+                    return Some(self.compute_alone(Alone::HitForPass, copy).await);
                 }
             },
-            WaitResult::TimedOut | WaitResult::SoftTimedOut => {
+            Waited::TimedOut | Waited::SoftTimedOut => {
                 // A queued flight hears of a fill only by message, which may have been lost.
                 if time > limits.poll
-                    && let Some((copy, source)) =
-                        self.servable(near.read_shared(&self.target).await.copy, Source::Flight)
+                    && let Some(copy) = near.read_shared(&self.target).await.copy
+                    && let Some(source) = self.servable(&copy, Source::Flight)
                 {
                     return self.serve(&copy, source).map(Ok);
                 }
                 FetchError::Refused
             }
         };
-        Some(match self.fallback(stale, error, false).await {
-            None if matches!(error, FetchError::Refused) && limits.pass_after_wait => {
-                self.compute_own(None).await
-            }
-            output => output.ok_or(error),
-        })
-    }
-
-    async fn wait(&mut self, waiter: &Waiter, soft_timeout: Option<Duration>) -> WaitResult {
-        let (Engine { near, limits, .. }, arrived) = (self.engine, self.arrived);
-        let deadline = arrived.at + self.job.context.timeouts.wait;
-        // It counts from the flight's start, so later callers of a slow compute do not wait at all.
-        let soft_deadline = soft_timeout.map(|soft| waiter.flight_started().min(arrived.at) + soft);
-        let is_over_limit = waiter.place > limits.max_waiters
-            || (self.flights > FLIGHTS_BEFORE_WAIT_APPLIES && Instant::now() >= deadline);
-        if is_over_limit && waiter.leave() {
-            return WaitResult::TimedOut;
+        if let Some(output) = self.fallback(stale, error, Whose::Others).await {
+            return Some(Ok(output));
         }
-        let parents_slot =
-            self.job.context.lendable_slot().filter(|_| self.job.context.batch.is_none());
-        let borrow_slot = async {
-            if let Some(slot) = parents_slot {
-                self.job.borrowed_slot.lock().take();
-                let borrowed = Box::pin(slot.acquire_owned()).await.ok();
-                *self.job.borrowed_slot.lock() = borrowed;
-                waiter.raise_priority(Priority::Nested);
-            }
-            std::future::pending().await
-        };
-        tokio::select! {
-            biased;
-            never = borrow_slot => never,
-            waited = waiter.wait(deadline, soft_deadline, |stream| near.trust(stream, arrived)) => waited,
+        if matches!(error, FetchError::Refused) && limits.pass_after_wait {
+            return Some(self.compute_alone(Alone::PassAfterWait, None).await);
         }
+        Some(Err(error))
     }
 
     async fn finish_as_holder(
         &mut self,
-        result: Option<FlightResult>,
+        ending: Option<SharedEnding>,
         stale: Option<Arc<EntryCopy>>,
     ) -> Fetched<J> {
-        match result {
-            Some(FlightResult::Value(copy)) => {
-                self.collector.iter().for_each(|collector| collector.add(&copy));
-                let unstored = match copy.fill {
-                    _ if copy.content.live_body.is_some() => Some(Unstored::Oversize),
-                    FillResult::Refused => Some(Unstored::Voided),
-                    FillResult::Confirmed | FillResult::Local => None,
-                };
-                self.finish(Event::Computed, unstored)
+        let unstored = match ending {
+            Some(Ending::Value(copy)) => {
+                self.note_read(&copy);
+                if copy.content.live_body.is_some() {
+                    Some(Unstored::Oversize)
+                } else if copy.fill == FillResult::Refused {
+                    Some(Unstored::Voided)
+                } else {
+                    None
+                }
             }
-            Some(FlightResult::NoValue(Outcome::Failed(failure))) => {
-                let output = self.fallback(stale, FetchError::HolderFailed(failure), true).await;
-                output.map_or_else(|| self.finish(Event::Computed, Some(Unstored::Rejected)), Ok)
+            Some(Ending::Failed(_, failure)) => {
+                let error = FetchError::HolderFailed(failure);
+                if let Some(output) = self.fallback(stale, error, Whose::Own).await {
+                    return Ok(output);
+                }
+                Some(Unstored::Rejected)
             }
-            Some(FlightResult::NoValue(Outcome::Declined { .. })) => {
-                self.finish(Event::Computed, Some(Unstored::Rejected))
+            Some(Ending::Declined { .. }) => Some(Unstored::Rejected),
+            Some(Ending::Unshareable | Ending::Oversize | Ending::Voided) => None,
+            None => {
+                // A flight that was stopped as stalled has left its compute running.
+                let _ =
+                    timeout(self.job.context.timeouts.compute, self.job.finished.notified()).await;
+                None
             }
-            _ => self.finish(Event::Computed, None),
-        }
+        };
+        self.finish(Event::Computed, unstored)
     }
 
     /// Runs the job for this caller alone, in the caller's task. It may revalidate `copy`.
-    async fn compute_own(&mut self, copy: Option<Arc<EntryCopy>>) -> Fetched<J> {
-        let Engine { near, store, .. } = self.engine;
-        let input =
-            ComputeInput { target: self.target.clone(), copy: copy.clone(), is_shared: false };
-        self.job.borrowed_slot.lock().take();
-        match self.job.clone().run(input).await {
-            Ending::Failed(kind, failure) => {
-                self.engine.counters.count_failure(kind, failure, &self.target.key);
-                if let Some(output) =
-                    self.fallback(copy, FetchError::HolderFailed(failure), true).await
-                {
+    async fn compute_alone(&mut self, why: Alone, copy: Option<Arc<EntryCopy>>) -> Fetched<J> {
+        let Engine { near, store, counters, .. } = self.engine;
+        let key = self.target.key.clone();
+        let output =
+            self.job.clone().run(self.target.clone(), copy.clone(), Permit::Alone(why)).await;
+        if why == Alone::Disabled {
+            return self.finish(Event::BypassDisabled, None);
+        }
+        match output {
+            Output::Ended(Ending::Failed(kind, failure)) => {
+                counters.count_failure(kind, failure, &key);
+                let error = FetchError::HolderFailed(failure);
+                if let Some(output) = self.fallback(copy, error, Whose::Own).await {
                     return Ok(output);
                 }
             }
             // The answers can be shared again, so hit-for-pass ends early.
-            Ending::Value(draft) if draft.lifetime.is_shareable() && self.setbacks == 0 => {
-                near.remove_marker(self.target.key.variant);
-                let (store, call) = (store.clone(), Call::ClearOutcome(self.target.key.clone()));
-                tokio::spawn(async move { store.ask(call).await });
+            Output::Ended(Ending::Value(draft))
+                if draft.lifetime.is_shareable() && self.setbacks == 0 =>
+            {
+                near.remove_marker(key.variant);
+                let store = store.clone();
+                tokio::spawn(async move { store.ask(Call::ClearOutcome(key)).await });
             }
             _ => {}
         }
@@ -271,36 +350,48 @@ impl<'a, J: Job> Caller<'a, J> {
         &mut self,
         stale: Option<Arc<EntryCopy>>,
         cause: FetchError,
-        is_own: bool,
+        whose: Whose,
     ) -> Option<J::Output> {
-        let (near, stale) = (&self.engine.near, stale.filter(|stale| stale.is_fallback())?);
-        let copy = match near.valid_copy(&stale.target.name, Instant::now()) {
-            Some(copy) => copy,
-            None => {
-                let read = near.read_shared(&stale.target).await;
-                read.copy.or((!read.answered && !near.is_invalidated(&stale)).then_some(stale))?
-            }
-        };
-        let mut output = copy.is_fallback().then(|| self.serve(&copy, Source::Fallback))??;
-        let own = self.job.computed.lock().take_if(|_| is_own).and_then(|own| own.ok());
-        self.job.job.lock().note_fallback(&mut output, cause, own);
+        let stale = stale.filter(|stale| stale.is_fallback())?;
+        let copy = self.check_again(stale).await?;
+        if !copy.is_fallback() || !self.rejected.allows_as_fallback(&copy) {
+            return None;
+        }
+        let mut output = self.serve(&copy, Source::Fallback)?;
+        let own = self.job.computed.lock().take_if(|_| whose == Whose::Own);
+        self.job.job.lock().note_fallback(&mut output, cause, own.and_then(|own| own.ok()));
         Some(output)
     }
 
-    /// Returns the copy if it may be served without waiting for a compute.
-    fn servable(
-        &self,
-        copy: Option<Arc<EntryCopy>>,
-        source: Source,
-    ) -> Option<(Arc<EntryCopy>, Source)> {
-        let copy = copy.filter(|copy| !self.is_unreadable(copy))?;
-        let is_backing_off =
-            || self.engine.near.marker(copy.target.key.variant) == Some(Marker::BackOff);
-        match copy.freshness(Instant::now()) {
-            Freshness::Fresh | Freshness::Stale => Some((copy, source)),
-            Freshness::StaleIfError if is_backing_off() => Some((copy, Source::Fallback)),
-            Freshness::StaleIfError | Freshness::Expired => None,
+    /// Returns the present copy of the entry. Without the store, `stale` does unless it is known to
+    /// be invalidated.
+    async fn check_again(&self, stale: Arc<EntryCopy>) -> Option<Arc<EntryCopy>> {
+        let near = &self.engine.near;
+        if let Some(copy) = near.valid_copy(&stale.target.name, Instant::now()) {
+            return Some(copy);
         }
+        let read = near.read_shared(&stale.target).await;
+        if read.copy.is_some() || read.answered || near.is_invalidated(&stale) {
+            return read.copy;
+        }
+        Some(stale)
+    }
+
+    /// If the copy may be served without waiting for a compute, returns as what.
+    fn servable(&mut self, copy: &EntryCopy, source: Source) -> Option<Source> {
+        let freshness = copy.freshness(Instant::now());
+        if freshness == Freshness::Expired || self.rejected.is_unreadable(copy) {
+            return None;
+        }
+        // A Vary index holds nothing that could be out of date.
+        let is_too_old =
+            !self.job.job.lock().only_redirects(copy) && self.rejected.is_too_old(copy);
+        if freshness <= Freshness::Stale && !is_too_old {
+            return Some(source);
+        }
+        let is_backing_off =
+            self.engine.near.marker(copy.target.key.variant) == Some(Marker::BackOff);
+        (is_backing_off && self.rejected.allows_as_fallback(copy)).then_some(Source::Fallback)
     }
 
     /// Has the job read the copy. If that gives no output, notes where to go on.
@@ -309,18 +400,27 @@ impl<'a, J: Job> Caller<'a, J> {
         match read {
             Read::Output(output) => {
                 self.engine.count_hit(copy, source, Instant::now());
-                self.collector.iter().for_each(|collector| collector.add(copy));
+                self.note_read(copy);
                 return Some(output);
             }
-            Read::Redirect(target) => (self.target, self.redirects) = (target, self.redirects + 1),
+            Read::Redirect(target) => {
+                self.target = target;
+                self.redirects += 1;
+            }
             Read::Unreadable => {
-                self.setbacks += u8::from(self.unreadable.replace(copy.clone()).is_some())
+                // The first such entry counts as absent, so that one compute replaces it.
+                if self.rejected.has_unreadable() {
+                    self.setbacks += 1;
+                }
+                self.rejected.set_unreadable(copy);
             }
         }
         None
     }
 
-    fn is_unreadable(&self, copy: &EntryCopy) -> bool {
-        self.unreadable.as_ref().is_some_and(|unreadable| unreadable.is_same_fill(copy))
+    fn note_read(&self, copy: &EntryCopy) {
+        if let Some(collector) = &self.collector {
+            collector.add(copy);
+        }
     }
 }

@@ -2,18 +2,19 @@
 
 use std::sync::Arc;
 
-use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::time::Instant;
 use tracing::Span;
 
 use super::caller::{Caller, MAX_REDIRECTS};
+use super::compute::{JobContext, SharedJob};
 use super::engine::Engine;
-use super::flight::{JobContext, RunningCompute, SharedJob};
 use super::inherit::TagCollector;
 use super::job::{FetchError, Job, Read, Source};
+use super::limit::SlotSource;
 use super::name::Target;
 use super::near::{EntryCopy, Freshness, Marker};
+use super::nesting::RunningCompute;
 use super::settings::Timeouts;
 use super::stats::Event;
 
@@ -31,13 +32,7 @@ impl Engine {
         job: impl Job<Output = T>,
         timeouts: Timeouts,
     ) -> BoxFuture<'_, Result<T, FetchError>> {
-        Box::pin(Box::new(Caller::new(self, target, job, timeouts)).fetch().inspect(|result| {
-            match result {
-                Err(FetchError::HolderFailed(_)) => self.counters.count(Event::Collapsed),
-                Err(FetchError::Refused | FetchError::Cycle) => self.counters.count(Event::Refused),
-                Ok(_) | Err(FetchError::TimedOut) => {}
-            }
-        }))
+        Box::pin(Caller::new(self, target, job, timeouts).fetch())
     }
 
     /// Answers from a copy that is no older than `oldest`, and never computes or waits for a compute.
@@ -122,13 +117,11 @@ impl Engine {
         timeouts: Timeouts,
         span: Span,
     ) -> JobContext {
-        JobContext {
-            cache_id: self.id(),
-            parent,
-            timeouts,
-            counters: self.counters.clone(),
-            span,
+        let slot_source = SlotSource {
+            parent: parent.as_ref().and_then(|parent| parent.lendable_slot(self.id())),
             batch: job.batch(),
-        }
+        };
+        let counters = self.counters.clone();
+        JobContext { cache_id: self.id(), parent, slot_source, timeouts, counters, span }
     }
 }

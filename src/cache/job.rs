@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
+use tokio::time::Instant;
 
-use super::limit::BatchSlot;
+use super::ending::Ending;
+use super::limit::BatchKey;
 use super::name::Target;
 use super::near::{EntryCopy, LiveBody};
-use super::stats::FailureKind;
 use crate::policy::Lifetime;
-use crate::store::{Digest, Failure, Outcome};
+use crate::store::{Digest, Failure};
 
 /// One caller's request: how to answer it from an entry, and how to compute it.
 pub(crate) trait Job: Send + 'static {
@@ -22,7 +23,7 @@ pub(crate) trait Job: Send + 'static {
     fn read(&mut self, copy: &EntryCopy, source: Source) -> Read<Self::Output>;
 
     /// Called at most once. `read` must still work afterwards, so that a stale copy can stand in.
-    fn compute(&mut self, input: ComputeInput) -> BoxFuture<'static, (Self::Computed, Ending)>;
+    fn compute(&mut self, input: ComputeInput) -> BoxFuture<'static, (Self::Computed, Output)>;
 
     fn finish(&mut self, computed: Self::Computed, unstored: Option<Unstored>) -> Self::Output;
 
@@ -35,13 +36,34 @@ pub(crate) trait Job: Send + 'static {
     ) {
     }
 
-    /// If the job is one key of a batch, the slot that it shares with the other keys.
-    fn batch(&self) -> Option<Arc<BatchSlot>> {
+    /// Whether the caller, who is served this copy, should start a refresh.
+    fn needs_refresh(&self, copy: &EntryCopy, now: Instant) -> bool {
+        copy.needs_refresh(now)
+    }
+
+    /// Whether the entry holds no value, and only leads callers on to another key.
+    fn only_redirects(&self, _: &EntryCopy) -> bool {
+        false
+    }
+
+    /// What the job makes of a copy that is marked stale, if not what the cache's settings say.
+    fn marked_stale(&self) -> Option<MarkedStale> {
         None
     }
 
-    /// Tells a batched job that it will not be started soon.
-    fn on_blocked(&mut self) {}
+    /// If the job is one key of a batch, its share of the batch's slot.
+    fn batch(&self) -> Option<BatchKey> {
+        None
+    }
+}
+
+/// What a caller makes of a copy that is marked stale.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum MarkedStale {
+    /// It is served while a refresh runs.
+    Served,
+    /// The caller waits for a new value, or fails.
+    Refused,
 }
 
 /// Why a caller gets no output.
@@ -91,13 +113,16 @@ pub(crate) struct ComputeInput {
     pub is_shared: bool,
 }
 
-/// How a compute ended.
-pub(crate) enum Ending {
-    /// If the value is stale on arrival, it is stored, but every caller still runs its own compute.
-    Value(Box<Draft>),
+/// What a job's compute returns to the engine.
+pub(crate) enum Output {
+    Ended(Ending),
     Streaming(Box<Stream>),
-    Failed(FailureKind, Failure),
-    NoValue(Outcome),
+}
+
+impl From<Ending> for Output {
+    fn from(ending: Ending) -> Self {
+        Self::Ended(ending)
+    }
 }
 
 /// A value whose body is still arriving.

@@ -3,6 +3,8 @@
 //! `docs/architecture.md` describes the way of a miss through [`fetch`], a [`caller`] and a [`flight`].
 
 mod caller;
+mod compute;
+mod ending;
 mod engine;
 mod fetch;
 mod flight;
@@ -13,6 +15,8 @@ mod job;
 mod limit;
 mod name;
 mod near;
+mod nesting;
+mod rejected;
 mod settings;
 #[cfg(test)]
 mod simulation;
@@ -23,10 +27,11 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub(crate) use self::ending::Ending;
 pub(crate) use self::engine::Engine;
 pub use self::inspect::{EntryState, Inspection};
 pub(crate) use self::job::{
-    ComputeInput, Draft, Ending, FetchError, Job, Read, Source, Stream, Unstored,
+    ComputeInput, Draft, FetchError, Job, Output, Read, Source, Stream, Unstored,
 };
 pub(crate) use self::name::{Name, Target};
 pub(crate) use self::near::{EntryCopy, Freshness};

@@ -23,7 +23,7 @@ use super::status::{self, Forward};
 use super::stored::{ResponseHead, Stored};
 use super::stream::WholeBody;
 use super::tags::call_tagged;
-use crate::cache::{ComputeInput, Ending, Event, FailureKind, Unstored};
+use crate::cache::{ComputeInput, Ending, Event, FailureKind, Output, Unstored};
 use crate::store::{Failure, Outcome};
 
 /// The inner service's response, on its way to the caller whose request it answers.
@@ -97,7 +97,7 @@ pub(super) async fn compute<S: Inner<B>, B: Send + 'static>(
     mut request: Request<B>,
     input: ComputeInput,
     handover: CancellationToken,
-) -> (Result<Forwarded<S::Body>, S::Error>, Ending) {
+) -> (Result<Forwarded<S::Body>, S::Error>, Output) {
     let request_headers = request.headers().clone();
     let is_head = request.method() == Method::HEAD;
     remove_upgrade_offer(request.headers_mut());
@@ -112,7 +112,9 @@ pub(super) async fn compute<S: Inner<B>, B: Send + 'static>(
     let asked_at = SystemTime::now();
     let (response, revalidation) = match forward(&options, inner, request, &input).await {
         Ok(forwarded) => forwarded,
-        Err(error) => return (Err(error), Ending::Failed(FailureKind::Error, Failure::ERROR)),
+        Err(error) => {
+            return (Err(error), Ending::Failed(FailureKind::Error, Failure::ERROR).into());
+        }
     };
     let has_fallback = input.copy.as_ref().is_some_and(|copy| copy.is_fallback());
     let context = Context {
@@ -149,29 +151,29 @@ pub(super) async fn compute<S: Inner<B>, B: Send + 'static>(
         promised.unwrap_or(body.size_hint().lower()) > options.engine.limits.max_body as u64;
     let storable = match judge(&head, &context, revalidation, &input) {
         Ok(storable) => storable,
-        Err(Refusal { why, outcome: Outcome::Failed(failure) }) => {
-            return (forwarded(head, body, Err(why)), Ending::Failed(FailureKind::Status, failure));
-        }
         Err(Refusal { why, outcome }) => {
-            return (forwarded(head, body, Err(why)), Ending::NoValue(outcome));
+            return (forwarded(head, body, Err(why)), Output::Ended(outcome.into()));
         }
     };
     key.select(&storable.vary, &request_headers);
     let entry = PendingEntry::new(&options, &key, &mut head, storable, &context);
     if !input.is_shared {
-        return (forwarded(head, body, Ok(())), Ending::Value(entry.draft(Vec::new(), None)));
+        return (
+            forwarded(head, body, Ok(())),
+            Ending::Value(entry.draft(Vec::new(), None)).into(),
+        );
     }
 
-    let (body, ending) = entry.read_body(Box::pin(body), promised, &options);
-    let stored = match ending {
-        Ending::Failed(FailureKind::Status, _) => Err("rejected"),
-        Ending::Failed(..) => Err("broken"),
-        Ending::NoValue(Outcome::Declined { .. }) => Err("rejected"),
-        Ending::NoValue(_) => Err("stream"),
+    let (body, output) = entry.read_body(Box::pin(body), promised, &options);
+    let stored = match output {
+        Output::Ended(Ending::Failed(FailureKind::Status, _)) => Err("rejected"),
+        Output::Ended(Ending::Failed(..)) => Err("broken"),
+        Output::Ended(Ending::Declined { .. }) => Err("rejected"),
+        Output::Ended(Ending::Unshareable) => Err("stream"),
         _ if is_too_large => Err("stream"),
         _ => Ok(()),
     };
-    (forwarded(head, body, stored), ending)
+    (forwarded(head, body, stored), output)
 }
 
 /// Calls the inner service, which is readied only now so that hits and waiters take none of its

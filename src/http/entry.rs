@@ -18,8 +18,8 @@ use super::rules::grpc::{self, is_grpc};
 use super::rules::{Context, Storable, fields};
 use super::stored::{ResponseHead, Stored};
 use super::stream::{Collected, Pump, WholeBody};
-use crate::cache::{Draft, Ending, FailureKind, Stream, Target};
-use crate::store::{Failure, Outcome};
+use crate::cache::{Draft, Ending, FailureKind, Output, Stream, Target};
+use crate::store::Failure;
 
 /// The body broke off, or reports an error.
 const BAD_BODY: Ending = Ending::Failed(FailureKind::Body, Failure::ERROR);
@@ -85,14 +85,14 @@ impl PendingEntry {
         body: BoxBody,
         promised: Option<u64>,
         options: &Options,
-    ) -> (ResponseBody<B>, Ending) {
+    ) -> (ResponseBody<B>, Output) {
         let (mut pump, own) =
             Pump::new(body, promised, &options.engine.limits, options.timeouts.compute);
         let ending = match pump.collect().now_or_never() {
             Some(Collected::Whole(chunks, trailers)) if chunks.len() <= 1 => {
                 let data = chunks.first().cloned().unwrap_or_default();
                 let body = WholeBody::new(data, trailers.clone()).send(&options.engine.limits);
-                return (body, self.judge(chunks, trailers));
+                return (body, self.judge(chunks, trailers).into());
             }
             collected => collected.and_then(|collected| self.ending(collected)),
         };
@@ -100,7 +100,7 @@ impl PendingEntry {
             if pump.needs_relay() {
                 tokio::spawn(pump.relay());
             }
-            return (ResponseBody::streaming(own), ending);
+            return (ResponseBody::streaming(own), ending.into());
         }
 
         let mut head = self.draft(Vec::new(), None);
@@ -120,7 +120,7 @@ impl PendingEntry {
                 pump.relay().await;
             })),
         };
-        (ResponseBody::streaming(own), Ending::Streaming(Box::new(stream)))
+        (ResponseBody::streaming(own), Output::Streaming(Box::new(stream)))
     }
 
     /// Returns `None` for a body that goes on but cannot be stored.
@@ -131,21 +131,17 @@ impl PendingEntry {
             Collected::Oversize if self.judged.is_none() => None,
             // The body may only have stalled, which must not cost the stale copy.
             Collected::Oversize if self.has_fallback => Some(BAD_BODY),
-            Collected::Oversize => Some(Ending::NoValue(Outcome::Unshareable)),
+            Collected::Oversize => Some(Ending::Unshareable),
         }
     }
 
     /// Turns down a response that reports an error in spite of its status.
     fn judge(&self, body: Vec<Bytes>, trailers: Option<Box<HeaderMap>>) -> Ending {
         let Some(head) = &self.judged else { return Ending::Value(self.draft(body, trailers)) };
-        if is_grpc(&head.headers) {
-            match grpc::error_at_end(head.status, &head.headers, trailers.as_deref()) {
-                Some(Outcome::Failed(failure)) => {
-                    return Ending::Failed(FailureKind::Status, failure);
-                }
-                Some(outcome) => return Ending::NoValue(outcome),
-                None => {}
-            }
+        if is_grpc(&head.headers)
+            && let Some(error) = grpc::error_at_end(head.status, &head.headers, trailers.as_deref())
+        {
+            return error.into();
         }
         let is_accepted = self
             .store_if
@@ -156,7 +152,7 @@ impl PendingEntry {
         } else if self.has_fallback {
             BAD_BODY
         } else {
-            Ending::NoValue(Outcome::Declined { gone: false })
+            Ending::Declined { gone: false }
         }
     }
 

@@ -23,8 +23,8 @@ use super::status::Protocol;
 use super::stored::{Prepared, PreparedResponse};
 use super::{ResponseBody, status};
 use crate::cache::{
-    ComputeInput, Ending, Engine, EntryCopy, Event, FetchError, Freshness, Job, Read, Source,
-    Target, Unstored,
+    ComputeInput, Ending, Engine, EntryCopy, Event, FetchError, Freshness, Job, Output, Read,
+    Source, Target, Unstored,
 };
 use crate::store::{Failure, Outcome};
 
@@ -252,7 +252,7 @@ impl<S: Inner<B>, B: Send + 'static> Job for PendingRequest<S, B> {
         }
     }
 
-    fn compute(&mut self, input: ComputeInput) -> BoxFuture<'static, (Self::Computed, Ending)> {
+    fn compute(&mut self, input: ComputeInput) -> BoxFuture<'static, (Self::Computed, Output)> {
         let handover = CancellationToken::new();
         let role = if input.is_shared {
             Role::Storing(handover.clone())
@@ -269,9 +269,9 @@ impl<S: Inner<B>, B: Send + 'static> Job for PendingRequest<S, B> {
                 biased;
                 () = handover.cancelled() => {
                     let rest = compute.map(|(forwarded, _)| forwarded).boxed();
-                    (Progress::TakenOver(rest), Ending::NoValue(Outcome::Unshareable))
+                    (Progress::TakenOver(rest), Ending::Unshareable.into())
                 }
-                (forwarded, ending) = &mut compute => (Progress::Done(forwarded), ending),
+                (forwarded, output) = &mut compute => (Progress::Done(forwarded), output),
             }
         })
     }
@@ -287,6 +287,10 @@ impl<S: Inner<B>, B: Send + 'static> Job for PendingRequest<S, B> {
                 Progress::TakenOver(rest.map(move |forwarded| answer(forwarded, &head)).boxed())
             }
         }
+    }
+
+    fn only_redirects(&self, copy: &EntryCopy) -> bool {
+        Prepared::of(copy).is_some_and(|prepared| prepared.response.is_none())
     }
 
     fn note_fallback(

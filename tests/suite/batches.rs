@@ -7,7 +7,7 @@ use std::sync::Arc;
 use futures_util::future::{FutureExt, join_all};
 use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
-use tower_stampede::{Cache, ComputeError, Computed, Error};
+use tower_stampede::{Cache, ComputeError, Computed, Error, Policy};
 
 use crate::support::*;
 
@@ -21,6 +21,7 @@ crate::on_both_stores!(
     a_nested_batch_does_not_wait_for_a_slot_that_another_nested_call_has,
     a_queued_batch_takes_what_another_process_fills,
     a_queued_batch_is_refused_after_wait_and_fails_nobody_else,
+    the_keys_of_one_run_are_computed_together_again,
 );
 
 /// Each key's value is the number of the query that loaded it.
@@ -212,6 +213,31 @@ async fn a_queued_batch_is_refused_after_wait_and_fails_nobody_else(world: World
     let single = async { count(&cache, "a", &Gate::default()).await };
     let (refused, single) = tokio::join!(biased; refuse_and_unblock, single);
     assert_eq!((refused, single), (Err(ComputeError::Cache(Error::Refused)), 1));
+}
+
+async fn the_keys_of_one_run_are_computed_together_again(world: World) {
+    let expiring = Policy::fresh_for(secs(1)).jitter(0.5).unwrap();
+    let policies = [expiring, expiring.stale_while_revalidate(HOUR), expiring.early_refresh(true)];
+    for (index, policy) in policies.into_iter().enumerate() {
+        let cache = world.cache();
+        let runs = Arc::new(Mutex::new(Vec::new()));
+        until("the keys were loaded three times", async || {
+            let keys = (0..30).map(|key| format!("{index}:{key}"));
+            let record = runs.clone();
+            let load = move |keys: Vec<String>| {
+                record.lock().push(keys.len());
+                async move {
+                    // Early refresh needs a compute that takes some time.
+                    outlast(BRIEF).await;
+                    Ok::<Vec<_>, ()>(keys.into_iter().map(|key| (key, 0)).collect())
+                }
+            };
+            cache.get_or_compute_many(keys, policy, load).await.unwrap();
+            runs.lock().len() >= 3
+        })
+        .await;
+        assert_eq!(runs.lock()[..3], [30; 3], "{policy:?}");
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]

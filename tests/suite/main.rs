@@ -15,6 +15,7 @@ mod endings;
 mod examples;
 mod failed_computes;
 mod fleet;
+mod flights;
 mod format;
 mod grpc;
 mod http_answers;

@@ -1,169 +1,242 @@
-//! Holds the lease and the slot while one of the flight's jobs computes.
+//! Runs one of the flight's jobs, from the lease to the fill.
 
-use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::{BoxFuture, OptionFuture, join};
+use tokio::task::JoinHandle;
 use tokio::time::{Instant, timeout_at};
 
+use super::Flights;
+use super::event::Event;
 use super::fill::Fill;
 use super::lease::{Baseline, Lease};
-use super::{Flight, FlightResult, Flights};
-use crate::cache::job::{ComputeInput, Draft, Ending, Stream};
-use crate::cache::limit::{BatchSlot, Slot};
-use crate::cache::near::{EntryCopy, Moment};
-use crate::cache::stats::{FailureKind, Level, Timer};
-use crate::store::{Failure, Outcome};
+use super::phase::Permit;
+use super::task::TaskEvent;
+use super::waiters::Waiters;
+use crate::cache::ending::{Ending, SharedEnding};
+use crate::cache::job::{Draft, Output, Stream};
+use crate::cache::limit::{HeldSlot, SlotSource};
+use crate::cache::near::{EntryCopy, FillResult, Moment};
+use crate::cache::stats::{Counters, FailureKind, Level, Raised, Timer};
+use crate::store::{Failure, Validity};
 
-pub(super) struct Holder<'a> {
-    pub flights: &'a Arc<Flights>,
-    pub flight: &'a Arc<Flight>,
-    pub lease: Option<Lease>,
+pub(super) struct Holder {
+    flights: Arc<Flights>,
+    waiters: Arc<Waiters>,
+    lease: Option<Lease>,
     /// `None` if the store is unavailable.
-    pub baseline: Option<Baseline>,
-    pub slot: Option<Slot>,
-    /// The batch that the slot belongs to. A job cannot run on the slot of another.
-    pub batch: Option<Arc<BatchSlot>>,
+    baseline: Option<Baseline>,
+    /// `None` until a job has been started.
+    compute: Option<Box<Compute>>,
 }
 
-const TIMED_OUT: Ending = Ending::Failed(FailureKind::Timeout, Failure::TIMEOUT);
+struct Compute {
+    began: Moment,
+    timeout: Duration,
+    /// The copy that the compute replaces may stand in if the compute fails.
+    replaces: Option<Arc<EntryCopy>>,
+    counters: Arc<Counters>,
+    running: Raised,
+    stage: Stage,
+    /// Resolves when the origin no longer works on a streaming body.
+    origin_idle: Option<BoxFuture<'static, ()>>,
+    /// The slot, once the compute has ended and until it is given back.
+    slot: Option<HeldSlot>,
+}
 
-impl Holder<'_> {
-    /// `copy` is the one that the compute replaces.
-    pub(super) async fn run(mut self, copy: Option<Arc<EntryCopy>>) -> FlightResult {
-        let Flights { near, limits, .. } = &**self.flights;
-        let Some((job, began)) = self.flight.take_job(near, &self.batch) else {
-            self.release().await;
-            return FlightResult::Retry;
+enum Stage {
+    Running(JoinHandle<Output>),
+    Streaming(BoxFuture<'static, Ending>),
+    Ended(Ending),
+}
+
+impl Holder {
+    pub(super) fn new(flights: &Arc<Flights>, waiters: &Arc<Waiters>) -> Self {
+        Self {
+            flights: flights.clone(),
+            waiters: waiters.clone(),
+            lease: None,
+            baseline: None,
+            compute: None,
+        }
+    }
+
+    pub(super) fn hold(&mut self, lease: Lease, baseline: Baseline) {
+        self.lease = Some(lease);
+        self.baseline = Some(baseline);
+    }
+
+    /// For a compute without the lease.
+    pub(super) async fn take_baseline(&mut self, compute_timeout: Duration) {
+        self.baseline = self.flights.baseline(&self.waiters.target, compute_timeout).await;
+    }
+
+    pub(super) fn release_lease(&mut self) {
+        if let Some(lease) = self.lease.take() {
+            tokio::spawn(lease.release());
+        }
+    }
+
+    /// Starts the first job that can run on a slot from `source`.
+    pub(super) fn start(
+        &mut self,
+        permit: Permit,
+        source: &SlotSource,
+        replaces: Option<Arc<EntryCopy>>,
+    ) -> TaskEvent {
+        let Some((job, began)) = self.waiters.take_job(&self.flights.near, source) else {
+            return Event::NoJob;
         };
-        let (counters, compute_timeout) =
-            (job.context().counters.clone(), job.context().timeouts.compute);
-        let computing = counters.raise(Level::Computes);
-        let deadline = began.at + limits.longest_hold(compute_timeout);
-
+        let replaces = replaces.filter(|copy| !self.is_invalidated(copy));
+        let counters = job.context().counters.clone();
+        let timeout = job.context().timeouts.compute;
+        let running = counters.raise(Level::Computes);
         // In a task of its own, a compute that blocks its thread cannot keep the lease for ever.
-        let input = ComputeInput {
-            target: self.flight.target.clone(),
-            copy: copy.clone(),
-            is_shared: true,
+        let task = tokio::spawn(job.run(self.waiters.target.clone(), replaces.clone(), permit));
+        self.compute = Some(Box::new(Compute {
+            began,
+            timeout,
+            replaces,
+            counters,
+            running,
+            stage: Stage::Running(task),
+            origin_idle: None,
+            slot: None,
+        }));
+        Event::Started { longest_hold: self.flights.limits.longest_hold(timeout) }
+    }
+
+    /// The origin must not be asked to revalidate a copy that an invalidation has just ended.
+    fn is_invalidated(&self, copy: &EntryCopy) -> bool {
+        let is_of_old_epoch =
+            |baseline: &Baseline| copy.head().validity(&baseline.epoch) == Validity::Invalidated;
+        self.flights.near.is_invalidated(copy)
+            || (copy.fill != FillResult::Local
+                && self.baseline.as_ref().is_some_and(is_of_old_epoch))
+    }
+
+    /// Waits for the compute's next step. If this is cancelled, it can be called again.
+    pub(super) async fn next_event(&mut self) -> TaskEvent {
+        let Some(compute) = &mut self.compute else { return Event::Computed };
+        let output = match &mut compute.stage {
+            Stage::Running(task) => task.await.unwrap_or(Output::Ended(Ending::PANICKED)),
+            Stage::Streaming(body) => Output::Ended(body.await),
+            Stage::Ended(_) => return Event::Computed,
         };
-        let mut ending = match self.until(deadline, tokio::spawn(job.run(input))).await {
-            Some(ending) => ending.unwrap_or(Ending::Failed(FailureKind::Panic, Failure::ERROR)),
-            None => TIMED_OUT,
-        };
-        if let Ending::Streaming(stream) = ending {
-            let Stream { head, collected, drained, origin_idle, is_withheld, .. } = *stream;
-            let has_fallback = copy.is_some_and(|copy| copy.is_fallback());
-            ending = match has_fallback || is_withheld {
-                true => self.withhold(head, collected, drained, deadline).await,
-                false => self.share(head, collected, began, deadline).await,
-            };
-            if matches!(&ending, Ending::Value(draft) if draft.live_body.is_some()) {
-                self.keep_slot(origin_idle, began.at + compute_timeout);
+        let stream = match output {
+            Output::Ended(ending) => {
+                compute.stage = Stage::Ended(ending);
+                return Event::Computed;
             }
+            Output::Streaming(stream) => stream,
+        };
+        let Stream { head, collected, drained, origin_idle, is_withheld, .. } = *stream;
+        let waiters = self.waiters.clone();
+        let has_fallback = compute.replaces.as_ref().is_some_and(|copy| copy.is_fallback());
+        compute.origin_idle = Some(origin_idle);
+        compute.stage = Stage::Streaming(if has_fallback || is_withheld {
+            Box::pin(withhold(waiters, head, collected, drained))
+        } else {
+            let fill = Fill {
+                flights: self.flights.clone(),
+                target: waiters.target.clone(),
+                baseline: self.baseline.clone(),
+                began: compute.began,
+            };
+            Box::pin(share(waiters, fill, head, collected))
+        });
+        Event::HeadArrived
+    }
+
+    /// Stops waiting for the compute, which has timed out unless it has ended.
+    pub(super) fn end_compute(&mut self, slot: Option<HeldSlot>) {
+        let Some(compute) = &mut self.compute else { return };
+        compute.slot = slot;
+        if !matches!(compute.stage, Stage::Ended(_)) {
+            compute.stage = Stage::Ended(Ending::TIMED_OUT);
         }
+    }
+
+    /// Stores the ending, and gives back the lease and the slot.
+    pub(super) async fn fill(&mut self) -> SharedEnding {
+        let Some(compute) = self.compute.take() else { return Ending::TIMED_OUT };
+        let Compute { began, timeout, counters, running, stage, origin_idle, mut slot, .. } =
+            *compute;
+        let Stage::Ended(ending) = stage else { return Ending::TIMED_OUT };
+        let target = self.waiters.target.clone();
         if let Ending::Failed(kind, failure) = ending {
-            counters.count_failure(kind, failure, &self.flight.target.key);
+            counters.count_failure(kind, failure, &target.key);
         }
-        drop(computing);
+        drop(running);
         counters.time(Timer::Compute, began.at.elapsed());
 
-        let (lease, mut slot) = (self.lease.take(), self.slot.take());
-        let leave_fleet = OptionFuture::from(slot.as_mut().map(Slot::leave_fleet));
-        join(self.fill(began).finish(lease, ending), leave_fleet).await.0.0
-    }
-
-    /// Gives the waiters the value while it streams. Each waiter who arrived after the compute began
-    /// needs the store to confirm that no invalidation came in between.
-    async fn share(
-        &mut self,
-        head: Box<Draft>,
-        collected: BoxFuture<'static, Option<Ending>>,
-        began: Moment,
-        deadline: Instant,
-    ) -> Ending {
-        let (flight, baseline) = (self.flight, self.baseline.clone());
-        let fill = Fill {
-            flights: self.flights,
-            target: &flight.target,
-            baseline: baseline.as_ref(),
-            began,
-        };
-        let mut copy = head.lifetime.is_shareable().then(|| fill.streaming_copy((*head).clone()));
-        flight.set_stream(copy.clone());
-        let confirm_newcomers = async {
-            loop {
-                flight.confirmation_wanted().await;
-                if let Some(copy) = &mut copy {
-                    *copy = fill.confirm(copy).await;
-                    flight.set_stream(Some(copy.clone()));
-                }
-            }
-        };
-        tokio::select! {
-            biased;
-            ending = self.until(deadline, collected) => match ending {
-                Some(ending) => ending.unwrap_or(Ending::Value(head)),
-                None => TIMED_OUT,
-            },
-            never = confirm_newcomers => never,
+        let is_still_streaming = matches!(&ending, Ending::Value(it) if it.live_body.is_some());
+        if is_still_streaming
+            && let Some(origin_idle) = origin_idle
+            && let Some(slot) = slot.take()
+        {
+            self.keep_slot(slot, origin_idle, began.at + timeout);
         }
-    }
-
-    /// Nobody gets the value before it is whole, as when a stale copy could stand in for a broken body.
-    async fn withhold(
-        &mut self,
-        head: Box<Draft>,
-        collected: BoxFuture<'static, Option<Ending>>,
-        drained: BoxFuture<'static, bool>,
-        deadline: Instant,
-    ) -> Ending {
-        let flight = self.flight;
-        let whole = async {
-            if let Some(ending) = collected.await {
-                return ending;
-            }
-            tokio::select! {
-                biased;
-                () = flight.abandoned() => Ending::NoValue(Outcome::Oversize),
-                is_whole = drained => if is_whole { Ending::Value(head) } else { Ending::Failed(FailureKind::Body, Failure::TIMEOUT) },
-            }
-        };
-        self.until(deadline, whole).await.unwrap_or(TIMED_OUT)
+        let baseline = self.baseline.take();
+        let fill = Fill { flights: self.flights.clone(), target, baseline, began };
+        let leave_fleet = OptionFuture::from(slot.as_mut().map(HeldSlot::leave_fleet));
+        let (filled, _) = join(fill.finish(self.lease.take(), ending), leave_fleet).await;
+        filled.ending
     }
 
     /// A body that is too large to store still counts against the caps while the origin sends it.
-    fn keep_slot(&mut self, origin_idle: BoxFuture<'static, ()>, deadline: Instant) {
-        let (slot, shutdown) = (self.slot.take(), self.flights.shutdown.deadline.clone());
+    fn keep_slot(&self, mut slot: HeldSlot, origin_idle: BoxFuture<'static, ()>, until: Instant) {
+        // New callers cannot join such a body, so it must not keep their computes from starting.
+        slot.give_up_turn();
+        let shutdown = self.flights.shutdown.deadline.clone();
         tokio::spawn(async move {
-            shutdown.run_until_cancelled(timeout_at(deadline, origin_idle)).await;
-            if let Some(mut slot) = slot {
-                slot.leave_fleet().await;
-            }
+            shutdown.run_until_cancelled(timeout_at(until, origin_idle)).await;
+            slot.leave_fleet().await;
         });
     }
+}
 
-    /// Waits for `work` until the deadline. A shutdown frees the lease and the slot meanwhile.
-    async fn until<T>(&mut self, deadline: Instant, work: impl Future<Output = T>) -> Option<T> {
-        let mut work = pin!(timeout_at(deadline, work));
-        if let Some(done) = self.flights.shutdown.deadline.run_until_cancelled(&mut work).await {
-            return done.ok();
+/// Gives the waiters the value while it streams. Each waiter who arrived after the compute began
+/// needs the store to confirm that no invalidation came in between.
+async fn share(
+    waiters: Arc<Waiters>,
+    fill: Fill,
+    head: Box<Draft>,
+    collected: BoxFuture<'static, Option<Ending>>,
+) -> Ending {
+    let mut copy = head.lifetime.is_shareable().then(|| fill.streaming_copy((*head).clone()));
+    waiters.set_stream(copy.clone());
+    let confirm_newcomers = async {
+        loop {
+            waiters.confirmation_is_needed().await;
+            if let Some(copy) = &mut copy {
+                *copy = fill.confirm(copy).await;
+                waiters.set_stream(Some(copy.clone()));
+            }
         }
-        self.release().await;
-        work.await.ok()
+    };
+    tokio::select! {
+        biased;
+        ending = collected => ending.unwrap_or(Ending::Value(head)),
+        never = confirm_newcomers => never,
     }
+}
 
-    fn fill(&self, began: Moment) -> Fill<'_> {
-        Fill {
-            flights: self.flights,
-            target: &self.flight.target,
-            baseline: self.baseline.as_ref(),
-            began,
-        }
+/// Nobody gets the value before it is whole, as when a stale copy could stand in for a broken body.
+async fn withhold(
+    waiters: Arc<Waiters>,
+    head: Box<Draft>,
+    collected: BoxFuture<'static, Option<Ending>>,
+    drained: BoxFuture<'static, bool>,
+) -> Ending {
+    if let Some(ending) = collected.await {
+        return ending;
     }
-
-    async fn release(&mut self) {
-        let lease = OptionFuture::from(self.lease.take().map(Lease::release));
-        join(lease, OptionFuture::from(self.slot.as_mut().map(Slot::leave_fleet))).await;
-    }
+    let is_whole = tokio::select! {
+        biased;
+        () = waiters.all_callers_have_left() => return Ending::Oversize,
+        is_whole = drained => is_whole,
+    };
+    if is_whole { Ending::Value(head) } else { Ending::Failed(FailureKind::Body, Failure::TIMEOUT) }
 }

@@ -11,8 +11,8 @@ use super::Flights;
 use crate::cache::name::Target;
 use crate::lock::LeaseExpiry;
 use crate::store::{
-    Acquire, AcquireMode, AcquireReply, Call, Finish, Key, ReleaseGuard, StoreError, TagPosition,
-    Token,
+    Acquire, AcquireMode, AcquireReply, Call, Finish, Head, Key, ReleaseGuard, StoreError,
+    TagPosition, Token,
 };
 
 pub(super) struct Lease {
@@ -43,15 +43,29 @@ pub(super) struct Seen {
     pub holder: bool,
 }
 
+/// What came of asking for the lease.
+pub(super) enum Attempt {
+    Won(Lease, Baseline),
+    NotWon(AcquireReply),
+}
+
+impl Baseline {
+    /// Whether it has all that such an entry depends on.
+    pub(super) fn covers(&self, target: &Target, head: &Head) -> bool {
+        self.knows_generation
+            && (head.tags.is_empty() || self.tags.is_some())
+            && (target.canonical().is_none() || self.canonical_epoch.is_some())
+    }
+}
+
 impl Flights {
-    /// Returns the lease, or the store's reason for not granting it.
     pub(super) async fn try_lease(
         &self,
         target: &Target,
         mode: AcquireMode,
         seen: Seen,
         compute_timeout: Duration,
-    ) -> Result<Result<(Lease, Baseline), AcquireReply>, StoreError> {
+    ) -> Result<Attempt, StoreError> {
         let Self { store, limits, .. } = self;
         let (key, length) = (&target.key, limits.lease);
         let horizon = limits.longest_hold(compute_timeout) + length;
@@ -89,7 +103,7 @@ impl Flights {
                 AcquireReply::Won { epoch, tags } => (epoch, tags),
                 other => {
                     release.disarm();
-                    return Ok(Err(other));
+                    return Ok(Attempt::NotWon(other));
                 }
             };
         let (renewer, lease_key, owner) = (store.clone(), key.lease(), token.with_epoch(&epoch));
@@ -106,7 +120,7 @@ impl Flights {
 
         release.keep_renewal(renewal);
         let lease = Lease { token, release, _tracked: tracked };
-        Ok(Ok((lease, Baseline { epoch, tags, canonical_epoch, knows_generation })))
+        Ok(Attempt::Won(lease, Baseline { epoch, tags, canonical_epoch, knows_generation }))
     }
 
     /// The baseline of a compute that runs without the lease.
@@ -157,11 +171,12 @@ mod tests {
                 .unwrap()
         };
 
-        let (Lease { mut release, .. }, _) = attempt().await.unwrap();
+        let Attempt::Won(Lease { mut release, .. }, _) = attempt().await else { panic!("not won") };
         release.keep_renewal(AbortOnDropHandle::new(tokio::spawn(async {})));
         tokio::time::advance(length * 2).await;
-        let _second = attempt().await.unwrap();
+        let second = attempt().await;
+        assert!(matches!(second, Attempt::Won(..)));
         release.run().await.unwrap();
-        assert!(matches!(attempt().await, Err(AcquireReply::Busy { .. })));
+        assert!(matches!(attempt().await, Attempt::NotWon(AcquireReply::Busy { .. })));
     }
 }

@@ -1,12 +1,20 @@
-//! Request coalescing. The callers of one key in one process are the waiters of one flight, whose
-//! task either wins the lease and runs one of their jobs, or waits for the process that did.
+//! Request coalescing. The callers of one key in one process are the [`waiters`] of one flight. The
+//! flight either wins the lease and runs one of their jobs, or waits for the process that did.
+//!
+//! [`phase`] lists a flight's states, [`machine`] decides on the next one, and [`task`] does the work.
 
-mod compute;
+mod event;
 mod fill;
 mod holder;
 mod lease;
+mod machine;
+mod phase;
+mod plan;
+mod runner;
 mod task;
-mod waiter;
+#[cfg(test)]
+mod tests;
+mod waiters;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Once, Weak};
@@ -14,11 +22,16 @@ use std::sync::{Arc, Once, Weak};
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
+use tracing::Instrument;
 
-pub(crate) use self::compute::{AnyJob, JobContext, RunningCompute, SharedJob};
-use self::task::FlightTask;
-use self::waiter::Flight;
-pub(crate) use self::waiter::{FlightResult, WaitResult, Waiter};
+pub(crate) use self::machine::STORE_ALLOWANCE;
+pub(crate) use self::phase::{Alone, Permit};
+use self::task::Task;
+use self::waiters::Waiters;
+pub(crate) use self::waiters::{Deadlines, Waited, Waiter};
+use super::compute::AnyJob;
+use super::ending::SharedEnding;
+use super::job::MarkedStale;
 use super::limit::{Limiter, Shutdown};
 use super::name::Target;
 use super::near::{EntryCopy, Moment, NearCache, ReadResult};
@@ -42,15 +55,23 @@ pub(crate) struct Flights {
     by_key: Mutex<ByKey>,
     /// The subscription to all releases, while any flight is queued for a slot.
     releases: Mutex<Weak<Subscription>>,
-    disagreement_warning: Once,
+    contradiction_warning: Once,
 }
 
 type ByKey = HashMap<Digest, KeyFlights>;
 
 struct KeyFlights {
     /// The oldest first.
-    flights: Vec<Arc<Flight>>,
-    computes: Arc<Semaphore>,
+    flights: Vec<Arc<Waiters>>,
+    /// Has a permit for each compute of the key that may run at once.
+    turns: Arc<Semaphore>,
+}
+
+/// What a caller found in the store before it asked for a flight.
+pub(crate) struct Miss {
+    pub read: ReadResult,
+    /// An entry that the caller has turned down, though others may still be served from it.
+    pub turned_down: Option<Arc<EntryCopy>>,
 }
 
 impl Flights {
@@ -72,35 +93,42 @@ impl Flights {
             counters: counters.clone(),
             by_key: Mutex::default(),
             releases: Mutex::default(),
-            disagreement_warning: Once::new(),
+            contradiction_warning: Once::new(),
         })
     }
 
-    /// Joins a flight that already has waiters, which saves reading the store.
+    /// Joins a flight without reading the store, if that flight shows that there is nothing to serve.
     pub(crate) fn join(
         &self,
         target: &Target,
         arrived: Moment,
+        marked_stale: MarkedStale,
         job: Arc<dyn AnyJob>,
     ) -> Option<Waiter> {
         let by_key = self.by_key.lock();
-        let flight =
-            self.joinable(&by_key, target, arrived).filter(|flight| !flight.is_refresh())?;
-        Some(self.add_waiter(flight, job))
+        let flight = self.joinable(&by_key, target, arrived)?;
+        if flight.has_servable_entry(marked_stale) {
+            return None;
+        }
+        Some(self.add_caller(flight, job))
     }
 
     pub(crate) fn join_or_start(
         self: &Arc<Self>,
         target: &Arc<Target>,
         arrived: Moment,
-        read: ReadResult,
+        miss: Miss,
         job: Arc<dyn AnyJob>,
     ) -> Waiter {
         let by_key = self.by_key.lock();
         if let Some(flight) = self.joinable(&by_key, target, arrived) {
-            return self.add_waiter(flight, job);
+            return self.add_caller(flight, job);
         }
-        self.start(by_key, target, read, |flight| flight.add_waiter(job))
+        let stale = miss.read.copy.clone();
+        let flight = Waiters::new(target, self.near.log.now(), stale, miss.turned_down);
+        let waiter = flight.add_caller(job);
+        self.start(by_key, &flight, miss.read);
+        waiter
     }
 
     /// Starts a flight that nobody waits for, unless the key has a flight already.
@@ -109,11 +137,19 @@ impl Flights {
         copy: &Arc<EntryCopy>,
         job: impl FnOnce() -> Arc<dyn AnyJob>,
     ) {
+        let has_flight = |by_key: &ByKey| {
+            self.joinable(by_key, &copy.target, Moment::latest(Instant::now())).is_some()
+        };
+        if has_flight(&self.by_key.lock()) {
+            return;
+        }
+        // Making the job clones the user's service, which must not happen under the lock.
+        let started = self.near.log.now();
+        let flight = Waiters::new(&copy.target, started, Some(copy.clone()), Some(copy.clone()));
+        flight.add_background_job(job());
         let by_key = self.by_key.lock();
-        if self.joinable(&by_key, &copy.target, Moment::latest(Instant::now())).is_none() {
-            let entry_id = copy.content.entry.id();
-            let read = ReadResult { entry_id, copy: Some(copy.clone()), answered: true };
-            self.start(by_key, &copy.target, read, |flight| flight.add_background_job(job()));
+        if !has_flight(&by_key) {
+            self.start(by_key, &flight, ReadResult::of(copy));
         }
     }
 
@@ -122,47 +158,45 @@ impl Flights {
         by_key: &'a ByKey,
         target: &Target,
         arrived: Moment,
-    ) -> Option<&'a Arc<Flight>> {
-        by_key
-            .get(&target.key.variant)?
-            .flights
-            .iter()
-            .find(|it| it.is_joinable(&self.near, arrived))
+    ) -> Option<&'a Arc<Waiters>> {
+        let listed = by_key.get(&target.key.variant)?;
+        listed.flights.iter().find(|flight| flight.is_joinable(&self.near, arrived))
     }
 
-    fn add_waiter(&self, flight: &Arc<Flight>, job: Arc<dyn AnyJob>) -> Waiter {
+    fn add_caller(&self, flight: &Arc<Waiters>, job: Arc<dyn AnyJob>) -> Waiter {
         // The flight may be waiting for a holder whose lease an invalidation has voided.
-        if self.near.log.since(flight.started.sequence, &flight.target, &[])
-            == Validity::Invalidated
-        {
-            flight.wake_task.notify_one();
+        let heard = self.near.log.since(flight.started.sequence, &flight.target, &[]);
+        if heard == Validity::Invalidated {
+            flight.doubt_lease();
         }
-        flight.add_waiter(job)
+        job.context().slot_source.expect_no_start();
+        flight.add_caller(job)
     }
 
-    fn start<T>(
+    fn start(
         self: &Arc<Self>,
         mut by_key: MutexGuard<'_, ByKey>,
-        target: &Arc<Target>,
+        flight: &Arc<Waiters>,
         read: ReadResult,
-        add_job: impl FnOnce(&Arc<Flight>) -> T,
-    ) -> T {
-        let flight = Flight::new(target, self.near.log.now(), read.copy.clone());
-        let listed = by_key.entry(target.key.variant).or_insert_with(|| KeyFlights {
+    ) {
+        let variant = flight.target.key.variant;
+        let listed = by_key.entry(variant).or_insert_with(|| KeyFlights {
             flights: Vec::new(),
-            computes: Arc::new(Semaphore::new(MAX_COMPUTES_PER_KEY)),
+            turns: Arc::new(Semaphore::new(MAX_COMPUTES_PER_KEY)),
         });
         listed.flights.push(flight.clone());
-        let computes = listed.computes.clone();
+        let turns = listed.turns.clone();
         drop(by_key);
-        let added = add_job(&flight);
-        FlightTask::spawn(self.clone(), flight, read, computes);
-        added
+        let Some(task) = Task::new(self, flight, read, turns) else {
+            return self.end(flight, None);
+        };
+        flight.runner.spawn(task.run().instrument(tracing::debug_span!("flight", key = %variant)));
     }
 
     /// The flight is unlisted first, so that a caller's next request cannot join it again.
-    fn end(&self, flight: &Arc<Flight>, result: FlightResult) {
-        let (mut by_key, variant) = (self.by_key.lock(), flight.target.key.variant);
+    fn end(&self, flight: &Arc<Waiters>, ending: Option<SharedEnding>) {
+        let variant = flight.target.key.variant;
+        let mut by_key = self.by_key.lock();
         if let Some(listed) = by_key.get_mut(&variant) {
             listed.flights.retain(|other| !Arc::ptr_eq(other, flight));
             if listed.flights.is_empty() {
@@ -170,45 +204,40 @@ impl Flights {
             }
         }
         drop(by_key);
-        flight.end(result);
+        flight.answer(ending);
     }
 
-    /// A refresh waits for a holder or a slot about as long as a caller would.
-    fn refresh_deadline(&self, flight: &Flight) -> Instant {
-        flight.started.at + self.limits.wait.max(self.limits.lease)
+    /// Tells a key's flights when any process releases its lease. All queued flights share this.
+    fn listen_for_releases(self: &Arc<Self>) -> Arc<Subscription> {
+        let mut current = self.releases.lock();
+        if let Some(subscription) = current.upgrade() {
+            return subscription;
+        }
+        let flights = Arc::downgrade(self);
+        let subscription = self.store.hub().listen(self.namespace.releases(), move |message, _| {
+            if let Some(flights) = flights.upgrade() {
+                flights.hear_release(message);
+            }
+        });
+        let subscription = Arc::new(subscription);
+        *current = Arc::downgrade(&subscription);
+        subscription
     }
 
-    fn expire_refresh(&self, flight: &Flight) {
-        if Instant::now() >= self.refresh_deadline(flight) {
-            flight.remove_background_job();
+    fn hear_release(&self, message: &[u8]) {
+        let by_key = self.by_key.lock();
+        let keys: Vec<_> = match message.try_into() {
+            Ok(variant) => by_key.get(&Digest(variant)).into_iter().collect(),
+            // The subscription has just begun, so any release may have been missed.
+            Err(_) => by_key.values().collect(),
+        };
+        for flight in keys.into_iter().flat_map(|key| &key.flights) {
+            flight.doubt_lease();
         }
     }
 
-    /// Wakes a key's flights when any process releases its lease. All queued flights share this.
-    fn listen_for_releases(self: &Arc<Self>) -> Arc<Subscription> {
-        let mut current = self.releases.lock();
-        current.upgrade().unwrap_or_else(|| {
-            let flights = Arc::downgrade(self);
-            let wake =
-                |key: &KeyFlights| key.flights.iter().for_each(|it| it.wake_task.notify_one());
-            let subscription =
-                self.store.hub().listen(self.namespace.releases(), move |message, _| {
-                    let Some(flights) = flights.upgrade() else { return };
-                    let by_key = flights.by_key.lock();
-                    match message.try_into() {
-                        Ok(variant) => by_key.get(&Digest(variant)).into_iter().for_each(wake),
-                        // The subscription has just begun, so any release may have been missed.
-                        Err(_) => by_key.values().for_each(wake),
-                    }
-                });
-            let subscription = Arc::new(subscription);
-            *current = Arc::downgrade(&subscription);
-            subscription
-        })
-    }
-
-    fn warn_of_disagreement(&self) {
-        self.disagreement_warning.call_once(|| {
+    fn warn_of_contradiction(&self) {
+        self.contradiction_warning.call_once(|| {
             tracing::error!(
                 namespace = self.namespace.as_str(),
                 "redis shows a script another entry than a read, so each process computes for \

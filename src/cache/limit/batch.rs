@@ -1,87 +1,122 @@
 //! The one slot that all keys of a batch share.
 
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
-use futures_util::future::{FutureExt, OptionFuture};
 use parking_lot::Mutex;
-use tokio::sync::{MutexGuard, OnceCell, Semaphore};
+use tokio::sync::{MutexGuard, watch};
 use tokio_util::sync::CancellationToken;
 
-use super::{Limiter, Priority, Slot};
+use super::source::{Grant, ParentSlot, QueueNews, Queueing, Until};
+use super::{Limiter, Priority};
 
 /// The flights of a batch get this slot before their leases. Otherwise a compute that holds the last
 /// slot could wait for a key of the batch, while the batch waits for that slot.
+#[derive(Default)]
 pub(crate) struct BatchSlot {
     claim: Mutex<Weak<Claim>>,
-    /// The slot of the compute that the batch runs inside.
-    parents: Option<Arc<Semaphore>>,
+    /// Each key holds a receiver for as long as it may soon be started.
+    unsettled: watch::Sender<()>,
+}
+
+/// One key's share of its batch's slot.
+#[derive(Clone)]
+pub(crate) struct BatchKey {
+    slot: Arc<BatchSlot>,
+    unsettled: Arc<Mutex<Option<watch::Receiver<()>>>>,
 }
 
 /// A batch's place in the queue, and then its slot. Both are given up with the last handle.
 #[derive(Default)]
 pub(crate) struct Claim {
-    slot: OnceCell<Slot>,
-    congested: CancellationToken,
+    /// The batch's flights take turns at waiting in the queue.
+    queueing: tokio::sync::Mutex<Queueing>,
+    grant: OnceLock<Mutex<Grant>>,
+    queue_is_long: CancellationToken,
     running: tokio::sync::Mutex<()>,
-    parents: Option<Arc<Semaphore>>,
 }
 
 impl BatchSlot {
-    pub(crate) fn new(parents: Option<Arc<Semaphore>>) -> Arc<Self> {
-        Arc::new(Self { claim: Mutex::default(), parents })
+    pub(crate) fn add_key(self: &Arc<Self>) -> BatchKey {
+        let unsettled = Arc::new(Mutex::new(Some(self.unsettled.subscribe())));
+        BatchKey { slot: self.clone(), unsettled }
+    }
+
+    /// Resolves when each key has been started or answered, or waits for another caller's compute.
+    pub(crate) async fn settled(&self) {
+        self.unsettled.closed().await;
     }
 
     pub(crate) fn claim(&self) -> Arc<Claim> {
         let mut current = self.claim.lock();
-        let new = || Arc::new(Claim { parents: self.parents.clone(), ..Claim::default() });
-        let claim = current.upgrade().unwrap_or_else(new);
+        let claim = current.upgrade().unwrap_or_default();
         *current = Arc::downgrade(&claim);
         claim
     }
 }
 
-impl PartialEq for BatchSlot {
+impl BatchKey {
+    /// The batch no longer waits for this key before it runs.
+    pub(crate) fn settle(&self) {
+        self.unsettled.lock().take();
+    }
+
+    pub(super) fn claim(&self) -> Arc<Claim> {
+        self.slot.claim()
+    }
+}
+
+/// The keys of one batch can run on the same slot.
+impl PartialEq for BatchKey {
     fn eq(&self, other: &Self) -> bool {
-        std::ptr::eq(self, other)
+        Arc::ptr_eq(&self.slot, &other.slot)
     }
 }
 
 impl Claim {
-    /// Resolves once it is clear that the batch has to wait for other computes to end.
-    pub(crate) async fn congestion(&self) {
-        self.congested.cancelled().await;
-    }
-
     /// Held during a run of the batch's closure, since one slot is good for one run at a time.
     pub(crate) async fn run(&self) -> MutexGuard<'_, ()> {
         self.running.lock().await
     }
 
-    /// Waits until the batch has its slot and is not using it, and returns a share of it.
-    pub(crate) async fn slot(self: &Arc<Self>, limiter: &Limiter) -> Slot {
-        let get = async || {
-            let borrowed = OptionFuture::from(self.parents.clone().map(Semaphore::acquire_owned));
-            tokio::select! {
-                biased;
-                Some(Ok(permit)) = borrowed => Slot { _local: Some(permit), ..Slot::default() },
-                slot = self.queue(limiter) => slot,
-            }
-        };
-        self.slot.get_or_init(get).await;
-        drop(self.run().await);
-        Slot { _claim: Some(self.clone()), ..Slot::default() }
+    /// Resolves once it is clear that the batch has to wait for other computes to end.
+    pub(crate) async fn queue_is_long(&self) {
+        self.queue_is_long.cancelled().await;
     }
 
-    async fn queue(&self, limiter: &Limiter) -> Slot {
-        if let Some(slot) = limiter.try_slot(Priority::Miss) {
-            return slot;
+    /// Resolves when the batch has its slot.
+    pub(crate) async fn granted(
+        &self,
+        limiter: &Limiter,
+        parent: Option<&ParentSlot>,
+        priority: Priority,
+    ) {
+        let mut queueing = self.queueing.lock().await;
+        while self.grant.get().is_none() {
+            let is_known_long = self.queue_is_long.is_cancelled();
+            let until = if is_known_long { Until::Granted } else { Until::GrantedOrLong };
+            match queueing.wait(limiter, parent, priority, until).await {
+                QueueNews::Granted(grant) => drop(self.grant.set(Mutex::new(grant))),
+                QueueNews::IsLong => self.queue_is_long.cancel(),
+            }
         }
-        let mut ticket = limiter.enqueue(Priority::Miss);
-        let congestion = ticket.congestion().map(|()| self.congested.cancel());
+    }
+
+    /// Waits until the batch has its slot and is not using it, and returns a share of the slot.
+    pub(super) async fn wait(
+        self: &Arc<Self>,
+        limiter: &Limiter,
+        parent: Option<&ParentSlot>,
+        priority: Priority,
+        until: Until,
+    ) -> QueueNews {
+        let share = async {
+            self.granted(limiter, parent, priority).await;
+            drop(self.run().await);
+        };
         tokio::select! {
             biased;
-            slot = limiter.slot(&mut ticket) => slot,
-            never = congestion.then(|()| std::future::pending()) => never,
+            () = share => QueueNews::Granted(Grant::Shared { _claim: self.clone() }),
+            () = self.queue_is_long(), if until == Until::GrantedOrLong => QueueNews::IsLong,
         }
     }
 }

@@ -2,6 +2,7 @@
 
 mod batch;
 mod fleet;
+mod source;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
@@ -11,9 +12,11 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, oneshot, watch};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-pub(crate) use self::batch::BatchSlot;
-use self::batch::Claim;
+pub(crate) use self::batch::{BatchKey, BatchSlot};
 use self::fleet::{FleetCap, FleetQueue, FleetSlot};
+pub(crate) use self::source::{
+    HeldSlot, ParentSlot, Precedence, SlotNews, SlotRequest, SlotSource,
+};
 use super::settings::Limits;
 use crate::store::{Namespace, Store};
 
@@ -23,7 +26,7 @@ const MAX_BATCH: usize = 256;
 /// A flight's claim to a slot. Lower goes first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Priority {
-    /// A running compute waits for this one, and lends it its slot.
+    /// A running compute waits for this one.
     Nested,
     Miss,
     #[default]
@@ -51,8 +54,6 @@ pub(crate) struct Limiter {
 pub(crate) struct Slot {
     _local: Option<OwnedSemaphorePermit>,
     fleet: Option<FleetSlot>,
-    /// Set if this is a share of a batch's slot.
-    _claim: Option<Arc<Claim>>,
 }
 
 impl Slot {
@@ -150,10 +151,7 @@ impl Limiter {
     }
 
     /// Returns a slot if that needs neither the queue nor the store.
-    pub(crate) fn try_slot(&self, priority: Priority) -> Option<Slot> {
-        if priority == Priority::Nested {
-            return Some(Slot::default());
-        }
+    pub(crate) fn try_slot(&self) -> Option<Slot> {
         if self.fleet.is_some() || self.queued() > 0 {
             return None;
         }
@@ -216,7 +214,7 @@ impl Limiter {
         permits.extend(more.take(wanted.min(MAX_BATCH).saturating_sub(1)));
         for mut slot in fleet.take(queue, place, priority, permits.len()).await {
             slot.count_locally(fleet, queue).await;
-            queue.grant(Slot { _local: permits.pop(), fleet: Some(slot), _claim: None });
+            queue.grant(Slot { _local: permits.pop(), fleet: Some(slot) });
         }
     }
 }

@@ -124,9 +124,20 @@ impl EntryCopy {
 
     /// Whether a caller who is served this copy should start a refresh.
     pub(crate) fn needs_refresh(&self, now: Instant) -> bool {
+        self.is_due(now, fastrand::f64)
+    }
+
+    /// Like [`needs_refresh`](Self::needs_refresh). `draw` is uniform in [0, 1), for early refresh.
+    pub(crate) fn is_due(&self, now: Instant, draw: impl FnOnce() -> f64) -> bool {
+        if self.freshness(now) != Freshness::Fresh {
+            return true;
+        }
         let Head { lifetime, compute_time, .. } = self.head();
-        let early = || lifetime.is_due_early(self.age(now), *compute_time, 1.0 - fastrand::f64());
-        self.freshness(now) != Freshness::Fresh || (!compute_time.is_zero() && early())
+        !compute_time.is_zero() && lifetime.is_due_early(self.age(now), *compute_time, 1.0 - draw())
+    }
+
+    pub(crate) fn fresh_until(&self) -> Instant {
+        self.age.fresh_until
     }
 
     pub(crate) fn is_same_fill(&self, other: &Self) -> bool {

@@ -7,6 +7,7 @@ mod generation;
 mod heartbeat;
 mod log;
 mod reads;
+mod shared_reads;
 mod validity;
 
 use std::sync::{Arc, Weak};
@@ -26,7 +27,7 @@ use self::heartbeat::Heartbeats;
 use self::log::InvalidationLog;
 pub(crate) use self::log::Moment;
 pub(crate) use self::reads::ReadResult;
-use self::reads::Reads;
+use self::shared_reads::SharedReads;
 pub(crate) use self::validity::Trust;
 use super::settings::Limits;
 use crate::Error;
@@ -91,7 +92,7 @@ pub(crate) struct NearCache {
     ttl: Duration,
     copies: Cache<Arc<[u8]>, Weighed, BySize>,
     markers: Cache<Digest, (Marker, Instant)>,
-    reads: Reads,
+    reads: SharedReads,
     sweeper: Mutex<Option<AbortOnDropHandle<()>>>,
     _subscriptions: [Subscription; 3],
 }
@@ -127,7 +128,7 @@ impl NearCache {
             max_lifetime: limits.max_lifetime,
             copies: Cache::with_options(options, BySize, hasher, lifecycle),
             markers: Cache::new(MAX_MARKERS),
-            reads: Reads::default(),
+            reads: SharedReads::default(),
             sweeper: Mutex::default(),
         })
     }
@@ -179,6 +180,14 @@ impl NearCache {
             .get(&variant)
             .filter(|(_, end)| Instant::now() < *end)
             .map(|(marker, _)| marker)
+    }
+
+    /// How many of this process's computes of the key have just been voided in a row.
+    pub(crate) fn voided_count(&self, variant: Digest) -> u8 {
+        match self.marker(variant) {
+            Some(Marker::Voided(count)) => count,
+            _ => 0,
+        }
     }
 
     pub(crate) fn remove_marker(&self, variant: Digest) {

@@ -1,26 +1,20 @@
-//! Reads from the store, only a few at a time for each key however many callers ask.
+//! Reads an entry from the store, and finds out whether it is valid.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use parking_lot::Mutex;
-use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::{Age, Content, EntryCopy, FillResult, Freshness, NearCache};
 use crate::cache::name::Target;
-use crate::store::{Call, Digest, Entry, Found, Head, StoreError, Validity, id_of};
+use crate::store::{Call, Entry, Found, Head, StoreError, Validity, id_of};
 
 /// A fresh copy beyond this size is confirmed by its id, and not downloaded again.
 const LARGE: usize = 512;
 
 /// A copy beyond this size is confirmed by its id even when it is stale.
 const VERY_LARGE: usize = 16 << 10;
-
-/// With only one, a caller of a busy key would wait for the read under way and then for its own.
-const MAX_READERS: usize = 4;
 
 /// What a read found. Every caller who asked before the read was sent may have the copy.
 #[derive(Clone, Default)]
@@ -32,80 +26,14 @@ pub(crate) struct ReadResult {
     pub answered: bool,
 }
 
-type Batch = watch::Sender<Option<ReadResult>>;
-
-#[derive(Default)]
-struct KeyReads {
-    readers: usize,
-    /// The callers who wait for the next read. They cannot use a read that was sent before they
-    /// came, because an invalidation may have returned in between.
-    next: Option<Batch>,
-}
-
-#[derive(Default)]
-pub(super) struct Reads(Mutex<HashMap<Digest, KeyReads>>);
-
-impl Reads {
-    /// Takes the next batch. Without one, or if the reader is `leaving`, counts the reader out.
-    fn next_batch(&self, variant: Digest, leaving: bool) -> Option<Batch> {
-        let mut all = self.0.lock();
-        let reads = all.get_mut(&variant)?;
-        let batch = reads.next.take_if(|_| !leaving);
-        reads.readers -= usize::from(batch.is_none());
-        if reads.readers == 0 {
-            all.remove(&variant);
-        }
-        batch
-    }
-
-    #[cfg(test)]
-    pub(super) fn len(&self) -> usize {
-        self.0.lock().len()
-    }
-}
-
-/// The task that reads a key for one batch of callers after another.
-struct Reader {
-    near: Arc<NearCache>,
-    target: Arc<Target>,
-    done: bool,
-}
-
-impl Reader {
-    async fn run(mut self) {
-        while let Some(batch) = self.near.reads.next_batch(self.target.key.variant, false) {
-            batch.send_replace(Some(self.near.read(&self.target).await));
-        }
-        self.done = true;
-    }
-}
-
-impl Drop for Reader {
-    /// The task may be dropped with its runtime.
-    fn drop(&mut self) {
-        if !self.done {
-            self.near.reads.next_batch(self.target.key.variant, true);
-        }
+impl ReadResult {
+    /// As if the store had just returned this copy.
+    pub(crate) fn of(copy: &Arc<EntryCopy>) -> Self {
+        Self { entry_id: copy.content.entry.id(), copy: Some(copy.clone()), answered: true }
     }
 }
 
 impl NearCache {
-    /// Like [`read`](Self::read), but callers who arrive together share one read.
-    pub(crate) async fn read_shared(self: &Arc<Self>, target: &Arc<Target>) -> ReadResult {
-        let (mut batch, needs_reader) = {
-            let mut all = self.reads.0.lock();
-            let reads = all.entry(target.key.variant).or_default();
-            let needs_reader = reads.next.is_none() && reads.readers < MAX_READERS;
-            reads.readers += usize::from(needs_reader);
-            (reads.next.get_or_insert_default().subscribe(), needs_reader)
-        };
-        if needs_reader {
-            tokio::spawn(Reader { near: self.clone(), target: target.clone(), done: false }.run());
-        }
-        let _ = batch.changed().await;
-        batch.borrow().clone().unwrap_or_default()
-    }
-
     /// Reads the store, and brings the near cache in line with it.
     pub(crate) async fn read(self: &Arc<Self>, target: &Arc<Target>) -> ReadResult {
         let asked = self.log.now();

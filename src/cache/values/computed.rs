@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 
 use super::codec;
 use crate::cache::{ComputeInput, Draft, Ending, Engine, Target};
-use crate::store::{Digest, Outcome};
+use crate::store::Digest;
 use crate::{Error, Policy};
 
 /// A value together with how to store it, for [`Cache::get_or_compute_with`](crate::Cache::get_or_compute_with).
@@ -41,9 +41,13 @@ impl<T> Computed<T> {
 }
 
 impl<T: Serialize + 'static> Computed<T> {
-    /// Returns `None` if the policy says not to store.
-    pub(super) fn draft(&self, target: &Arc<Target>) -> Result<Option<Box<Draft>>, Error> {
-        let lifetime = self.policy.lifetime();
+    /// Returns `None` if the policy says not to store. `jitter` is uniform in [0, 1).
+    pub(super) fn draft(
+        &self,
+        target: &Arc<Target>,
+        jitter: f64,
+    ) -> Result<Option<Box<Draft>>, Error> {
+        let lifetime = self.policy.lifetime(jitter);
         if !lifetime.is_shareable() {
             return Ok(None);
         }
@@ -62,9 +66,9 @@ impl<T: Serialize + 'static> Computed<T> {
 }
 
 impl<T: Serialize + DeserializeOwned + 'static> Computed<T> {
-    pub(super) fn ending(&self, engine: &Engine, input: &ComputeInput) -> Ending {
+    pub(super) fn ending(&self, engine: &Engine, input: &ComputeInput, jitter: f64) -> Ending {
         let warn = |error: Error| tracing::warn!(%error, "a computed value cannot be stored");
-        match self.draft(&input.target) {
+        match self.draft(&input.target, jitter) {
             Ok(Some(draft)) if codec::decode::<T>(&draft.meta, &draft.body[0]).is_some() => {
                 // A value that is too large is still shared within the process.
                 check_size(&draft, engine).unwrap_or_else(warn);
@@ -74,7 +78,7 @@ impl<T: Serialize + DeserializeOwned + 'static> Computed<T> {
             Err(error) if input.is_shared => warn(error),
             Ok(None) | Err(_) => {}
         }
-        Ending::NoValue(Outcome::Unshareable)
+        Ending::Unshareable
     }
 }
 

@@ -3,15 +3,16 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use serde::de::DeserializeOwned;
 
 use super::codec;
+use crate::cache::job::MarkedStale;
 use crate::cache::{
-    ComputeInput, Ending, Engine, EntryCopy, FailureKind, FetchError, Job, Read, Source, Unstored,
+    ComputeInput, Ending, Engine, EntryCopy, FailureKind, FetchError, Job, Output, Read, Source,
+    Unstored,
 };
-use crate::store::{Failure, id_of};
+use crate::store::Failure;
 use crate::{ComputeError, Error};
 
 /// How a value of the stored type `T` becomes the `V` that the caller gets.
@@ -59,29 +60,13 @@ pub(super) type Served<V, E> = (V, Option<ComputeError<E>>);
 
 /// Takes the job's closure, and returns its value with how that is to be stored.
 pub(super) type Compute<V, E> =
-    Box<dyn FnOnce(ComputeInput) -> BoxFuture<'static, (Result<V, E>, Ending)> + Send>;
+    Box<dyn FnOnce(ComputeInput) -> BoxFuture<'static, (Result<V, E>, Output)> + Send>;
 
 pub(super) struct ValueJob<V, E> {
     pub engine: Arc<Engine>,
     pub of_copy: fn(&Engine, &EntryCopy) -> Option<V>,
     pub compute: Option<Compute<V, E>>,
-    /// For a refresh: the ids of the entries that it has turned down.
-    pub turned_down: Option<Vec<Bytes>>,
-}
-
-impl<V, E> ValueJob<V, E> {
-    /// Two entries can be from before a refresh began: the stored one, and that of a compute under
-    /// way. A third is newer, even if another refresh has marked it stale too.
-    fn is_too_old(&mut self, copy: &EntryCopy) -> bool {
-        let Some(turned_down) = self.turned_down.as_mut().filter(|_| copy.marked_stale) else {
-            return false;
-        };
-        let id = id_of(&copy.content.entry.encoded);
-        if turned_down.len() < 2 && !turned_down.contains(&id) {
-            turned_down.push(id.clone());
-        }
-        turned_down.contains(&id)
-    }
+    pub is_refresh: bool,
 }
 
 pub(super) const FAILED: Ending = Ending::Failed(FailureKind::Error, Failure::ERROR);
@@ -91,9 +76,6 @@ impl<V: Send + 'static, E: Send + 'static> Job for ValueJob<V, E> {
     type Computed = Result<V, E>;
 
     fn read(&mut self, copy: &EntryCopy, source: Source) -> Read<Self::Output> {
-        if self.is_too_old(copy) {
-            return Read::Unreadable;
-        }
         // During a back-off the stale copy hides the failure of an earlier compute.
         let hidden =
             (source == Source::Fallback).then_some(ComputeError::Cache(Error::HolderFailed));
@@ -101,12 +83,16 @@ impl<V: Send + 'static, E: Send + 'static> Job for ValueJob<V, E> {
             .map_or(Read::Unreadable, |value| Read::Output(Ok((value, hidden))))
     }
 
-    fn compute(&mut self, input: ComputeInput) -> BoxFuture<'static, (Self::Computed, Ending)> {
+    fn compute(&mut self, input: ComputeInput) -> BoxFuture<'static, (Self::Computed, Output)> {
         self.compute.take().expect("the engine runs a job at most once")(input)
     }
 
     fn finish(&mut self, computed: Self::Computed, _: Option<Unstored>) -> Self::Output {
         computed.map(|value| (value, None))
+    }
+
+    fn marked_stale(&self) -> Option<MarkedStale> {
+        self.is_refresh.then_some(MarkedStale::Refused)
     }
 
     fn note_fallback(

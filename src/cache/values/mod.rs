@@ -1,6 +1,7 @@
 //! Caching any serde value: `get_or_compute` in its forms, `get` and `set`.
 
 mod batch;
+mod batch_job;
 mod codec;
 mod computed;
 mod job;
@@ -182,10 +183,10 @@ impl Cache {
                 Box::pin(async move {
                     match compute().await {
                         Ok(computed) => {
-                            let ending = computed.ending(&owner, &input);
-                            (Ok((form.of_value)(computed.value)), ending)
+                            let ending = computed.ending(&owner, &input, fastrand::f64());
+                            (Ok((form.of_value)(computed.value)), ending.into())
                         }
-                        Err(error) => (Err(error), FAILED),
+                        Err(error) => (Err(error), FAILED.into()),
                     }
                 })
             });
@@ -193,7 +194,7 @@ impl Cache {
                 engine: engine.clone(),
                 of_copy: form.of_copy,
                 compute: Some(compute),
-                turned_down: form.is_refresh.then(Vec::new),
+                is_refresh: form.is_refresh,
             }
         };
         if let Some(copy) =
@@ -254,7 +255,7 @@ impl Cache {
     ) -> Result<(), Error> {
         let engine = &self.engine;
         let target = &Name::of_value(key).target(&engine.namespace);
-        let draft = value.draft(target).and_then(|draft| {
+        let draft = value.draft(target, fastrand::f64()).and_then(|draft| {
             draft.iter().try_for_each(|draft| check_size(draft, engine))?;
             Ok(draft.filter(|_| engine.limits.enabled))
         });

@@ -1,0 +1,123 @@
+//! Runs a job's compute under its time-out, and keeps the result for the job's own caller.
+
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::time::timeout;
+use tracing::{Instrument, Span};
+
+use super::ending::Ending;
+use super::flight::Permit;
+use super::job::{ComputeInput, Job, Output};
+use super::limit::SlotSource;
+use super::name::Target;
+use super::near::EntryCopy;
+use super::nesting::RunningCompute;
+use super::settings::Timeouts;
+use super::stats::Counters;
+
+/// A job that its caller and a flight can both reach.
+pub(crate) struct SharedJob<J: Job> {
+    pub job: Mutex<J>,
+    /// Set when the compute has returned or panicked. It stays empty after a time-out.
+    pub computed: Mutex<Option<Box<std::thread::Result<J::Computed>>>>,
+    /// Notified when the compute has returned, panicked or timed out.
+    pub finished: Notify,
+    pub context: JobContext,
+}
+
+/// Where a job comes from.
+pub(crate) struct JobContext {
+    /// Tells this cache's computes from those of other caches.
+    pub cache_id: usize,
+    /// The compute, of any cache, that the caller runs inside.
+    pub parent: Option<Arc<RunningCompute>>,
+    pub slot_source: SlotSource,
+    pub timeouts: Timeouts,
+    pub counters: Arc<Counters>,
+    pub span: Span,
+}
+
+/// A [`SharedJob`] of any type.
+pub(crate) trait AnyJob: Send + Sync {
+    /// `replaces` is the copy that the compute replaces, and may revalidate.
+    fn run(
+        self: Arc<Self>,
+        target: Arc<Target>,
+        replaces: Option<Arc<EntryCopy>>,
+        permit: Permit,
+    ) -> BoxFuture<'static, Output>;
+
+    fn context(&self) -> &JobContext;
+}
+
+impl<J: Job> SharedJob<J> {
+    pub(crate) fn new(job: J, context: JobContext) -> Arc<Self> {
+        Arc::new(Self {
+            job: Mutex::new(job),
+            computed: Mutex::default(),
+            finished: Notify::new(),
+            context,
+        })
+    }
+
+    async fn compute(&self, input: ComputeInput) -> Output {
+        let compute = AssertUnwindSafe(async {
+            let compute = self.job.lock().compute(input);
+            compute.await
+        });
+        let Ok(result) = timeout(self.context.timeouts.compute, compute.catch_unwind()).await
+        else {
+            return Ending::TIMED_OUT.into();
+        };
+        match result {
+            Ok((computed, output)) => {
+                *self.computed.lock() = Some(Box::new(Ok(computed)));
+                output
+            }
+            Err(panic) => {
+                *self.computed.lock() = Some(Box::new(Err(panic)));
+                Ending::PANICKED.into()
+            }
+        }
+    }
+}
+
+impl<J: Job> AnyJob for SharedJob<J> {
+    fn run(
+        self: Arc<Self>,
+        target: Arc<Target>,
+        replaces: Option<Arc<EntryCopy>>,
+        permit: Permit,
+    ) -> BoxFuture<'static, Output> {
+        let key = &target.key;
+        let running = RunningCompute::new(&self.context, key.variant, permit);
+        // If our level is filtered out, the compute must still run inside the caller's span.
+        let span = self.context.span.in_scope(|| {
+            let namespace = key.namespace.as_str();
+            tracing::info_span!("compute", namespace, key = %key.variant, ?permit).or_current()
+        });
+        let is_shared = !matches!(permit, Permit::Alone(_));
+        let input = ComputeInput { target, copy: replaces, is_shared };
+        let for_pump = running.clone();
+        let run = async move {
+            let mut output = self.compute(input).await;
+            self.finished.notify_one();
+            if let Output::Streaming(stream) = &mut output
+                && let Some(pump) = stream.pump.take()
+            {
+                tokio::spawn(for_pump.around(pump).in_current_span());
+            }
+            output
+        };
+        Box::pin(running.around(run).instrument(span))
+    }
+
+    fn context(&self) -> &JobContext {
+        &self.context
+    }
+}

@@ -1,0 +1,127 @@
+//! The phases of a flight, and every way to compute without the lease.
+//!
+//! ```text
+//!             ┌────────── the lease is free, but there is no slot ─────────┐
+//!             ▼                                                            │
+//!  start ─► Queued ── a slot, or time to look at the lease ─────────► Acquiring ◄──────────┐
+//!                                                                      │  │  │  │          │
+//!        ┌── the lease, or a reason to go without ─────────────────────┘  │  │  └► Pausing ┤
+//!        │                                        another process has it  ▼  │       ▲     │
+//!        ▼                                                           Waiting ┼───────┼─────┤
+//!     Starting ─► Computing ─► Streaming                       released │    ▼       │     │
+//!                     │            │                                    └► Reading ──┴─────┘
+//!                     └► Filling ◄─┘                                         │ the value
+//!                           └──────────────────► Ended ◄─────────────────────┘
+//! ```
+//!
+//! A flight also ends from `Acquiring`, when another process has left an outcome record, and from
+//! `Starting`, when no job is left or this process has the value already. It ends from `Queued`,
+//! `Waiting` and `Pausing` when nobody wants the value any more. `Reading` leads to `Starting` or
+//! `Queued` if the store contradicts itself. [`machine`](super::machine) has the transitions.
+
+use tokio::time::Instant;
+
+/// What a flight waits for. A phase without a deadline of its own waits for a call to the store,
+/// and the store bounds every call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Phase {
+    /// For a slot. The flight has no lease, so a process that gets a slot sooner can fill the key.
+    /// Each waiter leaves at its own deadline, and the flight ends with the last.
+    Queued,
+    /// For the store's reply: the lease if the flight has a slot, or else whether the lease is free.
+    Acquiring,
+    /// For another process to release the lease.
+    Waiting {
+        next_poll: Instant,
+    },
+    /// For a moment, before asking a store again that was silent or contradicted itself.
+    Pausing {
+        until: Instant,
+    },
+    /// For the entry that another process has stored.
+    Reading(ReadCause),
+    /// For a job to be started. A compute without the lease first asks the store for its baseline.
+    Starting(Permit),
+    /// For the job's value, or for the head of a response.
+    Computing {
+        permit: Permit,
+        deadline: Instant,
+    },
+    /// For the rest of the response's body.
+    Streaming {
+        permit: Permit,
+        deadline: Instant,
+    },
+    /// For the store to take the compute's ending, and the lease and the slot back.
+    Filling,
+    Ended,
+}
+
+/// Why a flight reads the store.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum ReadCause {
+    /// A message said that the lease was released.
+    Released,
+    /// The acquire script saw another entry than the flight's last read did.
+    Changed,
+}
+
+/// What allows a compute to run. All but the lease are exceptions to "one recompute".
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Permit {
+    /// The flight holds the key's lease, so no other process computes.
+    Lease,
+    /// The flight computes once for its own process, and has a slot.
+    NoLease(NoLease),
+    /// One caller computes for itself, in no flight and with no slot.
+    Alone(Alone),
+}
+
+/// Why a flight computes without the lease. Nothing is stored in the store.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum NoLease {
+    /// The store did not answer the request for the lease, or refused it.
+    StoreDown,
+    /// Another process holds the lease, but the key's last value could not be stored. So waiting
+    /// for that process would bring no value.
+    Oversize,
+    /// Another process holds the lease, but invalidations have voided two computes in a row, and
+    /// no value has reached this flight.
+    Voided,
+    /// Three times in a row, the acquire script saw a new entry that a read did not find.
+    Contradiction,
+    /// The cache has shut down. A compute that outlasts the grace gives its lease up too.
+    ShutDown,
+}
+
+/// Why a caller computes for itself. A request that bypasses the layer never reaches the engine.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Alone {
+    /// The setting `enabled` is false.
+    Disabled,
+    /// The key's last answer could not be shared.
+    HitForPass,
+    /// The caller has twice waited for a compute that was declined, or found an entry that it cannot
+    /// read. Or `Vary` has sent it to too many keys.
+    NoProgress,
+    /// The caller would have been refused, and `pass_after_wait` is set.
+    PassAfterWait,
+}
+
+impl Phase {
+    pub(super) fn deadline(self) -> Option<Instant> {
+        match self {
+            Self::Waiting { next_poll } => Some(next_poll),
+            Self::Pausing { until } => Some(until),
+            Self::Computing { deadline, .. } | Self::Streaming { deadline, .. } => Some(deadline),
+            _ => None,
+        }
+    }
+}
+
+impl NoLease {
+    /// Whether the store works, so that it can tell afterwards if the value was invalidated.
+    pub(super) fn has_working_store(self) -> bool {
+        matches!(self, Self::Oversize | Self::Voided)
+    }
+}

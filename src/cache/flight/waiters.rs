@@ -1,0 +1,405 @@
+//! The callers who wait in a flight, and what the flight's task has told them.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::{BoxFuture, OptionFuture};
+use parking_lot::Mutex;
+use tokio::runtime::{self, Handle};
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep_until};
+
+use super::event::Demand;
+use super::runner::Runner;
+use crate::cache::compute::AnyJob;
+use crate::cache::ending::{Ending, SharedEnding};
+use crate::cache::job::MarkedStale;
+use crate::cache::limit::{Precedence, Priority, SlotSource};
+use crate::cache::name::Target;
+use crate::cache::near::{EntryCopy, Freshness, Moment, NearCache, Trust};
+use crate::cache::stats::{Level, Raised};
+use crate::store::Validity;
+
+/// The waiters of one flight.
+pub(super) struct Waiters {
+    pub target: Arc<Target>,
+    pub started: Moment,
+    pub runner: Runner,
+    /// The runtime of the flight's task.
+    runtime: runtime::Id,
+    /// The entry that the flight was started to replace.
+    replaces: Option<Arc<EntryCopy>>,
+    state: Mutex<State>,
+    /// Notified when the task has news for the waiters.
+    news: Notify,
+    /// Notified when the waiters have changed anything that the task may wait for.
+    requests: Notify,
+}
+
+#[derive(Default)]
+struct State {
+    /// The jobs that have not been started, in the order in which they would be.
+    jobs: BTreeMap<Place, QueuedJob>,
+    arrivals: u64,
+    progress: Progress,
+    /// The job that the flight has started.
+    holder: Option<HolderJob>,
+    /// The last copy that the flight saw, which was too old to serve.
+    stale: Option<Arc<EntryCopy>>,
+    /// The task should find out whether the lease is free.
+    doubts_lease: bool,
+    /// A waiter came too late to have the stream unless the store confirms it.
+    needs_confirmation: bool,
+}
+
+/// What the waiters need to know of the flight's phase.
+#[derive(Clone, Default)]
+enum Progress {
+    /// The flight only waits for the store, so `wait` does not run out.
+    #[default]
+    Asking,
+    /// The flight waits for a compute or a slot.
+    Blocked,
+    /// The value is streaming. It is `None` if only the holder's caller may have it.
+    Streaming(Option<Arc<EntryCopy>>),
+    Ended(Option<SharedEnding>),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Place {
+    Caller {
+        precedence: Precedence,
+        arrival: u64,
+    },
+    /// The job that no caller waits for. It runs only if there is no other.
+    Background,
+}
+
+struct QueuedJob {
+    job: Arc<dyn AnyJob>,
+    /// Counts the caller among this process's waiters.
+    _counted: Option<Raised>,
+}
+
+#[derive(Clone, Copy)]
+struct HolderJob {
+    /// `Background` once its caller has left.
+    place: Place,
+    began: Moment,
+}
+
+/// The job that a flight would start next.
+pub(super) struct NextJob {
+    pub demand: Demand,
+    pub source: SlotSource,
+}
+
+impl Waiters {
+    pub(super) fn new(
+        target: &Arc<Target>,
+        started: Moment,
+        stale: Option<Arc<EntryCopy>>,
+        replaces: Option<Arc<EntryCopy>>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            target: target.clone(),
+            started,
+            runner: Runner::default(),
+            runtime: Handle::current().id(),
+            replaces,
+            state: Mutex::new(State { stale, ..State::default() }),
+            news: Notify::new(),
+            requests: Notify::new(),
+        })
+    }
+
+    pub(super) fn add_caller(self: &Arc<Self>, job: Arc<dyn AnyJob>) -> Waiter {
+        let counted = job.context().counters.raise(Level::Waiters);
+        let waiting_in_process = counted.level;
+        let precedence = job.context().slot_source.precedence();
+        let place = self.request(|state| {
+            state.arrivals += 1;
+            let place = Place::Caller { precedence, arrival: state.arrivals };
+            state.jobs.insert(place, QueuedJob { job, _counted: Some(counted) });
+            place
+        });
+        Waiter { waiters: self.clone(), place, waiting_in_process }
+    }
+
+    pub(super) fn add_background_job(&self, job: Arc<dyn AnyJob>) {
+        self.state.lock().jobs.insert(Place::Background, QueuedJob { job, _counted: None });
+    }
+
+    /// Whether the entry that the flight replaces may still be served without waiting.
+    pub(super) fn has_servable_entry(&self, marked_stale: MarkedStale) -> bool {
+        let Some(copy) = &self.replaces else { return false };
+        let is_taken = marked_stale == MarkedStale::Served || !copy.marked_stale;
+        is_taken && copy.freshness(Instant::now()) <= Freshness::Stale
+    }
+
+    /// Whether the flight can still have an answer for a caller who arrived at that moment. It cannot
+    /// if its compute began before both the caller and an invalidation.
+    pub(super) fn is_joinable(&self, near: &NearCache, arrived: Moment) -> bool {
+        let state = self.state.lock();
+        if let Progress::Streaming(Some(stream)) = &state.progress {
+            return near.trust(stream, arrived) != Trust::Invalidated;
+        }
+        match state.holder {
+            Some(HolderJob { began, .. }) if began.sequence < arrived.sequence => {
+                near.log.since(began.sequence, &self.target, &[]) != Validity::Invalidated
+            }
+            _ => true,
+        }
+    }
+
+    /// Has the task find out whether the lease is free, unless it knows.
+    pub(super) fn doubt_lease(&self) {
+        self.request(|state| state.doubts_lease = true);
+    }
+
+    fn request<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let changed = change(&mut self.state.lock());
+        self.requests.notify_waiters();
+        changed
+    }
+}
+
+/// The task's side.
+impl Waiters {
+    pub(super) fn next_job(&self) -> Option<NextJob> {
+        let state = self.state.lock();
+        let (place, queued) = state.jobs.first_key_value()?;
+        let context = queued.job.context();
+        let priority = match place {
+            Place::Background => Priority::Refresh,
+            Place::Caller { .. } => context.slot_source.priority(),
+        };
+        let demand = Demand { priority, timeouts: context.timeouts };
+        Some(NextJob { demand, source: context.slot_source.clone() })
+    }
+
+    /// Takes the first job that can run on a slot from `source`, and returns when its compute began.
+    /// The job's caller need not be polled for the job to run.
+    pub(super) fn take_job(
+        &self,
+        near: &NearCache,
+        source: &SlotSource,
+    ) -> Option<(Arc<dyn AnyJob>, Moment)> {
+        let mut state = self.state.lock();
+        let fits = |_: &Place, queued: &mut QueuedJob| queued.job.context().slot_source == *source;
+        let (place, queued) = state.jobs.extract_if(.., fits).next()?;
+        let began = near.log.now();
+        state.holder = Some(HolderJob { place, began });
+        Some((queued.job, began))
+    }
+
+    /// Resolves at the next change by a waiter. It must be made before the state is looked at.
+    pub(super) fn next_request(&self) -> impl Future<Output = ()> {
+        self.requests.notified()
+    }
+
+    pub(super) async fn lease_is_doubted(&self) {
+        self.until(|state| std::mem::take(&mut state.doubts_lease)).await;
+    }
+
+    pub(super) async fn confirmation_is_needed(&self) {
+        self.until(|state| std::mem::take(&mut state.needs_confirmation)).await;
+    }
+
+    pub(super) async fn all_callers_have_left(&self) {
+        self.until(|state| {
+            let holder = state.holder.as_ref().map(|holder| &holder.place);
+            let mut places = holder.into_iter().chain(state.jobs.keys());
+            places.all(|place| *place == Place::Background)
+        })
+        .await;
+    }
+
+    async fn until(&self, holds: impl Fn(&mut State) -> bool) {
+        loop {
+            let changed = self.next_request();
+            if holds(&mut self.state.lock()) {
+                return;
+            }
+            changed.await;
+        }
+    }
+
+    pub(super) fn set_stale(&self, copy: Option<Arc<EntryCopy>>) {
+        self.state.lock().stale = copy;
+    }
+
+    pub(super) fn set_blocked(&self, is_blocked: bool) {
+        let mut state = self.state.lock();
+        match state.progress {
+            Progress::Asking if is_blocked => {
+                state.progress = Progress::Blocked;
+                self.news.notify_waiters();
+            }
+            Progress::Blocked if !is_blocked => state.progress = Progress::Asking,
+            _ => {}
+        }
+    }
+
+    pub(super) fn set_stream(&self, stream: Option<Arc<EntryCopy>>) {
+        self.state.lock().progress = Progress::Streaming(stream);
+        self.news.notify_waiters();
+    }
+
+    /// Only the first call counts.
+    pub(super) fn answer(&self, ending: Option<SharedEnding>) {
+        let mut state = self.state.lock();
+        if matches!(state.progress, Progress::Ended(_)) {
+            return;
+        }
+        state.progress = Progress::Ended(ending);
+        // A job may hold a user's value, whose destructor must not run under the lock.
+        let jobs = std::mem::take(&mut state.jobs);
+        drop(state);
+        drop(jobs);
+        self.news.notify_waiters();
+    }
+}
+
+/// How a caller's wait has ended. `None` means that there is no ending to tell.
+pub(crate) enum Waited {
+    /// The flight ran this caller's job. It has no ending yet if the value is streaming.
+    AsHolder(Option<SharedEnding>),
+    AsWaiter(Option<SharedEnding>),
+    /// The soft time-out has passed, and the flight has a stale copy.
+    SoftTimedOut,
+    TimedOut,
+}
+
+/// When a caller stops waiting.
+#[derive(Clone, Copy)]
+pub(crate) struct Deadlines {
+    /// It does not apply to the holder, whose compute has its own time-out.
+    pub hard: Instant,
+    pub soft: Option<Instant>,
+    /// How long the flight's task may go without running.
+    pub stall: Duration,
+}
+
+/// One caller's place in a flight. Dropping it takes the caller's job back.
+pub(crate) struct Waiter {
+    waiters: Arc<Waiters>,
+    place: Place,
+    /// How many callers were waiting in this process when this one came, itself included.
+    pub waiting_in_process: usize,
+}
+
+impl Waiter {
+    pub(crate) fn stale(&self) -> Option<Arc<EntryCopy>> {
+        self.waiters.state.lock().stale.clone()
+    }
+
+    pub(crate) fn flight_started(&self) -> Instant {
+        self.waiters.started.at
+    }
+
+    /// Takes the job back, unless the flight has started it. Returns whether it did.
+    pub(crate) fn leave(&self) -> bool {
+        let mut state = self.waiters.state.lock();
+        let queued = state.jobs.remove(&self.place);
+        let is_holder = self.is_holder(&state);
+        drop(state);
+        if queued.is_some() {
+            self.waiters.requests.notify_waiters();
+        }
+        !is_holder
+    }
+
+    /// Leaves the job in the flight as a refresh, so that the compute still runs without this caller.
+    pub(crate) fn detach(self) {
+        self.waiters.request(|state| {
+            if state.holder.is_none()
+                && !state.jobs.contains_key(&Place::Background)
+                && let Some(QueuedJob { job, .. }) = state.jobs.remove(&self.place)
+            {
+                state.jobs.insert(Place::Background, QueuedJob { job, _counted: None });
+            }
+        });
+    }
+
+    /// `trust` says whether this waiter may have a streaming value.
+    pub(crate) async fn wait(
+        &self,
+        deadlines: &Deadlines,
+        trust: impl Fn(&EntryCopy) -> Trust,
+    ) -> Waited {
+        // A runtime that runs this caller runs its other tasks too.
+        let mut stall_check: Option<BoxFuture<'_, ()>> = None;
+        if self.waiters.runtime != Handle::current().id() {
+            stall_check = Some(Box::pin(self.waiters.runner.stop_if_stalled(deadlines.stall)));
+        }
+        loop {
+            let news = self.waiters.news.notified();
+            let now = Instant::now();
+            if let Some(waited) = self.look(deadlines, now, &trust) {
+                return waited;
+            }
+            let all = deadlines.soft.into_iter().chain([deadlines.hard]);
+            let next_deadline = all.filter(|deadline| *deadline > now).min();
+            tokio::select! {
+                biased;
+                () = news => {}
+                Some(()) = OptionFuture::from(stall_check.as_mut()) => {
+                    stall_check = None;
+                }
+                () = sleep_until(next_deadline.unwrap_or(now)), if next_deadline.is_some() => {}
+            }
+        }
+    }
+
+    /// Returns `None` if the caller has to go on waiting.
+    fn look(
+        &self,
+        deadlines: &Deadlines,
+        now: Instant,
+        trust: impl Fn(&EntryCopy) -> Trust,
+    ) -> Option<Waited> {
+        let mut state = self.waiters.state.lock();
+        let is_holder = self.is_holder(&state);
+        match state.progress.clone() {
+            Progress::Ended(ending) if is_holder => return Some(Waited::AsHolder(ending)),
+            Progress::Ended(ending) => return Some(Waited::AsWaiter(ending)),
+            Progress::Streaming(_) if is_holder => return Some(Waited::AsHolder(None)),
+            Progress::Streaming(None) => return Some(Waited::AsWaiter(Some(Ending::Unshareable))),
+            Progress::Streaming(Some(stream)) => match trust(&stream) {
+                Trust::Valid => return Some(Waited::AsWaiter(Some(Ending::Value(stream)))),
+                Trust::Invalidated => return Some(Waited::AsWaiter(None)),
+                Trust::Unconfirmed => {
+                    state.needs_confirmation = true;
+                    self.waiters.requests.notify_waiters();
+                }
+            },
+            Progress::Asking | Progress::Blocked => {}
+        }
+        let has_fallback = || state.stale.as_ref().is_some_and(|stale| stale.is_fallback());
+        if deadlines.soft.is_some_and(|soft| now >= soft) && has_fallback() {
+            return Some(Waited::SoftTimedOut);
+        }
+        let is_overdue = now >= deadlines.hard && matches!(state.progress, Progress::Blocked);
+        drop(state);
+        (is_overdue && self.leave()).then_some(Waited::TimedOut)
+    }
+
+    fn is_holder(&self, state: &State) -> bool {
+        state.holder.is_some_and(|holder| holder.place == self.place)
+    }
+}
+
+impl Drop for Waiter {
+    fn drop(&mut self) {
+        if self.leave() {
+            return;
+        }
+        self.waiters.request(|state| {
+            if let Some(holder) = &mut state.holder {
+                holder.place = Place::Background;
+            }
+        });
+    }
+}

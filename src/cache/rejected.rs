@@ -1,0 +1,51 @@
+//! The entries that one caller will not take, although they are valid.
+
+use bytes::Bytes;
+
+use super::job::MarkedStale;
+use super::near::EntryCopy;
+
+/// Two entries can be from before a caller arrived: the stored one, and that of a compute under way.
+/// A third is newer, even if it has been marked stale too.
+const OLDER_ENTRIES: usize = 2;
+
+pub(super) struct Rejected {
+    pub marked_stale: MarkedStale,
+    too_old: Vec<Bytes>,
+    unreadable: Option<Bytes>,
+}
+
+impl Rejected {
+    pub(super) fn new(marked_stale: MarkedStale) -> Self {
+        Self { marked_stale, too_old: Vec::new(), unreadable: None }
+    }
+
+    /// Whether the caller has to wait for a newer value than this one, which is marked stale.
+    pub(super) fn is_too_old(&mut self, copy: &EntryCopy) -> bool {
+        if self.marked_stale == MarkedStale::Served || !copy.marked_stale {
+            return false;
+        }
+        let id = copy.content.entry.id();
+        if self.too_old.len() < OLDER_ENTRIES && !self.too_old.contains(&id) {
+            self.too_old.push(id.clone());
+        }
+        self.too_old.contains(&id)
+    }
+
+    pub(super) fn allows_as_fallback(&self, copy: &EntryCopy) -> bool {
+        let is_refused = self.marked_stale == MarkedStale::Refused && copy.marked_stale;
+        !is_refused && !self.is_unreadable(copy)
+    }
+
+    pub(super) fn has_unreadable(&self) -> bool {
+        self.unreadable.is_some()
+    }
+
+    pub(super) fn is_unreadable(&self, copy: &EntryCopy) -> bool {
+        self.unreadable.as_ref().is_some_and(|id| copy.content.entry.has_id(id))
+    }
+
+    pub(super) fn set_unreadable(&mut self, copy: &EntryCopy) {
+        self.unreadable = Some(copy.content.entry.id());
+    }
+}

@@ -1,0 +1,215 @@
+//! The keys of a batch as jobs for the engine. The jobs that the engine starts at about the same
+//! time share one run of the user's closure.
+
+use std::collections::HashMap;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use futures_util::future::{BoxFuture, join};
+use parking_lot::Mutex;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::sync::oneshot;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::Computed;
+use super::job::{FAILED, decode};
+use crate::cache::limit::{BatchKey, BatchSlot, ParentSlot, Priority};
+use crate::cache::nesting::RunningCompute;
+use crate::cache::{Cache, ComputeInput, Ending, EntryCopy, Job, Output, Read, Source, Unstored};
+use crate::{ComputeError, Error};
+
+/// How long the keys that are won wait for the rest of their batch. This bound matters only if the
+/// store is slow for some keys, or if the caller is not polled.
+const GATHER_LIMIT: Duration = Duration::from_millis(250);
+
+/// How long they wait for more keys after the rest has settled, as when they take over together from
+/// a holder that crashed.
+const GATHER_STRAGGLERS: Duration = Duration::from_millis(2);
+
+/// The keys of one run have one lifetime, but their fills are a moment apart. They count as expiring
+/// together if they do so within this time, and within a tenth of their lifetime.
+const SAME_EXPIRY: Duration = Duration::from_millis(250);
+
+pub(super) type Load<T, E> = Box<
+    dyn Fn(Vec<String>) -> BoxFuture<'static, Result<HashMap<String, Computed<T>>, E>>
+        + Send
+        + Sync,
+>;
+
+pub(super) enum KeyResult<T> {
+    Value(T),
+    /// The closure returned nothing for the key.
+    LeftOut,
+    /// The closure failed, and its error is in the batch.
+    Failed,
+}
+
+/// A key whose job has been started, and where its value goes.
+struct Won<T> {
+    key: String,
+    reply: oneshot::Sender<Loaded<T>>,
+}
+
+/// What one run of the closure gives each of its keys.
+struct Loaded<T> {
+    computed: Option<Computed<T>>,
+    /// One draw for the whole run, so that its keys expire together.
+    jitter: f64,
+}
+
+pub(super) struct Batch<T, E> {
+    cache: Cache,
+    load: Load<T, E>,
+    won: Mutex<Vec<Won<T>>>,
+    error: Mutex<Option<ComputeError<E>>>,
+    slot: Arc<BatchSlot>,
+    parent: Option<ParentSlot>,
+    /// Set if any key needs a compute. The keys that expire at about this time are refreshed with it.
+    refresh_until: OnceLock<Instant>,
+}
+
+/// Takes the keys that were won. If its task is dropped first, their computes fail and do not hang.
+struct Gathering<'a, T>(Option<&'a Mutex<Vec<Won<T>>>>);
+
+impl<T> Gathering<'_, T> {
+    fn take(&mut self) -> Vec<Won<T>> {
+        self.0.take().map(|won| std::mem::take(&mut *won.lock())).unwrap_or_default()
+    }
+}
+
+impl<T> Drop for Gathering<'_, T> {
+    fn drop(&mut self) {
+        self.take();
+    }
+}
+
+impl<T, E> Batch<T, E> {
+    pub(super) fn new(cache: &Cache, load: Load<T, E>) -> Arc<Self> {
+        let running = RunningCompute::current();
+        Arc::new(Self {
+            cache: cache.clone(),
+            load,
+            won: Mutex::default(),
+            error: Mutex::new(None),
+            slot: Arc::default(),
+            parent: running.and_then(|running| running.lendable_slot(cache.engine.id())),
+            refresh_until: OnceLock::new(),
+        })
+    }
+
+    pub(super) fn job(self: &Arc<Self>, key: &str) -> KeyJob<T, E> {
+        KeyJob { batch: self.clone(), key: key.to_owned(), share: self.slot.add_key() }
+    }
+
+    pub(super) fn take_error(&self) -> Option<ComputeError<E>> {
+        self.error.lock().take()
+    }
+
+    /// Decides on refreshes for all keys at once, given the copy that each can be served from. If each
+    /// key decided for itself, early refresh and a call at the moment of expiry would split the batch.
+    pub(super) fn plan_refresh<'a>(&self, copies: impl Iterator<Item = Option<&'a EntryCopy>>) {
+        let now = Instant::now();
+        let draw = fastrand::f64();
+        let due = copies.filter_map(|copy| match copy {
+            None => Some(now),
+            Some(copy) if copy.marked_stale => Some(now),
+            Some(copy) => copy.is_due(now, || draw).then(|| copy.fresh_until().max(now)),
+        });
+        if let Some(latest) = due.max() {
+            let _ = self.refresh_until.set(latest);
+        }
+    }
+
+    /// Runs in the compute of the first key that was won, and loads all keys that follow it in time.
+    async fn load_together(&self) {
+        let mut gathering = Gathering(Some(&self.won));
+        let _ = timeout(GATHER_LIMIT, self.slot.settled()).await;
+        sleep(GATHER_STRAGGLERS).await;
+
+        // A flight has the slot already, but a key that the caller computes for itself has not.
+        let claim = self.slot.claim();
+        let engine = &self.cache.engine;
+        if engine.limits.enabled {
+            tokio::select! {
+                biased;
+                () = claim.granted(&engine.flights.limiter, self.parent.as_ref(), Priority::Miss) => {}
+                _ = join(claim.queue_is_long(), sleep(self.cache.timeouts.wait)) => {
+                    *self.error.lock() = Some(ComputeError::Cache(Error::Refused));
+                    return;
+                }
+            }
+        }
+        let _running = claim.run().await;
+        let won = gathering.take();
+        let keys = won.iter().map(|won| won.key.clone()).collect();
+        let mut values = match (self.load)(keys).await {
+            Ok(values) => values,
+            Err(error) => {
+                *self.error.lock() = Some(ComputeError::Own(error));
+                return;
+            }
+        };
+        let jitter = fastrand::f64();
+        for Won { key, reply } in won {
+            let _ = reply.send(Loaded { computed: values.remove(&key), jitter });
+        }
+    }
+}
+
+pub(super) struct KeyJob<T, E> {
+    batch: Arc<Batch<T, E>>,
+    key: String,
+    share: BatchKey,
+}
+
+impl<T, E> Job for KeyJob<T, E>
+where
+    T: Serialize + DeserializeOwned + Send + 'static,
+    E: Send + 'static,
+{
+    type Output = KeyResult<T>;
+    type Computed = KeyResult<T>;
+
+    fn read(&mut self, copy: &EntryCopy, _: Source) -> Read<KeyResult<T>> {
+        decode(copy).map_or(Read::Unreadable, |value| Read::Output(KeyResult::Value(value)))
+    }
+
+    fn compute(&mut self, input: ComputeInput) -> BoxFuture<'static, (KeyResult<T>, Output)> {
+        let batch = self.batch.clone();
+        let (reply, loaded) = oneshot::channel();
+        let is_first = {
+            let mut won = batch.won.lock();
+            won.push(Won { key: self.key.clone(), reply });
+            won.len() == 1
+        };
+        self.share.settle();
+        Box::pin(async move {
+            if is_first {
+                batch.load_together().await;
+            }
+            let Ok(Loaded { computed, jitter }) = loaded.await else {
+                return (KeyResult::Failed, FAILED.into());
+            };
+            let Some(computed) = computed else {
+                return (KeyResult::LeftOut, Ending::Declined { gone: true }.into());
+            };
+            let ending = computed.ending(&batch.cache.engine, &input, jitter);
+            (KeyResult::Value(computed.value), ending.into())
+        })
+    }
+
+    fn finish(&mut self, computed: KeyResult<T>, _: Option<Unstored>) -> KeyResult<T> {
+        computed
+    }
+
+    fn needs_refresh(&self, copy: &EntryCopy, _: Instant) -> bool {
+        let margin = SAME_EXPIRY.min(copy.head().lifetime.fresh / 10);
+        let expires_with_others = |until: &Instant| copy.fresh_until() <= *until + margin;
+        copy.marked_stale || self.batch.refresh_until.get().is_some_and(expires_with_others)
+    }
+
+    fn batch(&self) -> Option<BatchKey> {
+        Some(self.share.clone())
+    }
+}
