@@ -22,6 +22,7 @@ enum WaitMode {
     Retry { times: u32, interval: Duration },
 }
 
+#[expect(clippy::large_enum_variant, reason = "it is only returned, and never kept")]
 enum Attempt {
     Won(LockGuard),
     Busy { lease_left: Duration },

@@ -30,6 +30,14 @@ cat >> Cargo.toml <<'END'
 [dev-dependencies.first-release]
 path = "first"
 
+# The tests name these two, which the library has only with features that are off here.
+[dev-dependencies.metrics]
+version = "0.25"
+
+[dev-dependencies.rustls]
+version = "0.23"
+default-features = false
+
 [[example]]
 name = "tool"
 path = "src/bin/stampede.rs"
