@@ -19,7 +19,7 @@ use axum::serve::ListenerExt;
 use clap::Parser;
 use http::header::{CONNECTION, CONTENT_LENGTH, COOKIE, HOST, TE, TRANSFER_ENCODING, UPGRADE};
 use http::request::Parts;
-use http::{HeaderMap, HeaderValue, Method, StatusCode, Uri, Version};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, Uri, Version};
 use humantime::parse_duration;
 use hyper::body::Incoming;
 use hyper::upgrade::OnUpgrade;
@@ -84,6 +84,12 @@ struct Flags {
     /// POST and QUERY requests under this path are reads, keyed on their body; may be repeated
     #[arg(long, value_name = "PREFIX")]
     cache_post: Vec<String>,
+    /// Gives an ETag to stored responses that have none
+    #[arg(long)]
+    etags: bool,
+    /// A field such as CDN-Cache-Control, which is obeyed in place of Cache-Control and Expires
+    #[arg(long, value_name = "NAME")]
+    control_header: Option<HeaderName>,
     /// Serves Prometheus text here
     #[arg(long, value_name = "ADDR")]
     metrics: Option<SocketAddr>,
@@ -135,6 +141,10 @@ async fn run(flags: Flags) -> anyhow::Result<()> {
     let policy = Policy::fresh_for(flags.ttl)
         .stale_while_revalidate(flags.stale)
         .stale_if_error(flags.stale_if_error);
+    let mut layer = StampedeLayer::new(&cache, policy).generate_etags(flags.etags);
+    if let Some(name) = flags.control_header {
+        layer = layer.cache_control_header(name);
+    }
 
     let mut connector = HttpConnector::new();
     connector.set_nodelay(true);
@@ -151,7 +161,7 @@ async fn run(flags: Flags) -> anyhow::Result<()> {
     let app = ServiceBuilder::new()
         .map_request(without_hop_by_hop)
         .map_response(|response: http::Response<_>| response.map(Body::new))
-        .layer(StampedeLayer::new(&cache, policy).body_reads(is_read))
+        .layer(layer.body_reads(is_read))
         .service_fn(move |request: http::Request<RequestBody>| {
             Box::pin(forward(upstream.clone(), request.map(Body::new)))
         });

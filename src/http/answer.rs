@@ -1,8 +1,8 @@
 //! Makes the response to one request from a stored or a computed one.
 
 use http::header::{
-    ACCEPT_ENCODING, AGE, CONTENT_ENCODING, CONTENT_LANGUAGE, CONTENT_LENGTH, CONTENT_RANGE,
-    CONTENT_TYPE, TRAILER,
+    ACCEPT_ENCODING, AGE, CACHE_CONTROL, CONTENT_ENCODING, CONTENT_LANGUAGE, CONTENT_LENGTH,
+    CONTENT_RANGE, CONTENT_TYPE, EXPIRES, TRAILER,
 };
 use http::request::Parts;
 use http::{HeaderMap, HeaderValue, Method, Response, StatusCode};
@@ -103,7 +103,7 @@ fn cut_to_range<B>(
         *response.status_mut() = StatusCode::RANGE_NOT_SATISFIABLE;
         remove_body(response);
         // They would let a cache further out keep the 416.
-        for name in ["cache-control", "expires"] {
+        for name in [CACHE_CONTROL, EXPIRES].iter().chain(&options.control_header) {
             response.headers_mut().remove(name);
         }
         format!("bytes */{}", body.len())

@@ -99,6 +99,23 @@ pub struct BodyRead<S> {
     rules: Arc<BodyRules>,
 }
 
+impl<S> BodyRead<S> {
+    /// Returns a reference to the inner service.
+    pub fn get_ref(&self) -> &S {
+        self.inner.get_ref()
+    }
+
+    /// Returns a mutable reference to the inner service. Each request gets a clone of that service.
+    pub fn get_mut(&mut self) -> &mut S {
+        self.inner.get_mut()
+    }
+
+    /// Returns the inner service.
+    pub fn into_inner(self) -> S {
+        self.inner.into_inner()
+    }
+}
+
 impl<S, ReqBody, ResBody> Service<Request<ReqBody>> for BodyRead<S>
 where
     S: Service<Request<RequestBody>, Response = Response<ResBody>> + Clone + Send + 'static,

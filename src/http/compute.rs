@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use bytes::Bytes;
-use http::header::CONTENT_LENGTH;
+use http::header::{CONTENT_LENGTH, ETAG};
 use http::response::Parts;
 use http::{Method, Request, Response, StatusCode};
 use http_body::Body;
@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::ResponseBody;
 use super::answer::{self, RequestHead};
-use super::entry::PendingEntry;
+use super::entry::{OwnBody, PendingEntry};
 use super::inner::Inner;
 use super::key::RequestKey;
 use super::options::Options;
@@ -119,6 +119,7 @@ pub(super) async fn compute<S: Inner<B>, B: Send + 'static>(
     let has_fallback = input.copy.as_ref().is_some_and(|copy| copy.is_fallback());
     let context = Context {
         policy: options.policy,
+        control_header: options.control_header.clone(),
         private: key.private,
         has_fallback,
         has_body,
@@ -164,7 +165,9 @@ pub(super) async fn compute<S: Inner<B>, B: Send + 'static>(
         );
     }
 
-    let (body, output) = entry.read_body(Box::pin(body), promised, &options);
+    let entry = if is_head { entry.without_etag() } else { entry };
+    let (OwnBody { body, generated_etag }, output) =
+        entry.read_body(Box::pin(body), promised, &options).await;
     let stored = match output {
         Output::Ended(Ending::Failed(FailureKind::Status, _)) => Err("rejected"),
         Output::Ended(Ending::Failed(..)) => Err("broken"),
@@ -173,6 +176,9 @@ pub(super) async fn compute<S: Inner<B>, B: Send + 'static>(
         _ if is_too_large => Err("stream"),
         _ => Ok(()),
     };
+    if let Some(etag) = generated_etag.filter(|_| stored.is_ok()) {
+        let _ = head.headers.try_insert(ETAG, etag);
+    }
     (forwarded(head, body, stored), output)
 }
 

@@ -1,28 +1,41 @@
 //! Makes an entry of a storable response, as its body arrives.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
-use http::header::{AGE, DATE, SET_COOKIE};
+use http::header::{AGE, DATE, ETAG, SET_COOKIE};
 use http::response::Parts;
-use http::{HeaderMap, HeaderValue};
+use http::{HeaderMap, HeaderValue, StatusCode};
 use tokio::sync::oneshot;
+use tokio::time::timeout;
 
 use super::ResponseBody;
 use super::body::BoxBody;
 use super::key::RequestKey;
 use super::key::nesting::Omitted;
 use super::options::{Options, StoreIf};
+use super::rules::etag::{self, WantsEtag};
 use super::rules::grpc::{self, is_grpc};
 use super::rules::{Context, Storable, fields};
-use super::stored::{ResponseHead, Stored};
+use super::stored::{GENERATED_ETAG, ResponseHead, Stored};
 use super::stream::{Collected, Pump, WholeBody};
 use crate::cache::{Draft, Ending, FailureKind, Output, Stream, Target};
 use crate::store::Failure;
 
 /// The body broke off, or reports an error.
 const BAD_BODY: Ending = Ending::Failed(FailureKind::Body, Failure::ERROR);
+
+/// How long a response's head waits for a body of known length, so that it can have an `ETag`. Over
+/// a network even a small body arrives just after its head.
+const ETAG_WAIT: Duration = Duration::from_millis(50);
+
+/// What the compute's own caller gets.
+pub(super) struct OwnBody<B> {
+    pub body: ResponseBody<B>,
+    pub generated_etag: Option<HeaderValue>,
+}
 
 /// An entry whose body is still to come.
 pub(super) struct PendingEntry {
@@ -34,6 +47,7 @@ pub(super) struct PendingEntry {
     judged: Option<Parts>,
     store_if: Option<Arc<StoreIf>>,
     has_fallback: bool,
+    needs_etag: bool,
 }
 
 impl PendingEntry {
@@ -55,14 +69,20 @@ impl PendingEntry {
             let _ = response.headers.try_insert(DATE, now);
         }
         let mut headers = response.headers.clone();
-        for name in omitted.iter().chain([&AGE]) {
+        for name in omitted.iter().chain([&AGE, &GENERATED_ETAG]) {
             headers.remove(name);
+        }
+        let wants_etag = options.generate_etags || response.extensions.get::<WantsEtag>().is_some();
+        let has_origins_etag = etag::has_origins(response);
+        if !has_origins_etag {
+            headers.remove(ETAG);
         }
         let head = ResponseHead {
             status: response.status,
             age: storable.age,
             policy: response.extensions.get().copied(),
             headers,
+            generated_etag: None,
             trailers: None,
         };
         let judged =
@@ -75,24 +95,37 @@ impl PendingEntry {
             judged,
             store_if: options.store_if.clone(),
             has_fallback: context.has_fallback,
+            needs_etag: wants_etag && !has_origins_etag && response.status == StatusCode::OK,
         }
+    }
+
+    /// The entry of a HEAD has no body to make an `ETag` of.
+    pub(super) fn without_etag(self) -> Self {
+        Self { needs_etag: false, ..self }
     }
 
     /// Returns the body for the compute's own caller. A body that is ready is stored first, so that
     /// this caller is told what really happened. Any other is shared while it streams.
-    pub(super) fn read_body<B>(
-        self,
+    pub(super) async fn read_body<B>(
+        mut self,
         body: BoxBody,
         promised: Option<u64>,
         options: &Options,
-    ) -> (ResponseBody<B>, Output) {
+    ) -> (OwnBody<B>, Output) {
         let (mut pump, own) =
             Pump::new(body, promised, &options.engine.limits, options.timeouts.compute);
-        let ending = match pump.collect().now_or_never() {
+        let collected = if self.needs_etag && (promised.is_some() || own.len.is_some()) {
+            timeout(ETAG_WAIT, self.collect(&mut pump)).await.ok()
+        } else {
+            self.collect(&mut pump).now_or_never()
+        };
+        let generated_etag = self.head.generated_etag.clone();
+        let own_body = |body| OwnBody { body, generated_etag };
+        let ending = match collected {
             Some(Collected::Whole(chunks, trailers)) if chunks.len() <= 1 => {
                 let data = chunks.first().cloned().unwrap_or_default();
                 let body = WholeBody::new(data, trailers.clone()).send(&options.engine.limits);
-                return (body, self.judge(chunks, trailers).into());
+                return (own_body(body), self.judge(chunks, trailers).into());
             }
             collected => collected.and_then(|collected| self.ending(collected)),
         };
@@ -100,7 +133,7 @@ impl PendingEntry {
             if pump.needs_relay() {
                 tokio::spawn(pump.relay());
             }
-            return (ResponseBody::streaming(own), ending.into());
+            return (own_body(ResponseBody::streaming(own)), ending.into());
         }
 
         let mut head = self.draft(Vec::new(), None);
@@ -116,11 +149,23 @@ impl PendingEntry {
             drained: pump.drain().boxed(),
             origin_idle: pump.origin_idle().boxed(),
             pump: Some(Box::pin(async move {
-                let _ = report.send(self.ending(pump.collect().await));
+                let collected = self.collect(&mut pump).await;
+                let _ = report.send(self.ending(collected));
                 pump.relay().await;
             })),
         };
-        (ResponseBody::streaming(own), Output::Streaming(Box::new(stream)))
+        (own_body(ResponseBody::streaming(own)), Output::Streaming(Box::new(stream)))
+    }
+
+    async fn collect(&mut self, pump: &mut Pump) -> Collected {
+        let collected = pump.collect().await;
+        if self.needs_etag
+            && let Collected::Whole(body, _) = &collected
+        {
+            self.head.generated_etag =
+                etag::generate(&self.target.key.variant, &self.head.headers, body);
+        }
+        collected
     }
 
     /// Returns `None` for a body that goes on but cannot be stored.

@@ -12,7 +12,8 @@ use crate::{Cache, Error, Inspection};
 /// Any mix of keys, URLs and tags to invalidate, for [`Cache::invalidate_all`].
 ///
 /// As an extension of a write's response, it has the layer invalidate them before the response
-/// leaves. Clients do not see it, and its URLs may then be relative to the request's.
+/// leaves. Clients do not see it, and its URLs may then be relative to the request's. On a route
+/// that no layer wraps, the extension does nothing.
 ///
 /// ```
 /// use axum::Extension;
@@ -22,12 +23,28 @@ use crate::{Cache, Error, Inspection};
 ///     Extension(Invalidations::new().key("price:7").url("/products/7").stale_tag("listings"))
 /// }
 /// ```
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[must_use]
 pub struct Invalidations {
-    resolved: Vec<Invalidation>,
-    /// Each with whether it is only marked stale.
-    urls: Vec<(String, bool)>,
+    items: Vec<Item>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Item {
+    Key(String),
+    StaleKey(String),
+    Url(String),
+    StaleUrl(String),
+    Tag(String),
+    StaleTag(String),
+}
+
+/// What can be sent of a list.
+#[derive(Default)]
+pub(super) struct Resolved {
+    pub all: Vec<Invalidation>,
+    /// The error of a URL that had to be left out.
+    pub error: Option<Error>,
 }
 
 impl Invalidations {
@@ -38,56 +55,86 @@ impl Invalidations {
 
     /// Adds what [`Cache::invalidate`] does.
     pub fn key(self, key: impl AsRef<str>) -> Self {
-        self.with(Invalidation::Resource(Name::of_value(key.as_ref()).resource()))
+        self.with(Item::Key(key.as_ref().to_owned()))
     }
 
     /// Adds what [`Cache::mark_stale`] does.
     pub fn stale_key(self, key: impl AsRef<str>) -> Self {
-        self.with(Invalidation::MarkStale(Name::of_value(key.as_ref()).resource()))
+        self.with(Item::StaleKey(key.as_ref().to_owned()))
     }
 
     /// Adds what [`Cache::invalidate_url`] does.
-    pub fn url(mut self, url: impl Into<String>) -> Self {
-        self.urls.push((url.into(), false));
-        self
+    pub fn url(self, url: impl Into<String>) -> Self {
+        self.with(Item::Url(url.into()))
     }
 
     /// Adds what [`Cache::mark_url_stale`] does.
-    pub fn stale_url(mut self, url: impl Into<String>) -> Self {
-        self.urls.push((url.into(), true));
-        self
+    pub fn stale_url(self, url: impl Into<String>) -> Self {
+        self.with(Item::StaleUrl(url.into()))
     }
 
     /// Adds what [`Cache::invalidate_tag`] does.
     pub fn tag(self, tag: impl AsRef<str>) -> Self {
-        self.with(Invalidation::Tag(Digest::of(tag.as_ref())))
+        self.with(Item::Tag(tag.as_ref().to_owned()))
     }
 
     /// Adds what [`Cache::mark_tag_stale`] does.
     pub fn stale_tag(self, tag: impl AsRef<str>) -> Self {
-        self.with(Invalidation::MarkTagStale(Digest::of(tag.as_ref())))
+        self.with(Item::StaleTag(tag.as_ref().to_owned()))
     }
 
-    fn with(mut self, what: Invalidation) -> Self {
-        self.resolved.push(what);
+    /// The keys in the list, as they were written, with those that are only marked stale.
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        self.items.iter().filter_map(|item| match item {
+            Item::Key(name) | Item::StaleKey(name) => Some(name.as_str()),
+            _ => None,
+        })
+    }
+
+    /// The URLs in the list, as they were written, with those that are only marked stale.
+    pub fn urls(&self) -> impl Iterator<Item = &str> {
+        self.items.iter().filter_map(|item| match item {
+            Item::Url(name) | Item::StaleUrl(name) => Some(name.as_str()),
+            _ => None,
+        })
+    }
+
+    /// The tags in the list, as they were written, with those that are only marked stale.
+    pub fn tags(&self) -> impl Iterator<Item = &str> {
+        self.items.iter().filter_map(|item| match item {
+            Item::Tag(name) | Item::StaleTag(name) => Some(name.as_str()),
+            _ => None,
+        })
+    }
+
+    fn with(mut self, item: Item) -> Self {
+        self.items.push(item);
         self
     }
 
-    /// Returns all that can be sent, and the error of a URL that cannot.
-    pub(super) fn resolve(
-        &self,
-        base: Option<&url::Url>,
-        rules: &QueryRules,
-    ) -> (Vec<Invalidation>, Option<Error>) {
-        let (mut all, mut error) = (self.resolved.clone(), None);
-        for (text, is_soft) in &self.urls {
-            let kind = if *is_soft { Invalidation::MarkStale } else { Invalidation::Resource };
-            match parse(text, base) {
-                Ok(url) => all.extend(resources(&url, text, rules).into_iter().map(kind)),
-                Err(invalid) => error = Some(invalid),
-            }
+    pub(super) fn resolve(&self, base: Option<&url::Url>, rules: &QueryRules) -> Resolved {
+        let mut resolved = Resolved::default();
+        for item in &self.items {
+            let digests = match item {
+                Item::Key(key) | Item::StaleKey(key) => vec![Name::of_value(key).resource()],
+                Item::Tag(tag) | Item::StaleTag(tag) => vec![Digest::of(tag)],
+                Item::Url(text) | Item::StaleUrl(text) => match parse(text, base) {
+                    Ok(url) => resources(&url, text, rules),
+                    Err(error) => {
+                        resolved.error = Some(error);
+                        continue;
+                    }
+                },
+            };
+            let kind = match item {
+                Item::Key(_) | Item::Url(_) => Invalidation::Resource,
+                Item::StaleKey(_) | Item::StaleUrl(_) => Invalidation::MarkStale,
+                Item::Tag(_) => Invalidation::Tag,
+                Item::StaleTag(_) => Invalidation::MarkTagStale,
+            };
+            resolved.all.extend(digests.into_iter().map(kind));
         }
-        (all, error)
+        resolved
     }
 }
 
@@ -95,11 +142,13 @@ impl Cache {
     /// Makes all these invalidations. All are queued before the first is awaited, so neither an
     /// outage nor a cancellation loses any.
     ///
+    /// moka's method of this name empties a cache. Here that is [`clear`](Self::clear).
+    ///
     /// # Errors
     ///
     /// As [`invalidate_url`](Self::invalidate_url). A bad URL does not keep the others from being made.
     pub async fn invalidate_all(&self, all: Invalidations) -> Result<(), Error> {
-        let (all, error) = all.resolve(None, &QueryRules::default());
+        let Resolved { all, error } = all.resolve(None, &QueryRules::default());
         let sent = self.engine.invalidator.send(&all).await;
         error.map_or(sent, Err)
     }

@@ -45,8 +45,8 @@ impl StampedeLayer {
 
     /// Keeps one entry for each user, as told by the extension that your authentication adds.
     ///
-    /// A request without that extension bypasses. Credentials no longer cause a bypass, and
-    /// `private` responses are stored.
+    /// A request without that extension bypasses, unless you [`share_anonymous`](Self::share_anonymous)
+    /// ones. Credentials no longer cause a bypass, and `private` responses are stored.
     ///
     /// ```
     /// # use tower_stampede::StampedeLayer;
@@ -63,6 +63,15 @@ impl StampedeLayer {
         K: fmt::Display,
     {
         self.key_part(PartKind::User, move |request| request.extensions.get().map(&id))
+    }
+
+    /// Whether requests that have neither credentials nor the extension of
+    /// [`per_user`](Self::per_user) share one entry. Off by default, so that they bypass.
+    ///
+    /// That entry follows the rules of a shared cache, and never holds a `private` response. A
+    /// request with credentials but no user still bypasses. Without `per_user` this has no effect.
+    pub fn share_anonymous(self, on: bool) -> Self {
+        self.with(|options| options.share_anonymous = on)
     }
 
     /// Keeps one entry for each tenant, as told by the extension that your authentication adds.
@@ -199,6 +208,23 @@ impl StampedeLayer {
         accept: impl Fn(&response::Parts, &[u8], Option<&HeaderMap>) -> bool + Send + Sync + 'static,
     ) -> Self {
         self.with(|options| options.store_if = Some(Arc::new(accept)))
+    }
+
+    /// Obeys this targeted field (RFC 9213), such as `CDN-Cache-Control`, in place of
+    /// `Cache-Control` and `Expires`. All three reach the client unchanged.
+    ///
+    /// A response whose field is absent, empty or malformed is judged by the other two.
+    pub fn cache_control_header(self, name: HeaderName) -> Self {
+        self.with(|options| options.control_header = Some(name))
+    }
+
+    /// Whether a stored 200 without an `ETag` gets one, from a digest of its body, variant and
+    /// `Content-Encoding`. Off by default.
+    ///
+    /// The layer never revalidates with such an `ETag`. A response that is still streaming goes
+    /// without.
+    pub fn generate_etags(self, on: bool) -> Self {
+        self.with(|options| options.generate_etags = on)
     }
 
     /// Whether each response has a [`CacheStatus`](super::CacheStatus) extension. Off by default,

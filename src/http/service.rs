@@ -18,6 +18,7 @@ use super::job::{PendingRequest, Unsent, match_variant, may_refresh};
 use super::key::nesting::{self, Nesting, Omitted, OuterLayer, Role};
 use super::key::{BodyDigest, Identity, RequestKey};
 use super::options::Options;
+use super::rules::etag::{self, WantsEtag};
 use super::rules::request::{is_plain_read, is_plain_read_with_body, switches_protocol};
 use super::tags::call_tagged;
 use super::{CacheStatus, ResponseBody, ResponseFuture, status, write};
@@ -36,6 +37,21 @@ pub struct Stampede<S> {
 impl<S> Stampede<S> {
     pub(super) fn new(inner: S, options: Arc<Options>) -> Self {
         Self { inner, options }
+    }
+
+    /// Returns a reference to the inner service.
+    pub fn get_ref(&self) -> &S {
+        &self.inner
+    }
+
+    /// Returns a mutable reference to the inner service. Each request gets a clone of that service.
+    pub fn get_mut(&mut self) -> &mut S {
+        &mut self.inner
+    }
+
+    /// Returns the inner service.
+    pub fn into_inner(self) -> S {
+        self.inner
     }
 }
 
@@ -133,6 +149,9 @@ impl<S: Clone> Stampede<S> {
         ResponseFuture::working(async move {
             OptionFuture::from(taken_over).await;
             let mut response = answer.await?;
+            if options.generate_etags || etag::has_generated(response.headers()) {
+                response.extensions_mut().insert(WantsEtag);
+            }
             let Omitted(omitted) = response.extensions_mut().get_or_insert_default();
             omitted.extend_from_slice(&options.omitted);
             Ok(response)

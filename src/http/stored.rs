@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bytes::{Buf, BufMut, Bytes};
-use http::header::{AGE, CONTENT_LENGTH};
+use http::header::{AGE, CONTENT_LENGTH, ETAG};
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 
 use super::status::{self, CACHE_STATUS};
@@ -14,6 +14,10 @@ use crate::store::Entry;
 
 const VARY_INDEX: u8 = b'S';
 const RESPONSE: u8 = b'R';
+
+/// The header under which a generated `ETag` is stored. Earlier releases would revalidate with an
+/// `ETag`, and would take an entry with a new part for a miss.
+pub(super) const GENERATED_ETAG: HeaderName = HeaderName::from_static("stampede-digest");
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Stored {
@@ -30,6 +34,7 @@ pub(super) struct ResponseHead {
     /// The handler's own, which a 304 need not give again.
     pub policy: Option<Policy>,
     pub headers: HeaderMap,
+    pub generated_etag: Option<HeaderValue>,
     pub trailers: Option<Box<HeaderMap>>,
 }
 
@@ -54,6 +59,9 @@ impl Prepared {
     fn new(entry: &Entry) -> Option<Self> {
         let Stored { vary, head } = Stored::decode(entry)?;
         let Some(mut head) = head else { return Some(Self { vary, response: None }) };
+        if let Some(etag) = head.generated_etag.take() {
+            head.headers.try_insert(ETAG, etag).ok()?;
+        }
         head.headers.try_insert(AGE, HeaderValue::from_static("0")).ok()?;
         head.headers.try_append(CACHE_STATUS, status::HIT).ok()?;
         if head.trailers.is_none() && !entry.body.is_empty() {
@@ -78,8 +86,10 @@ impl Stored {
             for word in head.policy.into_iter().flat_map(Policy::to_words) {
                 out.put_u64(word);
             }
-            put_map(&mut out, &head.headers);
-            put_map(&mut out, head.trailers.as_deref().unwrap_or(&HeaderMap::new()));
+            let etag_name = GENERATED_ETAG;
+            let etag = head.generated_etag.as_ref().map(|etag| (&etag_name, etag));
+            put_fields(&mut out, head.headers.iter().chain(etag).collect());
+            put_fields(&mut out, head.trailers.as_deref().into_iter().flatten().collect());
         }
         out.into()
     }
@@ -92,16 +102,7 @@ impl Stored {
             (0..input.try_get_u32().ok()?).map(|_| take_name(input)).collect::<Option<_>>()?;
         let head = match kind {
             VARY_INDEX => None,
-            RESPONSE => Some(ResponseHead {
-                status: StatusCode::from_u16(input.try_get_u16().ok()?).ok()?,
-                age: Duration::from_secs(input.try_get_u64().ok()?),
-                policy: match input.try_get_u8().ok()? {
-                    0 => None,
-                    _ => Some(Policy::from_words(|| input.try_get_u64().ok())?),
-                },
-                headers: take_map(input)?,
-                trailers: Some(take_map(input)?).filter(|map| !map.is_empty()).map(Box::new),
-            }),
+            RESPONSE => Some(take_head(input)?),
             _ => return None,
         };
         input.is_empty().then_some(Self { vary, head })
@@ -113,12 +114,25 @@ fn put_field(out: &mut Vec<u8>, field: &[u8]) {
     out.put_slice(field);
 }
 
-fn put_map(out: &mut Vec<u8>, map: &HeaderMap) {
-    out.put_u32(map.len() as u32);
-    for (name, value) in map {
+fn put_fields(out: &mut Vec<u8>, fields: Vec<(&HeaderName, &HeaderValue)>) {
+    out.put_u32(fields.len() as u32);
+    for (name, value) in fields {
         put_field(out, name.as_ref());
         put_field(out, value.as_bytes());
     }
+}
+
+fn take_head(input: &mut Bytes) -> Option<ResponseHead> {
+    let status = StatusCode::from_u16(input.try_get_u16().ok()?).ok()?;
+    let age = Duration::from_secs(input.try_get_u64().ok()?);
+    let policy = match input.try_get_u8().ok()? {
+        0 => None,
+        _ => Some(Policy::from_words(|| input.try_get_u64().ok())?),
+    };
+    let mut headers = take_map(input)?;
+    let generated_etag = headers.remove(GENERATED_ETAG);
+    let trailers = Some(take_map(input)?).filter(|map| !map.is_empty()).map(Box::new);
+    Some(ResponseHead { status, age, policy, headers, generated_etag, trailers })
 }
 
 fn take_field(input: &mut Bytes) -> Option<Bytes> {
@@ -165,6 +179,7 @@ mod tests {
                 policy.early_refresh(rng.bool()).jitter(rng.f64()).unwrap()
             }),
             headers: random_map(rng),
+            generated_etag: rng.bool().then(|| rng.u32(..).into()),
             trailers: Some(random_map(rng)).filter(|map| !map.is_empty()).map(Box::new),
         });
         Stored { vary, head }

@@ -1,5 +1,7 @@
 //! A response's tags (RFC 9875).
 
+use std::fmt;
+
 use http::response::Parts;
 use http::{HeaderMap, Request, Response};
 use sfv::{BareItem, Item, Parser};
@@ -30,12 +32,22 @@ use crate::store::Digest;
 /// # let mut response = axum::http::Response::new(());
 /// response.extensions_mut().get_or_insert_default::<Tags>().extend(["tenant:3"]);
 /// ```
-#[derive(Clone, Debug, Default)]
-pub struct Tags(pub(super) Vec<Digest>);
+#[derive(Clone, Default)]
+pub struct Tags {
+    names: Vec<String>,
+    /// The tags that layers have added, which know only the digests.
+    digests: Vec<Digest>,
+}
+
+impl fmt::Debug for Tags {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Tags").field(&self.names).finish()
+    }
+}
 
 impl<T: AsRef<str>> Extend<T> for Tags {
     fn extend<I: IntoIterator<Item = T>>(&mut self, tags: I) {
-        self.0.extend(Self::new(tags).0);
+        self.names.extend(Self::new(tags).names);
     }
 }
 
@@ -59,7 +71,7 @@ pub(super) async fn call_tagged<S: Inner<B>, B>(
     let mut response = response?;
     tags.extend(inherited.tags);
     if !tags.is_empty() {
-        response.extensions_mut().get_or_insert_default::<Tags>().0.extend(tags);
+        response.extensions_mut().get_or_insert_default::<Tags>().digests.extend(tags);
     }
     if inherited.is_outdated {
         response.extensions_mut().insert(Outdated);
@@ -70,14 +82,24 @@ pub(super) async fn call_tagged<S: Inner<B>, B>(
 impl Tags {
     /// Any text will do as a tag, for [`Cache::invalidate_tag`](crate::Cache::invalidate_tag).
     pub fn new(tags: impl IntoIterator<Item: AsRef<str>>) -> Self {
-        Self(tags.into_iter().map(|tag| Digest::of(tag.as_ref())).collect())
+        let names = tags.into_iter().map(|tag| tag.as_ref().to_owned()).collect();
+        Self { names, digests: Vec::new() }
+    }
+
+    /// The tags that your program has put in, in that order. Those that a layer adds, as with
+    /// [`tag_with`](super::StampedeLayer::tag_with), are not among them. A hit has no extensions.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.names.iter().map(String::as_str)
     }
 }
 
 /// Returns `None` if `Cache-Groups` is malformed.
 pub(super) fn of_response(response: &Parts) -> Option<Vec<Digest>> {
     let TagField { mut tags, malformed } = TagField::read(&response.headers, "cache-groups");
-    tags.extend(response.extensions.get::<Tags>().into_iter().flat_map(|tags| &tags.0));
+    if let Some(extension) = response.extensions.get::<Tags>() {
+        tags.extend(extension.names().map(Digest::of));
+        tags.extend(&extension.digests);
+    }
     (malformed == 0).then_some(tags)
 }
 

@@ -12,7 +12,7 @@ use tower::ServiceExt;
 use tracing::Instrument;
 
 use super::inner::{Answer, Inner};
-use super::invalidations::{Invalidations, same_host};
+use super::invalidations::{Invalidations, Resolved, same_host};
 use super::key::url::{Url, original_uri};
 use super::options::Options;
 use super::rules::grpc::is_grpc;
@@ -172,7 +172,7 @@ fn named_by<B>(
         options.engine.counters.count(Event::FailedInvalidation);
     }
     let named = response.extensions().get::<Invalidations>();
-    let (mut all, error) =
+    let Resolved { mut all, error } =
         named.map(|named| named.resolve(base, &options.query)).unwrap_or_default();
     if let Some(error) = error {
         tracing::warn!(%error, "a write names a URL that cannot be invalidated");

@@ -3,6 +3,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod anonymous;
 mod avalanche;
 mod batches;
 mod body_reads;
@@ -12,6 +13,7 @@ mod cli;
 mod coherence;
 mod defaults;
 mod endings;
+mod etags;
 mod examples;
 mod failed_computes;
 mod fleet;
@@ -44,6 +46,7 @@ mod shards;
 mod shutdown;
 mod silent_connections;
 mod standing_in;
+mod targeted_control;
 mod tenants;
 mod threads;
 mod tls;

@@ -6,6 +6,8 @@ use crate::support::*;
 fn the_manual_has_the_recipes_that_are_tested() {
     let manual = include_str!("../../docs/recipes.md");
     assert!(manual.contains(include_str!("recipes/graphql.rs")));
+    assert!(manual.contains(include_str!("recipes/cdn.rs")));
+    assert!(manual.contains(include_str!("recipes/cdn.vcl")));
 }
 
 mod graphql {
@@ -80,5 +82,83 @@ mod graphql {
 
         let other_format = send(&site, QUERY).header("accept", "application/graphql-response+json");
         assert_ne!(other_format.await.body, cached);
+    }
+}
+
+mod cdn {
+    use axum::Extension;
+    use axum::extract::Path;
+    use axum::routing::get;
+    use hyper_util::rt::TokioExecutor;
+
+    use crate::support::{self, Gate, Process, Server, Site, World, free_port, until};
+
+    include!("recipes/cdn.rs");
+
+    #[test]
+    fn a_program_can_read_the_names_that_it_has_put_in() {
+        let mut tags = Tags::new(["a b"]);
+        tags.extend(["ü"]);
+        assert_eq!(tags.names().collect::<Vec<_>>(), ["a b", "ü"]);
+        assert_eq!(format!("{tags:?}"), r#"Tags(["a b", "ü"])"#);
+
+        let all = Invalidations::new().key("k").url("/u").tag("t");
+        let all = all.stale_key("K").stale_url("/U").stale_tag("T");
+        assert_eq!(all.keys().collect::<Vec<_>>(), ["k", "K"]);
+        assert_eq!(all.urls().collect::<Vec<_>>(), ["/u", "/U"]);
+        assert_eq!(all.tags().collect::<Vec<_>>(), ["t", "T"]);
+        assert!(format!("{all:?}").contains(r#"StaleTag("T")"#));
+        assert_ne!(Invalidations::new().tag("t"), Invalidations::new().stale_tag("t"));
+    }
+
+    #[tokio::test]
+    #[ignore = "needs varnish"]
+    async fn a_write_purges_its_tag_from_varnish() {
+        let world = World::new(true, Default::default()).await;
+        let gate = Gate::default();
+        let product = async move |Path(id): Path<u32>| {
+            let control = [("surrogate-control", "max-age=3600"), ("cache-control", "no-cache")];
+            let tags = Tags::new(["all products".to_owned(), format!("product:{id}")]);
+            (control, Extension(tags), gate.pass().await.to_string())
+        };
+        let change = async |Path(id): Path<u32>| {
+            Extension(Invalidations::new().tag(format!("product:{id}")))
+        };
+        let routes = Router::new().route("/{id}", get(product).put(change));
+
+        let address = format!("127.0.0.1:{}", free_port());
+        let client = Client::builder(TokioExecutor::new()).build_http();
+        let cdn = Cdn { client, purge_url: format!("http://{address}/").parse().unwrap() };
+        let layer = Site::layer(&world.cache()).invalidate_on_write(false);
+        let origin = Server::start(behind_cdn(routes, layer, cdn));
+
+        let folder = tempfile::tempdir().unwrap();
+        let vcl = folder.path().join("cdn.vcl");
+        let backend = format!(r#"backend default {{ .host = "{}"; }}"#, origin.address);
+        std::fs::write(&vcl, format!("vcl 4.1;\n{backend}\n{}", include_str!("recipes/cdn.vcl")))
+            .unwrap();
+        let mut command = std::process::Command::new("varnishd");
+        command.args(["-F", "-j", "none", "-T", "none", "-a", &address, "-f"]).arg(vcl);
+        let mut varnish = Process::spawn(command.arg("-n").arg(folder.path().join("work")));
+        varnish.printed("Child starts").await;
+
+        // Varnish fetches the first page from a hit of ours, and the second from a compute.
+        origin.client(world.version).get("/7").await;
+        let browser = support::Client::new(address.parse().unwrap(), world.version);
+        for (path, call) in [("/7", "1"), ("/70", "2")].repeat(2) {
+            let reply = browser.get(path).await;
+            assert_eq!((reply.text(), reply.header("cache-control")), (call, "no-cache"));
+        }
+        // On a hit, Varnish names this request and the one that filled its entry.
+        let is_varnish_hit = async |path| browser.get(path).await.header("x-varnish").contains(' ');
+        assert!(is_varnish_hit("/7").await);
+
+        browser.get("/7").method("PUT").await;
+        until("the page is purged", async || browser.get("/7").await.text() == "3").await;
+        assert!(is_varnish_hit("/70").await);
+
+        // Its worker process would outlive a kill.
+        varnish.terminate();
+        until("varnish ends", async || varnish.has_ended()).await;
     }
 }

@@ -147,3 +147,14 @@ async fn a_caller_that_is_not_polled_holds_up_nobody() {
     assert_eq!(idle.await.unwrap().status(), 200);
     assert_eq!(gate.calls(), 1);
 }
+
+#[test]
+fn the_services_give_access_to_their_inner_service() {
+    let cache = tower_stampede::Cache::new(&tower_stampede::Store::memory(), "test").unwrap();
+    let mut plain = tower::Layer::layer(&Site::layer(&cache), 1);
+    *plain.get_mut() += 1;
+    assert_eq!((*plain.get_ref(), plain.into_inner()), (2, 2));
+    let mut reads = tower::Layer::layer(&Site::layer(&cache).body_reads(|_| true), 1);
+    *reads.get_mut() += 1;
+    assert_eq!((*reads.get_ref(), reads.into_inner()), (2, 2));
+}

@@ -14,9 +14,9 @@ use smallvec::SmallVec;
 use self::nesting::{Nesting, OuterLayer};
 use self::url::{Url, original_uri};
 use crate::cache::{Event, Name};
-use crate::http::options::Options;
 use crate::http::options::credentials::Credentials;
 use crate::http::options::query::QueryRules;
+use crate::http::options::{Options, PartKind};
 use crate::http::rules::fields::pair;
 use crate::store::Digest;
 
@@ -39,6 +39,8 @@ pub(crate) struct Identity {
     pub checks_credentials: bool,
     /// The header lines that hold credentials, if the layer checks them.
     pub credentials: Vec<HeaderLine>,
+    /// The request has neither a user nor credentials, and the layer shares such requests' entry.
+    pub is_anonymous: bool,
 }
 
 #[derive(Clone, PartialEq)]
@@ -51,6 +53,20 @@ impl Identity {
     pub(super) fn of(request: &Parts, options: &Options, outer: &[OuterLayer]) -> Self {
         let rules = &options.credentials;
         let parts: Vec<_> = options.key_parts.iter().map(|part| (part.read)(request)).collect();
+        if options.share_anonymous && lacks_user(options, &parts) {
+            // No setting waives credentials here, or a user whom authentication did not recognise
+            // could fill the entry of all anonymous requests.
+            let seen_outside = outer.iter().flat_map(|layer| &layer.suspect_lines).cloned();
+            let mut credentials = suspect_lines(request, options, outer);
+            for line in seen_outside {
+                if !credentials.contains(&line) {
+                    credentials.push(line);
+                }
+            }
+            credentials.retain(|line| rules.split(&line.name, &line.value).next().is_some());
+            let is_anonymous = credentials.is_empty();
+            return Self { parts, checks_credentials: true, credentials, is_anonymous };
+        }
         let is_waived = options.waives_credentials() && parts.iter().all(Option::is_some);
         // An outer layer that knows who asks waives the credentials that it knows about itself.
         // That ends at a layer further in that has acted on credentials of its own.
@@ -71,23 +87,48 @@ impl Identity {
                 waiver.is_none_or(|waiver| rules.adds(name, waiver))
                     && rules.split(name, value).next().is_some()
             };
-            for (name, value) in &request.headers {
-                let mut rules_around = outer.iter().map(|layer| &layer.options.credentials);
-                let is_suspect = value.is_sensitive()
-                    || rules.covers(name)
-                    || rules_around.any(|outer_rules| outer_rules.covers(name));
-                if is_suspect && counts(name, value) {
-                    credentials.push(HeaderLine { name: name.clone(), value: value.clone() });
-                }
-            }
+            let lines = request.headers.iter().filter(|(name, value)| {
+                is_suspect(name, value, options, outer) && counts(name, value)
+            });
+            credentials.extend(lines.map(HeaderLine::new));
             for line in nesting::outer_credentials(outer) {
                 if !credentials.contains(line) && counts(&line.name, &line.value) {
                     credentials.push(line.clone());
                 }
             }
         }
-        Self { parts, checks_credentials, credentials }
+        Self { parts, checks_credentials, credentials, is_anonymous: false }
     }
+}
+
+impl HeaderLine {
+    fn new((name, value): (&HeaderName, &HeaderValue)) -> Self {
+        Self { name: name.clone(), value: value.clone() }
+    }
+}
+
+/// Whether the layer has `per_user`, and the request has none of the extensions that name a user.
+fn lacks_user(options: &Options, values: &[Option<Vec<u8>>]) -> bool {
+    let mut parts = options.key_parts.iter().zip(values);
+    options.per_user() && !parts.any(|(part, value)| part.kind == PartKind::User && value.is_some())
+}
+
+/// Whether this layer, or one around it, takes the header for one that may hold credentials.
+fn is_suspect(
+    name: &HeaderName,
+    value: &HeaderValue,
+    options: &Options,
+    outer: &[OuterLayer],
+) -> bool {
+    value.is_sensitive()
+        || options.credentials.covers(name)
+        || outer.iter().any(|layer| layer.options.credentials.covers(name))
+}
+
+fn suspect_lines(request: &Parts, options: &Options, outer: &[OuterLayer]) -> Vec<HeaderLine> {
+    let lines =
+        request.headers.iter().filter(|(name, value)| is_suspect(name, value, options, outer));
+    lines.map(HeaderLine::new).collect()
 }
 
 #[derive(Clone)]
@@ -151,10 +192,14 @@ impl RequestKey {
         if separate {
             push_credentials(&mut name, options, identity);
         }
-        for part in &identity.parts {
+        for (part, value) in options.key_parts.iter().zip(&identity.parts) {
+            if identity.is_anonymous && part.kind == PartKind::User {
+                name.push(b'a', b"");
+                continue;
+            }
             // The label keeps a user's entry apart from that of, say, a tenant with the same id.
             let label = if options.per_user() { b'u' } else { b'k' };
-            name.push(label, part.as_ref().ok_or(Event::BypassDeclined)?);
+            name.push(label, value.as_ref().ok_or(Event::BypassDeclined)?);
         }
         if outer.iter().any(OuterLayer::refused) {
             return Err(Event::BypassDeclined);
@@ -170,7 +215,8 @@ impl RequestKey {
             push_body(&mut name, request)?;
         }
         name.end_family();
-        let private = separate || options.per_user() || outer.iter().any(OuterLayer::knows_user);
+        let has_user = options.per_user() && !identity.is_anonymous;
+        let private = separate || has_user || outer.iter().any(OuterLayer::knows_user);
         Ok(Self { name, private, resource_layer })
     }
 

@@ -6,7 +6,7 @@ use http::request::Parts;
 use http::{Extensions, HeaderName, Method};
 use tokio_util::sync::CancellationToken;
 
-use super::{HeaderLine, Identity};
+use super::{HeaderLine, Identity, suspect_lines};
 use crate::http::options::credentials::{CredentialRules, Credentials};
 use crate::http::options::query::QueryRules;
 use crate::http::options::{Options, PartKind};
@@ -20,6 +20,8 @@ struct OuterLayers(Vec<OuterLayer>);
 pub(crate) struct OuterLayer {
     pub options: Arc<Options>,
     pub identity: Identity,
+    /// The header lines that may hold credentials, whether or not that layer acted on them.
+    pub suspect_lines: Vec<HeaderLine>,
     role: Role,
     /// A layer forwards a HEAD as a GET, but a router may already have chosen the handler for HEAD.
     pub is_head: bool,
@@ -55,7 +57,7 @@ pub(crate) enum Nesting {
     StandingIn {
         outer: usize,
     },
-    /// This layer keeps more callers apart, or has other time-outs, so it has to [`take_over`].
+    /// This layer keeps more callers apart, or has other time-outs or rules, so it has to [`take_over`].
     Finer,
     /// Like the last, but only by its query rules. Its entries belong to the resource that the
     /// `outer` layer's rules name, so that a write which passes only that layer still reaches them.
@@ -79,6 +81,7 @@ pub(crate) fn enter(request: &mut Parts, options: &Arc<Options>, identity: Ident
     let layer = OuterLayer {
         options: options.clone(),
         identity,
+        suspect_lines: suspect_lines(request, options, outer_layers(&request.extensions)),
         role,
         is_head: request.method == Method::HEAD,
         tags: options.tags_of(request),
@@ -109,6 +112,8 @@ pub(crate) fn stand_in(options: &Options, outer: &[OuterLayer]) -> Arc<Options> 
     let mut options = options.clone();
     for layer in outer.iter().rev().filter(|layer| layer.is_computing()) {
         options.omitted.extend_from_slice(&layer.options.omitted);
+        options.control_header =
+            options.control_header.or_else(|| layer.options.control_header.clone());
         options.store_if = options.store_if.or_else(|| layer.options.store_if.clone());
     }
     Arc::new(options)
@@ -128,10 +133,14 @@ pub(crate) fn classify(outer: &[OuterLayer], options: &Options, identity: &Ident
 
     // A layer with time-outs of its own has to run its own flights for them to apply.
     let has_own_timeouts = options.timeouts != nearest_options.timeouts;
-    if adds_store_if(nearest_options, options)
+    let has_own_control = options.control_header.is_some()
+        && options.control_header != nearest_options.control_header;
+    // Authentication may run between the layers, so that every request looks anonymous outside.
+    if identity.is_anonymous
+        || adds_store_if(nearest_options, options)
         || adds_key_part(outer, options, identity)
         || adds_credentials(outer, options, identity)
-        || (has_same_cache && has_own_timeouts)
+        || (has_same_cache && (has_own_timeouts || has_own_control))
     {
         return Nesting::Finer;
     }

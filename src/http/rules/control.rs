@@ -1,14 +1,17 @@
-//! `Cache-Control`, as a response states it.
+//! `Cache-Control` or a targeted field (RFC 9213), as a response states it.
 
 use std::time::Duration;
 
-use http::HeaderMap;
 use http::header::CACHE_CONTROL;
+use http::{HeaderMap, HeaderName, HeaderValue};
+use sfv::{BareItem, Dictionary, ListEntry, Parser};
 
 use super::fields::{members, number, pair};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Control {
+    /// The directives are from a targeted field, so `Expires` does not count.
+    pub is_targeted: bool,
     pub no_store: bool,
     pub no_cache: bool,
     pub private: bool,
@@ -51,6 +54,47 @@ impl Control {
         }
         control
     }
+
+    /// Returns `None` if the field has to be ignored, because it is absent, empty or malformed.
+    ///
+    /// A directive with a value of the wrong type is left out. If that leaves nothing, the field
+    /// counts as empty.
+    pub(crate) fn targeted(headers: &HeaderMap, name: &HeaderName) -> Option<Self> {
+        let lines: Vec<_> = headers.get_all(name).iter().map(HeaderValue::as_bytes).collect();
+        let directives =
+            Parser::new(lines.join(&b", "[..]).trim_ascii()).parse::<Dictionary>().ok()?;
+        let mut control = Self::default();
+        for (name, entry) in &directives {
+            let value = match entry {
+                ListEntry::Item(item) => Some(&item.bare_item),
+                ListEntry::InnerList(_) => None,
+            };
+            control.is_targeted |= control.apply_structured(name.as_str(), value).is_some();
+        }
+        control.is_targeted.then_some(control)
+    }
+
+    /// Returns `None` if the value has the wrong type for the directive.
+    fn apply_structured(&mut self, name: &str, value: Option<&BareItem>) -> Option<()> {
+        let flag = value.and_then(BareItem::as_boolean).filter(|is_set| *is_set);
+        let names_fields = matches!(value, Some(BareItem::String(_) | BareItem::Token(_)));
+        let flag_or_fields = flag.or(names_fields.then_some(true));
+        let integer = value.and_then(BareItem::as_integer).map(i64::from);
+        let seconds = integer.and_then(|seconds| seconds.try_into().ok()).map(Duration::from_secs);
+        match name {
+            "no-store" => self.no_store = flag?,
+            "no-cache" => self.no_cache = flag_or_fields?,
+            "private" => self.private = flag_or_fields?,
+            "must-revalidate" | "proxy-revalidate" => self.must_revalidate = flag?,
+            "must-understand" => self.must_understand = flag?,
+            "max-age" => self.max_age = Some(seconds?),
+            "s-maxage" => self.s_maxage = Some(seconds?),
+            "stale-while-revalidate" => self.stale_while_revalidate = Some(seconds?),
+            "stale-if-error" => self.stale_if_error = Some(seconds?),
+            _ => {}
+        }
+        Some(())
+    }
 }
 
 pub(crate) fn has_directive(headers: &HeaderMap, directive: &str) -> bool {
@@ -59,8 +103,6 @@ pub(crate) fn has_directive(headers: &HeaderMap, directive: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use http::HeaderValue;
-
     use super::*;
 
     fn parse<T: AsRef<[u8]>>(lines: impl IntoIterator<Item = T>) -> Control {

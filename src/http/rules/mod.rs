@@ -2,13 +2,14 @@
 
 pub(super) mod conditional;
 pub(super) mod control;
+pub(super) mod etag;
 pub(super) mod fields;
 pub(super) mod grpc;
 pub(super) mod request;
 
 use std::time::{Duration, SystemTime};
 
-use http::header::{AGE, DATE, ETAG, EXPIRES, LAST_MODIFIED, RETRY_AFTER, SET_COOKIE, VARY};
+use http::header::{AGE, DATE, EXPIRES, LAST_MODIFIED, RETRY_AFTER, SET_COOKIE, VARY};
 use http::response::Parts;
 use http::{HeaderMap, HeaderName, StatusCode};
 
@@ -25,6 +26,8 @@ const KEPT_FOR_REVALIDATION: Duration = Duration::from_secs(300);
 /// The circumstances of a response.
 pub(super) struct Context {
     pub policy: Policy,
+    /// The targeted field that takes the place of `Cache-Control`.
+    pub control_header: Option<HeaderName>,
     /// The entry belongs to one user.
     pub private: bool,
     /// A copy exists that may be served in place of an error.
@@ -50,7 +53,9 @@ pub(super) struct Storable {
 /// Returns how to store the response, or a word for why not.
 pub(super) fn judge(response: &Parts, context: &Context) -> Result<Storable, &'static str> {
     let headers = &response.headers;
-    let control = Control::of(headers);
+    let targeted =
+        context.control_header.as_ref().and_then(|name| Control::targeted(headers, name));
+    let control = targeted.unwrap_or_else(|| Control::of(headers));
     if let Some(why) = forbidden(response, &control, context) {
         return Err(why);
     }
@@ -62,7 +67,7 @@ pub(super) fn judge(response: &Parts, context: &Context) -> Result<Storable, &'s
     let policy = own_policy.unwrap_or(&context.policy);
     let Aged { lifetime, age } =
         lifetime(response, &control, policy, context).ok_or("no-lifetime")?;
-    let lifetime = if has_validator(headers) {
+    let lifetime = if has_validator(response) {
         lifetime.kept_at_least(lifetime.fresh.saturating_add(KEPT_FOR_REVALIDATION))
     } else {
         lifetime
@@ -122,7 +127,7 @@ fn lifetime(
     let headers = &response.headers;
     let mut age = Duration::from_secs(members(headers, AGE).next().and_then(number).unwrap_or(0));
     let dated = date(headers, DATE);
-    let expires = headers.contains_key(EXPIRES).then(|| {
+    let expires = (headers.contains_key(EXPIRES) && !control.is_targeted).then(|| {
         let from = dated.unwrap_or(context.answered_at);
         date(headers, EXPIRES).and_then(|end| end.duration_since(from).ok()).unwrap_or_default()
     });
@@ -173,8 +178,8 @@ fn vary(headers: &HeaderMap) -> Option<Vec<HeaderName>> {
     Some(names)
 }
 
-fn has_validator(headers: &HeaderMap) -> bool {
-    headers.contains_key(ETAG) || headers.contains_key(LAST_MODIFIED)
+fn has_validator(response: &Parts) -> bool {
+    etag::has_origins(response) || response.headers.contains_key(LAST_MODIFIED)
 }
 
 fn is_failure(status: StatusCode) -> bool {

@@ -13,6 +13,7 @@ fn context() -> Context {
     let policy = policy.stale_if_error(secs(20)).not_found_for(secs(5)).jitter(0.0).unwrap();
     Context {
         policy,
+        control_header: None,
         private: false,
         has_fallback: false,
         has_body: false,
