@@ -114,3 +114,52 @@ async fn the_operation_name_tells_a_query_from_a_mutation() {
     }
     assert_eq!((fleet.count("reads"), fleet.count("writes")), (1, 4));
 }
+
+fn persisted(document: &str, sha256: &str) -> Value {
+    let extensions = json!({ "persistedQuery": { "version": 1, "sha256Hash": sha256 } });
+    json!({ "query": document, "extensions": extensions })
+}
+
+#[tokio::test]
+async fn a_mutation_runs_and_invalidates_also_by_its_hash_or_in_a_batch() {
+    let fleet = Fleet::start().await;
+    let server = &fleet.servers[0];
+    let document = "mutation { setPrice(id: 7, cents: 600) }";
+    let hash = "64273dd395e0f914a9c994c591df61e98dc9f13c7461898faf5ed0e82c835183";
+    let requests = [
+        persisted(document, hash),
+        persisted("", hash),
+        persisted("", hash),
+        json!([{ "query": document }]),
+    ];
+    query_price(server, 7).await;
+    for (request, count) in requests.into_iter().zip(1..) {
+        server.graphql(request).await;
+        query_price(server, 7).await;
+        assert_eq!((fleet.count("writes"), fleet.count("reads")), (count, count + 1));
+    }
+}
+
+#[tokio::test]
+async fn no_form_of_a_read_invalidates() {
+    let fleet = Fleet::start().await;
+    let server = &fleet.servers[0];
+    let document = "{ price(id: 7) }";
+    let hash = "64b9e016c9f8f68a2434178bb7bfebdad227b7fd1ec4a83c172d54bfe231f55a";
+    query_price(server, 7).await;
+    for request in [
+        persisted(document, hash),
+        json!({ "extensions": persisted("", hash)["extensions"] }),
+        json!([{ "query": document }, { "query": document }]),
+        json!({ "query": "{ mutation: price(id: 7) }" }),
+    ] {
+        let answer = server.graphql(request).await.to_string();
+        assert!(answer.contains("500"), "{answer}");
+    }
+    let event = server.first_event(json!({ "query": "subscription { price(id: 7) }" })).await;
+    assert!(str::from_utf8(&event).unwrap().contains("500"), "{event:?}");
+
+    // This goes round the layer, so only a cached query still has the old price.
+    fleet.catalog.ask::<()>("HSET prices 7 900");
+    assert_eq!(query_price(server, 7).await["data"]["price"], 500);
+}

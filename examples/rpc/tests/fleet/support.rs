@@ -4,7 +4,7 @@ use std::net::TcpListener;
 use std::process::Stdio;
 use std::time::Duration;
 
-use axum::body::Bytes;
+use axum::body::{Body, Bytes};
 use axum::http::Request;
 use http_body_util::BodyExt;
 use hyper_util::client::legacy::Client;
@@ -81,10 +81,19 @@ pub struct Server {
 
 impl Server {
     pub async fn graphql(&self, body: Value) -> Value {
+        serde_json::from_slice(&send(self.graphql_request(body)).await).unwrap()
+    }
+
+    pub async fn first_event(&self, body: Value) -> Bytes {
+        let mut events = open(self.graphql_request(body)).await;
+        events.frame().await.unwrap().unwrap().into_data().unwrap()
+    }
+
+    fn graphql_request(&self, body: Value) -> Request<String> {
         let request = Request::post(format!("{}/graphql", self.url))
             .header("host", HOST)
             .header("content-type", "application/json");
-        serde_json::from_slice(&send(request.body(body.to_string()).unwrap()).await).unwrap()
+        request.body(body.to_string()).unwrap()
     }
 
     pub async fn grpc(&self) -> PricesClient<Channel> {
@@ -95,10 +104,14 @@ impl Server {
 }
 
 async fn send(request: Request<String>) -> Bytes {
+    open(request).await.collect().await.unwrap().to_bytes()
+}
+
+async fn open(request: Request<String>) -> Body {
     let client = Client::builder(TokioExecutor::new()).build_http();
     let response = client.request(request).await.unwrap();
     assert_eq!(response.status(), 200);
-    response.into_body().collect().await.unwrap().to_bytes()
+    Body::new(response.into_body())
 }
 
 pub struct Redis {
