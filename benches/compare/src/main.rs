@@ -17,6 +17,7 @@ mod hits;
 mod large;
 mod loads;
 mod locks;
+mod memory;
 mod messages;
 mod overload;
 mod recipe;
@@ -68,6 +69,7 @@ enum Part {
     Upkeep,
     Loads,
     Bounds,
+    Memory,
     Chart,
     Soak,
 }
@@ -121,6 +123,7 @@ async fn main() -> anyhow::Result<()> {
             Part::Upkeep => upkeep::run().await?,
             Part::Loads => loads::run().await,
             Part::Bounds => bounds::run().await,
+            Part::Memory => memory::run(&std::env::current_exe()?.with_file_name("proxy")).await,
             Part::Chart => chart::run().await?,
             Part::Soak => soak::run(minutes).await,
         }
