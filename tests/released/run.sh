@@ -25,6 +25,8 @@ unpack 7f784c2 first-release "$workspace/first" ../../..
 cp "$root/Cargo.lock" "$root/tests/released/deploy.rs" "$workspace"
 cd "$workspace"
 sed -i.bak '/^\[profile/,$d' first/Cargo.toml
+# Only as an example can the tool use today's crate, which is a development dependency.
+cp src/bin/stampede.rs examples/tool.rs
 cat >> Cargo.toml <<'END'
 
 [dev-dependencies.first-release]
@@ -37,10 +39,6 @@ version = "0.25"
 [dev-dependencies.rustls]
 version = "0.23"
 default-features = false
-
-[[example]]
-name = "tool"
-path = "src/bin/stampede.rs"
 
 [[test]]
 name = "deploy"
