@@ -165,13 +165,15 @@ pub(crate) struct Lifetime {
     pub on_error: Duration,
     /// Held by the store, if only for its validators.
     pub kept: Duration,
+    /// Whether `stale-if-error` is set, even if its window ends no later than the other.
+    pub has_error_window: bool,
 }
 
 impl Lifetime {
     pub(crate) fn new(fresh: Duration, while_revalidating: Duration, if_error: Duration) -> Self {
         let servable = fresh.saturating_add(while_revalidating);
         let on_error = fresh.saturating_add(if_error).max(servable);
-        Self { fresh, servable, on_error, kept: on_error }
+        Self { fresh, servable, on_error, kept: on_error, has_error_window: !if_error.is_zero() }
     }
 
     /// What is left for a value that was already this old when it arrived.
@@ -204,6 +206,7 @@ impl Lifetime {
             servable: change(self.servable),
             on_error: change(self.on_error),
             kept: change(self.kept),
+            has_error_window: self.has_error_window,
         }
     }
 }

@@ -8,11 +8,11 @@ use std::time::Duration;
 use tokio::time::{Instant, timeout};
 use tracing::Span;
 
-use super::compute::{AnyJob, SharedJob};
+use super::compute::{AnyJob, JobContext, SharedJob};
 use super::ending::{Ending, SharedEnding};
 use super::engine::Engine;
 use super::flight::{Alone, Deadlines, Miss, Permit, STORE_ALLOWANCE, Waited, Waiter};
-use super::inherit::TagCollector;
+use super::inputs::Inputs;
 use super::job::{FetchError, Job, MarkedStale, Output, Read, Source, Unstored};
 use super::name::Target;
 use super::near::{EntryCopy, FillResult, Freshness, Marker, Moment, Trust};
@@ -36,8 +36,8 @@ pub(super) struct Caller<'a, J: Job> {
     job: Arc<SharedJob<J>>,
     target: Arc<Target>,
     arrived: Moment,
-    /// Set inside a handler whose page inherits the tags of the values that it reads.
-    collector: Option<Arc<TagCollector>>,
+    /// What the compute around this caller depends on, if the caller's answer comes from no entry.
+    absence: Option<Box<Inputs>>,
     rejected: Rejected,
     has_waited: bool,
     redirects: u8,
@@ -46,6 +46,7 @@ pub(super) struct Caller<'a, J: Job> {
 
 /// What a caller does next.
 pub(super) enum Step {
+    LookUp,
     Serve(Arc<EntryCopy>, Source),
     Wait(Waiter),
     /// The caller computes for itself, and may revalidate the copy.
@@ -79,30 +80,40 @@ impl<'a, J: Job> Caller<'a, J> {
         timeouts: Timeouts,
     ) -> Box<Self> {
         let context = engine.context(&job, RunningCompute::current(), timeouts, Span::current());
-        let rejected = Rejected::new(job.marked_stale().unwrap_or(MarkedStale::Served));
+        let mut marked_stale = engine.marked_stale();
+        if let Some(parent) = &context.parent {
+            parent.begin_read(engine);
+            // Built from a stale input, the parent's result would only have to be refreshed again.
+            if parent.is_refresh {
+                marked_stale = MarkedStale::Fallback;
+            }
+        }
+        if job.is_refresh() {
+            marked_stale = MarkedStale::Refused;
+        }
         Box::new(Self {
             engine,
             job: SharedJob::new(job, context),
             target,
             arrived: engine.near.log.now(),
-            collector: engine.tag_collector(),
-            rejected,
+            absence: None,
+            rejected: Rejected::new(marked_stale),
             has_waited: false,
             redirects: 0,
             setbacks: 0,
         })
     }
 
-    pub(super) async fn fetch(mut self: Box<Self>) -> Fetched<J> {
-        let step = Box::pin(self.next_step()).await;
-        self.resume(step).await
+    pub(super) fn fetch(self: Box<Self>) -> impl Future<Output = Fetched<J>> {
+        self.resume(Step::LookUp)
     }
 
     /// Looks at the near cache and the store, and joins the key's flight if neither has the value.
     pub(super) async fn next_step(&mut self) -> Step {
         let Engine { near, flights, limits, .. } = self.engine;
         let variant = self.target.key.variant;
-        let parent = self.job.context.parent.as_ref();
+        let parent = self.job.context.parent.clone();
+        let parent = parent.as_deref();
         if !limits.enabled {
             return Step::Compute(Alone::Disabled, None);
         }
@@ -112,10 +123,13 @@ impl<'a, J: Job> Caller<'a, J> {
         if self.setbacks >= MAX_SETBACKS || self.redirects > MAX_REDIRECTS {
             return Step::Compute(Alone::NoProgress, None);
         }
-        if let Some(copy) = self.engine.trusted_copy(&self.target, &self.collector)
+        if let Some(copy) = self.engine.trusted_copy(&self.target, parent).await
             && let Some(source) = self.servable(&copy, Source::Near)
         {
             return Step::Serve(copy, source);
+        }
+        if self.absence.is_none() {
+            self.absence = self.engine.absence(&self.target, parent).await;
         }
         if near.marker(variant) == Some(Marker::HitForPass) {
             return Step::Compute(Alone::HitForPass, near.unconfirmed_copy(&self.target.name));
@@ -143,6 +157,10 @@ impl<'a, J: Job> Caller<'a, J> {
     pub(super) async fn resume(mut self: Box<Self>, mut step: Step) -> Fetched<J> {
         let error = loop {
             let fetched = match step {
+                Step::LookUp => {
+                    step = Box::pin(self.next_step()).await;
+                    continue;
+                }
                 Step::Serve(copy, source) => match self.serve(&copy, source) {
                     Some(output) => {
                         self.refresh_if_due(&copy, source);
@@ -157,9 +175,10 @@ impl<'a, J: Job> Caller<'a, J> {
             match fetched {
                 Some(Ok(output)) => return Ok(output),
                 Some(Err(error)) => break error,
-                None => step = Box::pin(self.next_step()).await,
+                None => step = Step::LookUp,
             }
         };
+        self.note_absence();
         match error {
             FetchError::HolderFailed(_) => self.engine.counters.count(Event::Collapsed),
             FetchError::Refused | FetchError::Cycle => self.engine.counters.count(Event::Refused),
@@ -232,9 +251,9 @@ impl<'a, J: Job> Caller<'a, J> {
             Waited::AsHolder(ending) => return Some(self.finish_as_holder(ending, stale).await),
             Waited::AsWaiter(ending) => match ending? {
                 Ending::Value(copy) => {
-                    if near.trust(&copy, self.arrived) != Trust::Valid
-                        || self.rejected.is_too_old(&copy)
-                    {
+                    // A value that is only provisional is the best that a compute can give now.
+                    let is_too_old = copy.marked_stale && self.rejected.is_too_old(&copy);
+                    if is_too_old || near.trust(&copy, self.arrived) != Trust::Valid {
                         return None;
                     }
                     return self.serve(&copy, Source::Flight).map(Ok);
@@ -279,6 +298,7 @@ impl<'a, J: Job> Caller<'a, J> {
         let unstored = match ending {
             Some(Ending::Value(copy)) => {
                 self.note_read(&copy);
+                self.absence = None;
                 if copy.content.live_body.is_some() {
                     Some(Unstored::Oversize)
                 } else if copy.fill == FillResult::Refused {
@@ -323,13 +343,16 @@ impl<'a, J: Job> Caller<'a, J> {
                     return Ok(output);
                 }
             }
-            // The answers can be shared again, so hit-for-pass ends early.
-            Output::Ended(Ending::Value(draft))
-                if draft.lifetime.is_shareable() && self.setbacks == 0 =>
-            {
-                near.remove_marker(key.variant);
-                let store = store.clone();
-                tokio::spawn(async move { store.ask(Call::ClearOutcome(key)).await });
+            Output::Ended(Ending::Value(draft)) => {
+                if let Some(running) = self.job.context.running.get() {
+                    running.add_own_tags(&draft.tags);
+                }
+                // The answers can be shared again, so hit-for-pass ends early.
+                if draft.lifetime.is_shareable() && self.setbacks == 0 {
+                    near.remove_marker(key.variant);
+                    let store = store.clone();
+                    tokio::spawn(async move { store.ask(Call::ClearOutcome(key)).await });
+                }
             }
             _ => {}
         }
@@ -339,6 +362,7 @@ impl<'a, J: Job> Caller<'a, J> {
     /// Returns what this caller's own compute left, or raises its panic again.
     fn finish(&self, event: Event, unstored: Option<Unstored>) -> Fetched<J> {
         self.engine.counters.count(event);
+        self.note_absence();
         let computed = *self.job.computed.lock().take().ok_or(FetchError::TimedOut)?;
         let computed = computed.unwrap_or_else(|panic| resume_unwind(panic));
         Ok(self.job.job.lock().finish(computed, unstored))
@@ -371,10 +395,10 @@ impl<'a, J: Job> Caller<'a, J> {
             return Some(copy);
         }
         let read = near.read_shared(&stale.target).await;
-        if read.copy.is_some() || read.answered || near.is_invalidated(&stale) {
+        if read.copy.is_some() || read.answered {
             return read.copy;
         }
-        Some(stale)
+        near.while_offline(&stale)
     }
 
     /// If the copy may be served without waiting for a compute, returns as what.
@@ -384,9 +408,8 @@ impl<'a, J: Job> Caller<'a, J> {
             return None;
         }
         // A Vary index holds nothing that could be out of date.
-        let is_too_old =
-            !self.job.job.lock().only_redirects(copy) && self.rejected.is_too_old(copy);
-        if freshness <= Freshness::Stale && !is_too_old {
+        let is_index = self.job.job.lock().only_redirects(copy);
+        if is_index || (freshness <= Freshness::Stale && !self.rejected.is_too_old(copy)) {
             return Some(source);
         }
         let is_backing_off =
@@ -419,8 +442,22 @@ impl<'a, J: Job> Caller<'a, J> {
     }
 
     fn note_read(&self, copy: &EntryCopy) {
-        if let Some(collector) = &self.collector {
-            collector.add(copy);
+        if let Some(parent) = &self.job.context.parent {
+            parent.note_read(self.engine, copy);
+        }
+    }
+
+    /// Tells the compute around this caller what the answer depends on, when it comes from no entry:
+    /// the key itself, and all that the caller's own compute has read.
+    fn note_absence(&self) {
+        let JobContext { parent: Some(parent), running, cache, .. } = &self.job.context else {
+            return;
+        };
+        if let Some(absence) = &self.absence {
+            parent.add_inputs(cache, absence);
+        }
+        if let Some(own) = running.get() {
+            parent.add_inputs(cache, &own.inputs());
         }
     }
 }

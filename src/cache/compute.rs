@@ -1,7 +1,7 @@
 //! Runs a job's compute under its time-out, and keeps the result for the job's own caller.
 
 use std::panic::AssertUnwindSafe;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
@@ -16,7 +16,7 @@ use super::job::{ComputeInput, Job, Output};
 use super::limit::SlotSource;
 use super::name::Target;
 use super::near::EntryCopy;
-use super::nesting::RunningCompute;
+use super::nesting::{CacheIdentity, RunningCompute};
 use super::settings::Timeouts;
 use super::stats::Counters;
 
@@ -32,14 +32,17 @@ pub(crate) struct SharedJob<J: Job> {
 
 /// Where a job comes from.
 pub(crate) struct JobContext {
-    /// Tells this cache's computes from those of other caches.
-    pub cache_id: usize,
+    pub cache: Arc<CacheIdentity>,
     /// The compute, of any cache, that the caller runs inside.
     pub parent: Option<Arc<RunningCompute>>,
     pub slot_source: SlotSource,
     pub timeouts: Timeouts,
     pub counters: Arc<Counters>,
     pub span: Span,
+    /// The job replaces a value that is still being served.
+    pub is_refresh: bool,
+    /// Set when the job is started.
+    pub running: OnceLock<Arc<RunningCompute>>,
 }
 
 /// A [`SharedJob`] of any type.
@@ -96,6 +99,7 @@ impl<J: Job> AnyJob for SharedJob<J> {
     ) -> BoxFuture<'static, Output> {
         let key = &target.key;
         let running = RunningCompute::new(&self.context, key.variant, permit);
+        let _ = self.context.running.set(running.clone());
         // If our level is filtered out, the compute must still run inside the caller's span.
         let span = self.context.span.in_scope(|| {
             let namespace = key.namespace.as_str();

@@ -9,6 +9,7 @@ use super::flight::Flights;
 use super::invalidate::Invalidator;
 use super::limit::Shutdown;
 use super::near::NearCache;
+use super::nesting::CacheIdentity;
 use super::settings::Limits;
 use super::stats::Counters;
 use crate::Error;
@@ -20,6 +21,7 @@ pub(crate) struct Engine {
     pub limits: Limits,
     pub counters: Arc<Counters>,
     pub invalidator: Arc<Invalidator>,
+    pub(super) identity: Arc<CacheIdentity>,
     pub(super) store: Store,
     pub(super) near: Arc<NearCache>,
     pub(super) flights: Arc<Flights>,
@@ -28,14 +30,20 @@ pub(crate) struct Engine {
 impl Engine {
     pub(super) fn new(store: Store, namespace: Namespace, limits: Limits) -> Result<Self, Error> {
         let counters = Arc::new(Counters::new(&namespace));
-        let near = Arc::new(NearCache::new(&store, &namespace, &limits)?);
-        let flights = Flights::new(&store, &namespace, &limits, &near, &counters);
-        let invalidator = Invalidator::new(&store, &namespace, &near, &counters);
-        Ok(Self { namespace, limits, counters, invalidator, store, near, flights })
+        let near = Arc::new(NearCache::new(&store, &namespace, &limits, &counters)?);
+        let invalidator = Invalidator::new(&store, &namespace, &limits, &near, &counters);
+        let flights = Flights::new(&store, &namespace, &limits, &near, &counters, &invalidator);
+        let identity = Arc::new(CacheIdentity {
+            id: Arc::as_ptr(&flights).addr(),
+            namespace: namespace.clone(),
+            store: store.clone(),
+            tracks_dependencies: limits.track_dependencies,
+        });
+        Ok(Self { identity, namespace, limits, counters, invalidator, store, near, flights })
     }
 
     pub(crate) fn shares_entries_with(&self, other: &Self) -> bool {
-        self.namespace == other.namespace && self.store.is(&other.store)
+        self.identity.shares_entries_with(&other.identity)
     }
 
     /// The same cache, with a label of its own on its metrics.
@@ -45,7 +53,7 @@ impl Engine {
 
     /// Tells this cache from others, whatever its label.
     pub(super) fn id(&self) -> usize {
-        Arc::as_ptr(&self.flights).addr()
+        self.identity.id
     }
 
     pub(super) async fn shutdown(&self, grace: Duration) {

@@ -9,8 +9,8 @@ use tracing::Span;
 use super::caller::{Caller, MAX_REDIRECTS};
 use super::compute::{JobContext, SharedJob};
 use super::engine::Engine;
-use super::inherit::TagCollector;
-use super::job::{FetchError, Job, Read, Source};
+use super::inputs::{Follows, Inputs};
+use super::job::{FetchError, Job, MarkedStale, Read, Source};
 use super::limit::SlotSource;
 use super::name::Target;
 use super::near::{EntryCopy, Freshness, Marker};
@@ -19,9 +19,14 @@ use super::settings::Timeouts;
 use super::stats::Event;
 
 impl Engine {
-    /// Returns the near copy if it may be served now. This is all that a near hit costs.
+    /// Returns the near copy if it may be served now. This is all that a near hit costs. A read inside
+    /// a compute has more to do, and gets nothing here.
+    #[inline]
     pub(crate) fn near_hit(&self, name: &[u8], now: Instant) -> Option<Arc<EntryCopy>> {
-        self.near.valid_copy(name, now).filter(|copy| copy.freshness(now) <= Freshness::Stale)
+        let copy = self.near.valid_copy(name, now)?;
+        let is_servable = copy.freshness(now) <= Freshness::Stale
+            && (self.limits.serve_marked_stale || !copy.is_outdated(now));
+        (is_servable && !RunningCompute::is_running()).then_some(copy)
     }
 
     /// Answers the job from the cache or from a compute, of which the fleet runs one for each key.
@@ -40,29 +45,51 @@ impl Engine {
         &self,
         mut target: Arc<Target>,
         oldest: Freshness,
+        is_index: fn(&EntryCopy) -> bool,
         mut read: impl FnMut(&Arc<EntryCopy>, Source) -> Read<T>,
     ) -> Option<T> {
-        let is_usable = |copy: &Arc<EntryCopy>| copy.freshness(Instant::now()) <= oldest;
-        let collector = self.tag_collector();
         if !self.limits.enabled {
             return None;
         }
-        for _ in 0..=MAX_REDIRECTS {
-            let (copy, source) = match self.trusted_copy(&target, &collector).filter(is_usable) {
-                Some(copy) => (copy, Source::Near),
-                None => {
-                    (self.near.read_shared(&target).await.copy.filter(is_usable)?, Source::Store)
+        let marked_stale = self.marked_stale();
+        let is_usable = |copy: &Arc<EntryCopy>| {
+            let now = Instant::now();
+            let is_allowed = match oldest {
+                Freshness::Fresh | Freshness::Stale => !marked_stale.turns_down(copy, now),
+                Freshness::StaleIfError | Freshness::Expired => {
+                    marked_stale.allows_as_fallback(copy)
                 }
             };
+            (is_allowed && copy.freshness(now) <= oldest) || (is_index(copy) && copy.is_fallback())
+        };
+        let running = RunningCompute::current();
+        if let Some(running) = &running {
+            running.begin_read(self);
+        }
+        let mut absence = None;
+        for _ in 0..=MAX_REDIRECTS {
+            let mut source = Source::Near;
+            let mut found = self.trusted_copy(&target, running.as_deref()).await.filter(is_usable);
+            if found.is_none() {
+                absence = self.absence(&target, running.as_deref()).await;
+                source = Source::Store;
+                found = self.near.read_shared(&target).await.copy.filter(is_usable);
+            }
+            let Some(copy) = found else { break };
             match read(&copy, source) {
                 Read::Output(output) => {
                     self.count_hit(&copy, source, Instant::now());
-                    collector.inspect(|collector| collector.add(&copy));
+                    if let Some(running) = &running {
+                        running.note_read(self, &copy);
+                    }
                     return Some(output);
                 }
                 Read::Redirect(next) => target = next,
                 Read::Unreadable => break,
             }
+        }
+        if let (Some(running), Some(absence)) = (running, absence) {
+            running.add_inputs(&self.identity, &absence);
         }
         None
     }
@@ -85,12 +112,14 @@ impl Engine {
             span.follows_from(Span::current());
             // A refresh is not nested in the compute that starts it, which does not wait for it.
             let job = job();
-            let context = self.context(&job, None, timeouts, span);
+            let context =
+                JobContext { is_refresh: true, ..self.context(&job, None, timeouts, span) };
             SharedJob::new(job, context)
         });
     }
 
     pub(crate) fn count_hit(&self, copy: &EntryCopy, source: Source, now: Instant) {
+        self.near.note_use(copy);
         let event = match source {
             Source::Flight => Event::Collapsed,
             _ if copy.freshness(now) != Freshness::Fresh => Event::Stale,
@@ -100,14 +129,42 @@ impl Engine {
         self.counters.count_at(event, now);
     }
 
-    /// A page keeps what it is built from for its own lifetime, so a near copy that is only trusted
-    /// for `near_ttl` will not do for it.
-    pub(super) fn trusted_copy(
+    /// Returns the near copy if the caller, who may run inside a compute, need not ask the store.
+    pub(super) async fn trusted_copy(
         &self,
         target: &Target,
-        collector: &Option<Arc<TagCollector>>,
+        running: Option<&RunningCompute>,
     ) -> Option<Arc<EntryCopy>> {
-        self.near.valid_copy(&target.name, Instant::now()).filter(|_| collector.is_none())
+        let copy = self.near.valid_copy(&target.name, Instant::now())?;
+        match running {
+            Some(running) if !Box::pin(running.may_use(self, &copy)).await => None,
+            _ => Some(copy),
+        }
+    }
+
+    /// What a compute that tracks its dependencies takes over from a key that gives it no entry: a
+    /// later `set` or invalidation of the key must reach its result. Call this before looking for the
+    /// key's value.
+    pub(super) async fn absence(
+        &self,
+        target: &Target,
+        running: Option<&RunningCompute>,
+    ) -> Option<Box<Inputs>> {
+        if running?.follows(&self.identity) != Follows::TagsAndKeys {
+            return None;
+        }
+        let horizon = self.limits.horizon(self.limits.compute_timeout);
+        let mut inputs = Box::new(Inputs::default());
+        match Box::pin(self.flights.epoch(&target.key, horizon)).await {
+            Some(epoch) => inputs.add_resource(target.key.resource, &epoch),
+            None => inputs.doubts.is_unconfirmed = true,
+        }
+        Some(inputs)
+    }
+
+    /// What the cache's settings make of a copy that is marked stale.
+    pub(super) fn marked_stale(&self) -> MarkedStale {
+        if self.limits.serve_marked_stale { MarkedStale::Served } else { MarkedStale::Fallback }
     }
 
     pub(super) fn context(
@@ -121,7 +178,15 @@ impl Engine {
             parent: parent.as_ref().and_then(|parent| parent.lendable_slot(self.id())),
             batch: job.batch(),
         };
-        let counters = self.counters.clone();
-        JobContext { cache_id: self.id(), parent, slot_source, timeouts, counters, span }
+        JobContext {
+            cache: self.identity.clone(),
+            parent,
+            slot_source,
+            timeouts,
+            counters: self.counters.clone(),
+            span,
+            is_refresh: job.is_refresh(),
+            running: Default::default(),
+        }
     }
 }

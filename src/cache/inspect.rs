@@ -64,13 +64,14 @@ impl Cache {
         name: &Name,
         is_listed: fn(&EntryCopy) -> bool,
     ) -> Result<Vec<Inspection>, Error> {
-        let (store, resource) = (&self.engine.store, name.target(&self.engine.namespace));
+        let store = &self.engine.store;
+        let resource = name.target(&self.engine.namespace);
         let mut variants: Vec<Digest> = store.send(Call::Variants(resource.key.clone())).await?;
         variants.sort_unstable();
         variants.dedup();
         let key = resource.key.clone();
-        let generation = self.engine.near.generation(Duration::ZERO).await;
-        let generation = generation.map(|(generation, _)| generation).unwrap_or_default();
+        let known = self.engine.near.generation(Duration::ZERO, Duration::ZERO).await;
+        let generation = known.map(|known| known.generation.epoch_prefix()).unwrap_or_default();
         let epoch: Bytes =
             store.send(Call::Epoch { key, keep: Duration::ZERO, generation }).await?;
 

@@ -4,17 +4,25 @@ use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use futures_util::future::join_all;
+use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
 use tokio::runtime::{self, Handle};
 use tokio::task::JoinHandle;
 
-use super::near::NearCache;
+use super::near::{NearCache, Queued};
+use super::settings::Limits;
 use super::stats::{Counters, Event};
 use crate::Error;
-use crate::store::{Call, Health, Invalidation, Namespace, Scope, Store, StoreError};
+use crate::store::{
+    Announcement, Call, Health, Invalidation, Namespace, Outgoing, Scope, Store, StoreError,
+};
 
-const REPLAY_BATCH: usize = 256;
+/// The most invalidations in one call. Redis runs nothing else meanwhile, so this bounds a hit's delay.
+const MAX_PER_CALL: usize = 256;
+
+/// The most invalidations that are on their way at once.
+const MAX_UNDER_WAY: usize = 2 * MAX_PER_CALL;
+
 const REPLAY_PAUSE: Duration = Duration::from_millis(100);
 
 pub(crate) struct Invalidator {
@@ -22,6 +30,8 @@ pub(crate) struct Invalidator {
     namespace: Namespace,
     near: Arc<NearCache>,
     counters: Arc<Counters>,
+    /// With `replica_lag`, how long the store remembers that something was written.
+    write_memory: Option<Duration>,
     replay: Mutex<Replay>,
 }
 
@@ -34,34 +44,37 @@ struct Replay {
     logged_overflow: bool,
 }
 
-/// An invalidation on its way to the store. Unless it is confirmed it is replayed, so a cancelled
-/// call loses nothing.
+/// Invalidations on their way to the store. Unless they are confirmed they are replayed, so a
+/// cancelled call loses nothing.
 pub(super) struct Unconfirmed<'a> {
     invalidator: &'a Arc<Invalidator>,
-    what: Invalidation,
-    runtime: Option<Handle>,
+    all: Vec<Outgoing>,
+    runtime: Handle,
 }
 
 impl Unconfirmed<'_> {
+    async fn send(self) -> Result<(), StoreError> {
+        self.invalidator.send_call(self.all.clone()).await?;
+        self.confirm();
+        Ok(())
+    }
+
     pub(super) fn confirm(mut self) {
-        self.runtime = None;
+        self.all.clear();
     }
 }
 
 impl Drop for Unconfirmed<'_> {
     fn drop(&mut self) {
         let Invalidator { counters, replay, namespace, .. } = &**self.invalidator;
-        let Some(runtime) = &self.runtime else {
-            // This comes after the store's reply, so it also covers the reads that the store
-            // answered just before the invalidation.
-            return self.invalidator.apply_locally(self.what);
-        };
-        counters.count(Event::FailedInvalidation);
-        if !std::mem::replace(&mut replay.lock().logged_failure, true) {
+        if !self.all.is_empty() && !std::mem::replace(&mut replay.lock().logged_failure, true) {
             let namespace = namespace.as_str();
             tracing::warn!(namespace, "redis did not take an invalidation; it will be replayed");
         }
-        self.invalidator.send_in_background(self.what, runtime);
+        for item in &self.all {
+            counters.count(Event::FailedInvalidation);
+            self.invalidator.send_in_background(*item, &self.runtime);
+        }
     }
 }
 
@@ -69,44 +82,95 @@ impl Invalidator {
     pub(super) fn new(
         store: &Store,
         namespace: &Namespace,
+        limits: &Limits,
         near: &Arc<NearCache>,
         counters: &Arc<Counters>,
     ) -> Arc<Self> {
-        let (store, namespace, near, counters) =
-            (store.clone(), namespace.clone(), near.clone(), counters.clone());
-        Arc::new_cyclic(|this: &Weak<Self>| {
-            let this = this.clone();
-            near.on_lost_invalidation(move |what| {
-                this.upgrade().inspect(|this| this.send_in_background(what, &Handle::current()));
-            });
-            Self { store, namespace, near, counters, replay: Mutex::default() }
-        })
+        let invalidator = Arc::new(Self {
+            store: store.clone(),
+            namespace: namespace.clone(),
+            near: near.clone(),
+            counters: counters.clone(),
+            // A compute asks about the writes before it when it ends.
+            write_memory: limits
+                .replica_lag
+                .map(|lag| lag + limits.longest_hold(limits.compute_timeout)),
+            replay: Mutex::default(),
+        });
+        let weak = Arc::downgrade(&invalidator);
+        near.on_lost_invalidation(move |item| {
+            if let Some(invalidator) = weak.upgrade() {
+                invalidator.send_in_background(item, &Handle::current());
+            }
+        });
+        invalidator
     }
 
     pub(crate) async fn send(self: &Arc<Self>, all: &[Invalidation]) -> Result<(), Error> {
-        let sent = all.iter().map(|what| self.begin(*what)).map(async |unconfirmed| {
-            self.send_one(unconfirmed.what).await?;
-            unconfirmed.confirm();
-            Ok(())
-        });
-        join_all(sent).await.into_iter().collect()
+        let all: Vec<_> = all.iter().map(|what| Outgoing::from(*what)).collect();
+        let calls = self.split_into_calls(all, |item| item.what);
+        let at_once = Self::calls_at_once(&calls);
+        // All are guarded before the first is sent.
+        let calls: Vec<_> = calls.into_iter().map(|call| self.guard(call).send()).collect();
+        let results: Vec<_> = stream::iter(calls).buffer_unordered(at_once).collect().await;
+        Ok(results.into_iter().collect::<Result<(), _>>()?)
     }
 
-    async fn send_one(&self, what: Invalidation) -> Result<(), StoreError> {
+    /// One server takes any invalidations together, and a cluster only those of tags.
+    fn split_into_calls<T: Copy>(&self, all: Vec<T>, what: fn(&T) -> Invalidation) -> Vec<Vec<T>> {
+        let is_one_server = self.store.is_one_server();
+        let (together, alone): (Vec<_>, Vec<_>) =
+            all.into_iter().partition(|item| is_one_server || what(item).is_of_tag());
+        together.chunks(MAX_PER_CALL).chain(alone.chunks(1)).map(<[T]>::to_vec).collect()
+    }
+
+    fn calls_at_once<T>(calls: &[Vec<T>]) -> usize {
+        MAX_UNDER_WAY / calls.first().map_or(1, Vec::len)
+    }
+
+    async fn send_call(&self, all: Vec<Outgoing>) -> Result<(), StoreError> {
+        let made: Vec<_> = all.iter().map(|item| item.what).collect();
+        self.note_writes(&made).await;
         let before = self.near.checkpoint();
-        let count = self.store.send(Call::Invalidate(self.namespace.clone(), what)).await?;
-        self.near.note_sent(what, count, before);
+        let count = self.store.send(Call::Invalidate(self.namespace.clone(), all)).await?;
+        // This comes after the store's reply, so it also covers the reads that the store answered
+        // just before the invalidations.
+        for what in &made {
+            self.apply_locally(*what);
+        }
+        self.near.note_sent(&Announcement { count, all: made }, before);
         Ok(())
     }
 
-    pub(super) fn begin(self: &Arc<Self>, what: Invalidation) -> Unconfirmed<'_> {
-        Unconfirmed { invalidator: self, what, runtime: Some(Handle::current()) }
+    /// Tells the store, for `replica_lag`, that these are about to be invalidated. This goes first,
+    /// so that it holds if this process dies just after the invalidation.
+    pub(super) async fn note_writes(&self, all: &[Invalidation]) {
+        let Some(keep) = self.write_memory else { return };
+        let is_write = |what: &&Invalidation| !matches!(what, Invalidation::Removed(_));
+        let written: Vec<_> = all.iter().filter(is_write).map(|what| what.digest()).collect();
+        if !written.is_empty() {
+            // A failure must not hold the invalidation up. A fill that cannot read the record either
+            // assumes a write.
+            let _ = self
+                .store
+                .ask(Call::NoteWrites { namespace: self.namespace.clone(), written, keep })
+                .await;
+        }
+    }
+
+    pub(super) fn guard(self: &Arc<Self>, all: Vec<Outgoing>) -> Unconfirmed<'_> {
+        Unconfirmed { invalidator: self, all, runtime: Handle::current() }
     }
 
     /// The invalidation holds in this process at once, and in the others when the store takes it.
-    pub(crate) fn send_in_background(self: &Arc<Self>, what: Invalidation, runtime: &Handle) {
+    pub(crate) fn send_in_background(
+        self: &Arc<Self>,
+        item: impl Into<Outgoing>,
+        runtime: &Handle,
+    ) {
+        let item = item.into();
         let mut replay = self.replay.lock();
-        if !self.near.backlog.add(what, self.near.log.now().sequence)
+        if !self.near.backlog.add(item, self.near.log.now().sequence)
             && !std::mem::replace(&mut replay.logged_overflow, true)
         {
             let namespace = self.namespace.as_str();
@@ -117,31 +181,34 @@ impl Invalidator {
         replay.tasks.entry(runtime.id()).or_insert_with(start);
         drop(replay);
         self.counters.set_backlog(self.near.backlog.len());
-        self.apply_locally(what);
+        self.apply_locally(item.what);
     }
 
     /// This goes as a message, so that any other cache of the namespace in this process hears it too.
-    fn apply_locally(&self, what: Invalidation) {
+    pub(super) fn apply_locally(&self, what: Invalidation) {
         self.store.hub().deliver(&self.namespace.channel(), &what.message(), None);
     }
 
     /// Replays until the backlog is empty or the store fails again.
     pub(super) async fn replay(&self) {
-        // The first of each batch goes alone, to spare a store that still fails.
-        while let Some((first, rest)) = self.next_batch().split_first()
-            && self.replay_one(*first).await
+        // The first call goes alone, to spare a store that still fails.
+        while let Some((first, rest)) = self.next_calls().split_first()
+            && self.replay_call(first).await
         {
-            join_all(rest.iter().map(|one| self.replay_one(*one))).await;
+            futures_util::future::join_all(rest.iter().map(|call| self.replay_call(call))).await;
         }
     }
 
-    fn next_batch(&self) -> Vec<(Invalidation, u64)> {
-        let mut batch = self.near.backlog.batch(REPLAY_BATCH);
-        let health = |what| self.store.health(Scope::Invalidation(&self.namespace, what));
-        batch.retain(|(what, _)| health(*what) != Health::Unreachable);
+    fn next_calls(&self) -> Vec<Vec<Queued>> {
+        let mut next = self.near.backlog.next(MAX_PER_CALL);
+        let health = |queued: &Queued| {
+            self.store.health(Scope::Invalidation(&self.namespace, queued.item.what))
+        };
+        next.retain(|queued| health(queued) != Health::Unreachable);
+        let mut calls = self.split_into_calls(next, |queued| queued.item.what);
         // A shard that refuses writes must not hold up the invalidations for the others.
-        batch.sort_by_cached_key(|(what, _)| health(*what));
-        batch
+        calls.sort_by_cached_key(|call| health(&call[0]));
+        calls
     }
 
     /// Replays until the backlog is empty.
@@ -153,14 +220,16 @@ impl Invalidator {
         }
     }
 
-    async fn replay_one(&self, (what, sequence): (Invalidation, u64)) -> bool {
-        let is_taken = self.send_one(what).await.is_ok();
-        if is_taken {
-            self.apply_locally(what);
-            self.near.backlog.remove(what, sequence);
-            self.counters.set_backlog(self.near.backlog.len());
+    /// Returns whether the store has taken them.
+    async fn replay_call(&self, all: &[Queued]) -> bool {
+        if self.send_call(all.iter().map(|queued| queued.item).collect()).await.is_err() {
+            return false;
         }
-        is_taken
+        for queued in all {
+            self.near.backlog.remove(queued);
+        }
+        self.counters.set_backlog(self.near.backlog.len());
+        true
     }
 }
 
@@ -170,7 +239,8 @@ async fn replay_until_done(invalidator: Weak<Invalidator>) {
         {
             let mut replay = invalidator.replay.lock();
             if invalidator.near.backlog.len() == 0 {
-                return *replay = Replay::default();
+                *replay = Replay::default();
+                return;
             }
         }
         drop(invalidator);
@@ -192,7 +262,8 @@ mod tests {
         let engine = Cache::new(&Store::memory(), "test").unwrap().engine;
 
         for key in 0..100_002_u32 {
-            drop(engine.invalidator.begin(Invalidation::Resource(Digest::of(key.to_le_bytes()))));
+            let what = Invalidation::Resource(Digest::of(key.to_le_bytes()));
+            drop(engine.invalidator.guard(vec![what.into()]));
         }
         assert_eq!(engine.near.backlog.len(), 100_000);
         let log = std::fs::read_to_string(&log).unwrap();

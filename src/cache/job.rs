@@ -46,9 +46,9 @@ pub(crate) trait Job: Send + 'static {
         false
     }
 
-    /// What the job makes of a copy that is marked stale, if not what the cache's settings say.
-    fn marked_stale(&self) -> Option<MarkedStale> {
-        None
+    /// Whether the caller has marked the key stale, and waits for a value from after that.
+    fn is_refresh(&self) -> bool {
+        false
     }
 
     /// If the job is one key of a batch, its share of the batch's slot.
@@ -62,8 +62,23 @@ pub(crate) trait Job: Send + 'static {
 pub(crate) enum MarkedStale {
     /// It is served while a refresh runs.
     Served,
+    /// The caller waits for a new value, and takes the copy only in place of a failure.
+    Fallback,
     /// The caller waits for a new value, or fails.
     Refused,
+}
+
+impl MarkedStale {
+    /// Whether the caller would rather wait than be served this copy.
+    pub(super) fn turns_down(self, copy: &EntryCopy, now: Instant) -> bool {
+        self != Self::Served && copy.is_outdated(now)
+    }
+
+    /// Whether the copy may stand in for a failure, as far as its being marked stale is concerned.
+    pub(super) fn allows_as_fallback(self, copy: &EntryCopy) -> bool {
+        let has_error_window = copy.head().lifetime.has_error_window;
+        !self.turns_down(copy, Instant::now()) || (self == Self::Fallback && has_error_window)
+    }
 }
 
 /// Why a caller gets no output.
@@ -147,6 +162,8 @@ pub(crate) struct Draft {
     /// The compute's own target, or another of its family.
     pub target: Arc<Target>,
     pub lifetime: Lifetime,
+    /// When the lifetime began, if not with the fill. The keys of a batch are filled one by one.
+    pub ended: Option<Instant>,
     pub early_refresh: bool,
     pub tags: Vec<Digest>,
     pub meta: Bytes,

@@ -8,7 +8,7 @@ mod ending;
 mod engine;
 mod fetch;
 mod flight;
-mod inherit;
+mod inputs;
 mod inspect;
 mod invalidate;
 mod job;
@@ -172,6 +172,19 @@ impl Cache {
     /// As [`invalidate`](Self::invalidate).
     pub async fn clear(&self) -> Result<(), Error> {
         self.engine.invalidator.send(&[Invalidation::Clear]).await
+    }
+
+    /// Makes this process hear of every invalidation that has returned so far, in any process. Once
+    /// this returns `Ok`, the process serves nothing that one of those has ended.
+    ///
+    /// Call it before a read that has to see its client's own write. It costs one round trip, which
+    /// callers who arrive together share, and the other near copies stay hits.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Unavailable`] without Redis.
+    pub async fn catch_up(&self) -> Result<(), Error> {
+        Ok(self.engine.near.catch_up().await?)
     }
 
     /// Tries every command and channel that this cache uses, and describes the server.

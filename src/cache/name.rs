@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use crate::store::{Digest, Invalidation, Key, Namespace, Validity};
+use crate::store::{Dependency, Digest, Head, Invalidation, Key, Namespace, Validity};
 
 /// Labelled parts: those of the resource, then of the family, then of the variant. A near hit
 /// needs only these bytes, so it pays for no digest. They may hold credentials, hence no `Debug`.
@@ -99,32 +99,56 @@ impl Target {
         })
     }
 
-    /// What the invalidations that `has_happened` mean for an entry of this target with these tags.
+    /// What the invalidations that `has_happened` mean for an entry of this target. Without the
+    /// entry's head, its tags and dependencies are left out.
+    #[inline]
     pub(crate) fn validity(
         &self,
-        tags: &[Digest],
+        head: Option<&Head>,
         has_happened: impl Fn(Invalidation) -> bool,
     ) -> Validity {
-        let any = |all: &[Digest], kind: fn(Digest) -> Invalidation| {
-            all.iter().any(|it| has_happened(kind(*it)))
+        let dependencies = head.map_or(&[][..], |head| &head.dependencies);
+        let tags = head.map_or(&[][..], |head| &head.tags);
+        let any_resource = |kind: fn(Digest) -> Invalidation| {
+            self.resources.iter().any(|resource| has_happened(kind(*resource)))
+                || dependencies.iter().any(|read| has_happened(kind(read.resource)))
         };
-        if any(&self.resources, Invalidation::Resource)
-            || any(tags, Invalidation::Tag)
+        let any_tag =
+            |kind: fn(Digest) -> Invalidation| tags.iter().any(|tag| has_happened(kind(*tag)));
+        if any_resource(Invalidation::Resource)
+            || any_tag(Invalidation::Tag)
             || has_happened(Invalidation::Clear)
         {
             Validity::Invalidated
-        } else if any(&self.resources, Invalidation::MarkStale)
-            || any(tags, Invalidation::MarkTagStale)
-        {
+        } else if any_resource(Invalidation::MarkStale) || any_tag(Invalidation::MarkTagStale) {
             Validity::MarkedStale
         } else {
             Validity::Current
         }
     }
 
+    /// The resources whose epochs an entry depends on beside its own: that of its canonical URL, and
+    /// those that it was built from.
+    pub(crate) fn dependencies(&self, head: &Head) -> impl Iterator<Item = Dependency> {
+        let canonical = self.resources.get(1).zip(head.canonical_epoch());
+        let canonical =
+            canonical.map(|(resource, epoch)| Dependency { resource: *resource, epoch });
+        canonical.into_iter().chain(head.dependencies.iter().copied())
+    }
+
+    /// The digest of everything whose invalidation would cover an entry.
+    pub(crate) fn covered_by(&self, head: &Head) -> Vec<Digest> {
+        let mut all = vec![Invalidation::Clear.digest()];
+        all.extend(&self.resources);
+        all.extend(&head.tags);
+        all.extend(head.dependencies.iter().map(|read| read.resource));
+        all
+    }
+
     /// Another variant of the same resource, known only by its digest.
     pub(crate) fn sibling(&self, variant: Digest) -> Arc<Self> {
-        let (name, resources) = (variant.0.into(), self.resources.clone());
+        let name = variant.0.into();
+        let resources = self.resources.clone();
         Arc::new(Self { name, family_len: 0, key: self.key.sibling(variant), resources })
     }
 

@@ -1,6 +1,7 @@
 //! The entries that one caller will not take, although they are valid.
 
 use bytes::Bytes;
+use tokio::time::Instant;
 
 use super::job::MarkedStale;
 use super::near::EntryCopy;
@@ -20,9 +21,9 @@ impl Rejected {
         Self { marked_stale, too_old: Vec::new(), unreadable: None }
     }
 
-    /// Whether the caller has to wait for a newer value than this one, which is marked stale.
+    /// Whether the caller has to wait for a newer value than this one, which is outdated.
     pub(super) fn is_too_old(&mut self, copy: &EntryCopy) -> bool {
-        if self.marked_stale == MarkedStale::Served || !copy.marked_stale {
+        if !self.marked_stale.turns_down(copy, Instant::now()) {
             return false;
         }
         let id = copy.content.entry.id();
@@ -33,8 +34,7 @@ impl Rejected {
     }
 
     pub(super) fn allows_as_fallback(&self, copy: &EntryCopy) -> bool {
-        let is_refused = self.marked_stale == MarkedStale::Refused && copy.marked_stale;
-        !is_refused && !self.is_unreadable(copy)
+        self.marked_stale.allows_as_fallback(copy) && !self.is_unreadable(copy)
     }
 
     pub(super) fn has_unreadable(&self) -> bool {

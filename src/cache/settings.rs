@@ -122,6 +122,21 @@ settings! {
     near_size(usize) "near_size" by Deserialize::deserialize => usize = 64 << 20;
     /// How long an invalidation whose message was lost may go unnoticed: 1 s by default.
     near_ttl(Duration) "near_ttl" by time => Duration = Duration::from_secs(1);
+    /// Whether all that a compute reads from this cache becomes a dependency of its result, through any
+    /// number of levels. Invalidating, marking stale or setting a dependency, by its key, URL or tag,
+    /// then does the same to what was built from it. Off by default.
+    ///
+    /// This follows the reads in the compute's own task. An entry with more than 4,096 dependencies
+    /// is not stored.
+    track_dependencies(bool) "track_dependencies" by Deserialize::deserialize => bool = false;
+    /// With `false`, a copy that was marked stale is only a fallback. Callers wait for the new value,
+    /// also during a [`refresh`](crate::Cache::refresh), and get the old one only where
+    /// `stale_if_error` allows. On by default.
+    serve_marked_stale(bool) "serve_marked_stale" by Deserialize::deserialize => bool = true;
+    /// How far your database's read replicas may lag. A value whose compute began within this time
+    /// after an invalidation is fresh only until that time is over, and is then computed again. The
+    /// processes that invalidate need this setting too. Off by default.
+    replica_lag(Duration) "replica_lag" by time => Option<Duration> = None;
 }
 
 impl Limits {
@@ -137,6 +152,7 @@ impl Limits {
             ("max_lifetime", self.max_lifetime, SHORTEST),
             ("max_body_time", self.max_body_time, SHORTEST),
             ("near_ttl", self.near_ttl, Duration::ZERO),
+            ("replica_lag", self.replica_lag.unwrap_or_default(), Duration::ZERO),
         ] {
             check_duration(name, value, least)?;
         }
@@ -164,6 +180,11 @@ impl Limits {
     /// The longest that a holder keeps its lease, even if its compute blocks a thread.
     pub(crate) fn longest_hold(&self, compute_timeout: Duration) -> Duration {
         compute_timeout + self.max_body_time + Duration::from_secs(1)
+    }
+
+    /// How long the records must last that a compute's fill will check.
+    pub(crate) fn horizon(&self, compute_timeout: Duration) -> Duration {
+        self.longest_hold(compute_timeout) + self.lease
     }
 
     /// How long the result of a compute must stay for every waiter to poll it.

@@ -224,6 +224,7 @@ impl PendingEntry {
             body,
             live_body: None,
             lifetime: *lifetime,
+            ended: None,
             early_refresh: *early_refresh,
             tags: tags.clone(),
         })

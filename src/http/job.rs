@@ -131,7 +131,9 @@ impl<S: Inner<B>, B: Send + 'static> PendingRequest<S, B> {
             old_copy = Some(copy.clone());
             read
         };
-        if let Some(answer) = engine.peek(target.clone(), Freshness::Stale, read).await {
+        if let Some(answer) =
+            engine.peek(target.clone(), Freshness::Stale, is_vary_index, read).await
+        {
             if let Some(copy) =
                 old_copy.filter(|copy| may_refresh(&self.head, copy, Instant::now()))
             {
@@ -176,7 +178,7 @@ impl<S: Inner<B>, B: Send + 'static> PendingRequest<S, B> {
             return answer;
         }
         let read = |copy: &Arc<EntryCopy>, _| self.answer_from(copy, Source::Fallback);
-        engine.peek(target, Freshness::StaleIfError, read).await.unwrap_or(answer)
+        engine.peek(target, Freshness::StaleIfError, is_vary_index, read).await.unwrap_or(answer)
     }
 
     /// Computes the entry that HEAD requests have for themselves. If that fails, the stale entry of
@@ -231,6 +233,10 @@ impl<S: Inner<B>, B: Send + 'static> PendingRequest<S, B> {
 /// Whether this request should start a refresh of `copy`. A HEAD must not fill a GET's entry.
 pub(super) fn may_refresh(request: &Parts, copy: &EntryCopy, now: Instant) -> bool {
     copy.needs_refresh(now) && request.method != Method::HEAD && !forbids_storing(&request.headers)
+}
+
+fn is_vary_index(copy: &EntryCopy) -> bool {
+    Prepared::of(copy).is_some_and(|prepared| prepared.response.is_none())
 }
 
 fn copy_of_head(head: &Parts) -> Parts {
@@ -290,7 +296,7 @@ impl<S: Inner<B>, B: Send + 'static> Job for PendingRequest<S, B> {
     }
 
     fn only_redirects(&self, copy: &EntryCopy) -> bool {
-        Prepared::of(copy).is_some_and(|prepared| prepared.response.is_none())
+        is_vary_index(copy)
     }
 
     fn note_fallback(

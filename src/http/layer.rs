@@ -192,8 +192,8 @@ impl StampedeLayer {
     /// Whether a response also has the tags of the values that its handler read from the same cache.
     /// Invalidating a value's tag then renews the pages that were built from it. Off by default.
     ///
-    /// This covers the reads in the handler's own task, up to the response's head. They ask Redis,
-    /// and do not rely on the near cache.
+    /// This covers the reads in the handler's own task.
+    /// [`track_dependencies`](crate::CacheBuilder::track_dependencies) follows keys too, and through values.
     pub fn inherit_tags(self, on: bool) -> Self {
         self.with(|options| options.inherit_tags = on)
     }

@@ -51,30 +51,20 @@ impl<T: AsRef<str>> Extend<T> for Tags {
     }
 }
 
-/// A response extension: the response was built from a value that is marked stale.
-#[derive(Clone, Copy)]
-pub(super) struct Outdated;
-
-/// Calls the inner service, and adds the tags that the layers and the handler's values give the response.
+/// Calls the inner service, and adds the tags that the layers give the response.
 pub(super) async fn call_tagged<S: Inner<B>, B>(
     options: &Options,
     inner: S,
     request: Request<B>,
 ) -> Result<Response<S::Body>, S::Error> {
     let layers = outer_layers(request.extensions());
-    let mut tags: Vec<_> = layers.iter().flat_map(|layer| &layer.tags).copied().collect();
-    let inherits = layers.iter().any(|layer| layer.options.inherit_tags);
-    let (response, inherited) = match inherits {
-        true => options.engine.inheriting(inner.oneshot(request)).await,
-        false => (inner.oneshot(request).await, Default::default()),
-    };
-    let mut response = response?;
-    tags.extend(inherited.tags);
+    let tags: Vec<_> = layers.iter().flat_map(|layer| &layer.tags).copied().collect();
+    if layers.iter().any(|layer| layer.options.inherit_tags) {
+        options.engine.inherit_tags();
+    }
+    let mut response = inner.oneshot(request).await?;
     if !tags.is_empty() {
         response.extensions_mut().get_or_insert_default::<Tags>().digests.extend(tags);
-    }
-    if inherited.is_outdated {
-        response.extensions_mut().insert(Outdated);
     }
     Ok(response)
 }

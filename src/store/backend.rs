@@ -8,17 +8,14 @@ use bytes::Bytes;
 use futures_util::future::BoxFuture;
 
 use super::keys::PROCESS_ID;
-use super::{Diagnosis, Digest, Hub, Key, Namespace, TagPosition, Validity};
+use super::{
+    Count, Counts, Diagnosis, Digest, Generation, Heartbeat, Hub, Invalidation, Key, Namespace,
+    Outgoing, TagPosition, Validity,
+};
 use crate::Error;
 
 /// Older stamps are trimmed from a tag record beyond this many.
 pub(crate) const MAX_TAG_STAMPS: usize = 100_000;
-
-/// The length of a namespace's generation, in hex digits.
-pub(crate) const GENERATION_LEN: usize = 16;
-
-/// A generation has to outlast every entry from before it, whatever `max_lifetime` other processes have.
-pub(crate) const GENERATION_TTL: Duration = Duration::from_secs(11 * 365 * 24 * 3600);
 
 pub(crate) trait Backend: Send + Sync + 'static {
     fn call(&self, call: Call) -> BoxFuture<'_, Result<Reply, StoreError>>;
@@ -110,10 +107,6 @@ impl Token {
         Self(uuid::Uuid::from_bytes(bytes))
     }
 
-    pub(crate) fn new_generation() -> String {
-        format!("{:016x}", uuid::Uuid::new_v4().as_u64_pair().1)
-    }
-
     /// What a cache's lease holds: with the epoch in it, an invalidation voids it unseen.
     pub(crate) fn with_epoch(&self, epoch: &[u8]) -> Bytes {
         [self.to_string().as_bytes(), b" ", epoch].concat().into()
@@ -139,8 +132,17 @@ pub(crate) enum Call {
         keep: Duration,
         generation: Bytes,
     },
-    /// Reads the generation of the namespace.
-    Generation(Namespace),
+    /// The epochs that an entry depends on. They are made to last for `keep`, and none is started.
+    Epochs {
+        namespace: Namespace,
+        resources: Vec<Digest>,
+        keep: Duration,
+    },
+    /// With no time to `keep` it, this is a plain read that starts no record.
+    Generation {
+        namespace: Namespace,
+        keep: Duration,
+    },
     Acquire(Acquire),
     Finish(Finish),
     /// Deletes the key's outcome record.
@@ -150,7 +152,18 @@ pub(crate) enum Call {
         owner: Bytes,
         length: Duration,
     },
-    Invalidate(Namespace, Invalidation),
+    /// Unless the store is one server, they must all write to the same record.
+    Invalidate(Namespace, Vec<Outgoing>),
+    NoteWrites {
+        namespace: Namespace,
+        written: Vec<Digest>,
+        keep: Duration,
+    },
+    LastWrite {
+        namespace: Namespace,
+        among: Vec<Digest>,
+    },
+    Touch(Vec<InUse>),
     Heartbeat(Heartbeat),
     TagPosition {
         namespace: Namespace,
@@ -195,8 +208,12 @@ pub(crate) struct Acquire {
     pub lease: Duration,
     /// How long the compute can last, and so the epoch must.
     pub horizon: Duration,
-    /// The namespace's generation. An epoch that does not start with it counts as absent.
-    pub generation: Bytes,
+    /// The generation as the caller knows it. One server reads it for itself.
+    pub generation: Generation,
+    /// Whether the caller has read the generation again, after [`AcquireReply::OtherGeneration`].
+    pub is_generation_confirmed: bool,
+    /// On one server, how long the record of the generation must last. Zero leaves it as it is.
+    pub keep_generation: Duration,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -215,6 +232,8 @@ pub(crate) struct Finish {
     /// The epoch that came with the lease. Empty to release it and change nothing else.
     pub epoch: Bytes,
     pub writes: Vec<Write>,
+    /// How much longer than its entry the epoch lasts, for the computes that depend on it.
+    pub epoch_margin: Duration,
     pub max_variants: usize,
     pub remove_entry: bool,
     pub outcome: Option<(Bytes, Duration)>,
@@ -228,6 +247,7 @@ impl Finish {
             token,
             epoch,
             writes: Vec::new(),
+            epoch_margin: Duration::ZERO,
             max_variants: 0,
             remove_entry: false,
             outcome: None,
@@ -253,17 +273,12 @@ pub(crate) struct TakeSlots {
     pub length: Duration,
 }
 
+/// An entry that near copies answer for.
 #[derive(Clone, Debug)]
-pub(crate) struct Heartbeat {
-    pub namespace: Namespace,
-    /// Where the store publishes `number` and the count of invalidations.
-    pub channel: String,
-    pub number: u64,
-    /// If there is no counter, one starts at this count and lasts for `keep`.
-    pub first_count: u64,
-    pub keep: Duration,
-    /// Whether an existing counter must last for `keep` too.
-    pub extend: bool,
+pub(crate) struct InUse {
+    pub key: Key,
+    /// Set to the entry's time left, if it is a variant that should now be the last to make room.
+    pub promote_for: Option<Duration>,
 }
 
 /// A place in the `max_recomputes` queue. Lower goes first.
@@ -272,52 +287,6 @@ pub(crate) enum Rank {
     Running = 0,
     Miss = 1,
     Refresh = 2,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub(crate) enum Invalidation {
-    Resource(Digest),
-    MarkStale(Digest),
-    Tag(Digest),
-    MarkTagStale(Digest),
-    /// Everything in the namespace.
-    Clear,
-}
-
-impl Invalidation {
-    pub(crate) fn digest(self) -> Digest {
-        match self {
-            Self::Resource(digest)
-            | Self::MarkStale(digest)
-            | Self::Tag(digest)
-            | Self::MarkTagStale(digest) => digest,
-            Self::Clear => Digest([0; Digest::LEN]),
-        }
-    }
-
-    pub(crate) fn message(self) -> Bytes {
-        let (kind, digest) = match self {
-            Self::Resource(digest) => (b'r', digest),
-            Self::MarkStale(digest) => (b's', digest),
-            Self::Tag(digest) => (b't', digest),
-            Self::Clear => (b'c', self.digest()),
-            Self::MarkTagStale(digest) => (b'g', digest),
-        };
-        std::iter::once(kind).chain(digest.0).collect()
-    }
-
-    pub(crate) fn from_message(message: &[u8]) -> Option<Self> {
-        let (kind, digest) = message.split_first()?;
-        let digest = Digest(digest.try_into().ok()?);
-        match kind {
-            b'r' => Some(Self::Resource(digest)),
-            b's' => Some(Self::MarkStale(digest)),
-            b'g' => Some(Self::MarkTagStale(digest)),
-            b'c' => Some(Self::Clear),
-            b't' => Some(Self::Tag(digest)),
-            _ => None,
-        }
-    }
 }
 
 macro_rules! replies {
@@ -354,8 +323,12 @@ replies! {
     Holder(Option<(Bytes, String)>),
     Diagnosis(Diagnosis),
     Validity(Validity),
-    /// The count of the namespace's invalidations, if the store keeps one.
-    Count(Option<u64>),
+    /// The count after a call's invalidations, if the store keeps one and has made them all.
+    Count(Option<Count>),
+    Counts(Counts),
+    Epochs(Vec<Bytes>),
+    /// How long ago a write was, if there was one.
+    Age(Option<Duration>),
     Flag(bool),
 }
 
@@ -376,7 +349,11 @@ pub(crate) enum AcquireReply {
         epoch: Bytes,
         /// Where the tag record stands, if the store could tell in the same call.
         tags: Option<TagPosition>,
+        /// Likewise the generation.
+        generation: Option<Generation>,
     },
+    /// The lease is held under another generation than the caller's, which may be out of date.
+    OtherGeneration,
     /// The entry is not the one that the caller saw.
     Changed,
     /// There is an outcome record that the caller has not seen.

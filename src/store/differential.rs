@@ -40,7 +40,9 @@ impl Side {
         let (key, namespace, token) = (self.key(rng), self.namespace.clone(), tokens[step]);
         let (tag, old_token) = (Digest::of([rng.u8(..3)]), tokens[rng.usize(..5)]);
         let lease = self.leases.iter().rev().nth(rng.usize(..3)).cloned();
-        let generation: Bytes = self.store.send(Call::Generation(namespace.clone())).await.unwrap();
+        let read_generation =
+            Call::Generation { namespace: namespace.clone(), keep: Duration::ZERO };
+        let generation = Generation(self.store.send(read_generation).await.unwrap());
         let call = match (rng.u8(..14), lease) {
             (0..3, _) => {
                 let found: Found =
@@ -61,6 +63,8 @@ impl Side {
                     lease: LONG,
                     horizon: LONG,
                     generation,
+                    is_generation_confirmed: false,
+                    keep_generation: Duration::ZERO,
                 })
             }
             (3..6, Some((key, token, epoch))) => {
@@ -81,6 +85,7 @@ impl Side {
                     token,
                     epoch,
                     writes,
+                    epoch_margin: Duration::ZERO,
                     max_variants: 2,
                     remove_entry: false,
                     outcome,
@@ -93,14 +98,23 @@ impl Side {
             (6, Some((key, token, epoch))) => {
                 Call::Renew { key: key.lease(), owner: token.with_epoch(&epoch), length: LONG }
             }
-            (7, _) if rng.u8(..10) == 0 => Call::Invalidate(namespace, Invalidation::Clear),
+            (7, _) if rng.u8(..10) == 0 => {
+                Call::Invalidate(namespace, vec![Invalidation::Clear.into()])
+            }
             (7, _) => {
-                let (resource, all) =
-                    (key.resource, [Invalidation::Tag(tag), Invalidation::MarkTagStale(tag)]);
-                let all =
-                    [all, [Invalidation::Resource(resource), Invalidation::MarkStale(resource)]]
-                        .concat();
-                Call::Invalidate(namespace, rng.choice(all).unwrap())
+                let kinds = [
+                    Invalidation::Tag(tag),
+                    Invalidation::MarkTagStale(tag),
+                    Invalidation::Resource(key.resource),
+                    Invalidation::MarkStale(key.resource),
+                    Invalidation::Removed(key.variant),
+                ];
+                let lost_as = (rng.u8(..4) == 0).then(|| Count::first(1));
+                let all = rng.choose_multiple(kinds, 1 + step % 2);
+                Call::Invalidate(
+                    namespace,
+                    all.into_iter().map(|what| Outgoing { what, lost_as }).collect(),
+                )
             }
             (8, _) => {
                 match self.positions.iter().rev().nth(rng.usize(..3)).filter(|_| rng.bool()) {
@@ -125,21 +139,22 @@ impl Side {
             (11, _) if rng.bool() => Call::ClearOutcome(key),
             (11, _) if rng.bool() => Call::Epoch {
                 key,
-                generation,
+                generation: generation.epoch_prefix(),
                 keep: if rng.bool() { LONG } else { Duration::ZERO },
             },
-            (11, _) => Call::Heartbeat(Heartbeat {
-                namespace,
-                channel: "own".into(),
-                number: 0,
-                first_count: 1 << 32,
-                keep: LONG,
-                extend: false,
-            }),
+            (11, _) => {
+                Call::Heartbeat(Heartbeat { namespace, new_counter: 1, keep: LONG, extend: false })
+            }
+            (12, _) if rng.bool() => match rng.u8(..4) {
+                0 => Call::NoteWrites { namespace, written: vec![tag], keep: LONG },
+                1 => Call::LastWrite { namespace, among: vec![tag, key.resource] },
+                2 => Call::Generation { namespace, keep: LONG },
+                _ => Call::Epochs { namespace, resources: vec![key.resource, tag], keep: LONG },
+            },
             _ => Call::Read { key, id_only: false },
         };
         match (self.store.0.backend.call(call.clone()).await.unwrap(), call) {
-            (Reply::Acquire(AcquireReply::Won { epoch, tags }), Call::Acquire(call)) => {
+            (Reply::Acquire(AcquireReply::Won { epoch, tags, .. }), Call::Acquire(call)) => {
                 self.leases.push((call.key, call.token, epoch));
                 self.positions.extend(tags);
                 format!("won {}", tags.is_some())
@@ -162,6 +177,10 @@ impl Side {
             }
             (Reply::Locked(locked), _) => format!("locked {}", locked.is_ok()),
             (Reply::Epoch(epoch), _) => format!("epoch {}", !epoch.is_empty()),
+            (Reply::Epochs(epochs), _) => {
+                format!("epochs {:?}", Vec::from_iter(epochs.iter().map(Bytes::is_empty)))
+            }
+            (Reply::Age(age), _) => format!("written {}", age.is_some()),
             (reply, _) => format!("{reply:?}"),
         }
     }

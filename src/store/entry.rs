@@ -4,10 +4,21 @@ use std::time::Duration;
 
 use bytes::{Buf, BufMut, Bytes};
 
-use super::Digest;
+use super::{Digest, GenerationId};
 use crate::policy::{Lifetime, millis};
 
 const MAGIC: &[u8; 4] = b"STP\x01";
+/// The magic of an entry with dependencies. A released process would not check those, so it must
+/// take the entry for a miss.
+const DEPENDENT_MAGIC: &[u8; 4] = b"STP\x02";
+
+/// Released processes write a random UUID, of version 4. One of version 8 starts with the id of the
+/// generation, and has flags beside its version.
+const VERSION_BYTE: usize = 6;
+const VERSION_8: u8 = 0x80;
+const IS_PROVISIONAL: u8 = 1;
+const HAS_ERROR_WINDOW: u8 = 2;
+
 const EPOCH_TAG: &[u8; 8] = b"STPepoch";
 
 /// An entry's first bytes, the magic and a UUID, tell it from every other fill.
@@ -31,8 +42,37 @@ pub(crate) struct Head {
     pub compute_time: Duration,
     pub tag_position: TagPosition,
     pub tags: Vec<Digest>,
+    /// The keys and URLs that the entry was built from.
+    pub dependencies: Vec<Dependency>,
+    /// The record of the generation when the compute began. A released process names none.
+    pub generation: Option<GenerationId>,
+    /// The entry may hold data from before an invalidation. So once it is no longer fresh, nothing
+    /// that is built from it is fresh either.
+    pub is_provisional: bool,
     /// Tells the reader what the body is: a response's head, or a value's encoding.
     pub meta: Bytes,
+}
+
+/// A resource that an entry was built from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Dependency {
+    pub resource: Digest,
+    /// The [`epoch_tag`] of the resource's epoch when it was read.
+    pub epoch: Digest,
+}
+
+impl Dependency {
+    /// What it means for the entry that the resource is now at this epoch.
+    pub(crate) fn validity(&self, epoch: &[u8]) -> Validity {
+        let current = epoch_tag(epoch);
+        if epoch.is_empty() || self.epoch.0[..16] != current.0[..16] {
+            Validity::Invalidated
+        } else if self.epoch != current {
+            Validity::MarkedStale
+        } else {
+            Validity::Current
+        }
+    }
 }
 
 /// An entry, whose parts all share one buffer.
@@ -53,26 +93,27 @@ pub(crate) enum Validity {
 
 impl Entry {
     pub(crate) fn new(mut head: Head, body: &[Bytes]) -> Self {
-        let Lifetime { fresh, servable, on_error, kept } = head.lifetime;
+        let Lifetime { fresh, servable, on_error, kept, .. } = head.lifetime;
         let body_len: usize = body.iter().map(Bytes::len).sum();
-        let tags_len = head.tags.len() * Digest::LEN;
-        let len = ID_LEN + 11 * 8 + head.epoch.len() + tags_len + head.meta.len() + body_len;
+        let tags = head.encode_tags();
+        let len = ID_LEN + 11 * 8 + head.epoch.len() + tags.len() + head.meta.len() + body_len;
 
         let mut out = Vec::with_capacity(len);
-        out.put_slice(MAGIC);
-        out.put_slice(uuid::Uuid::new_v4().as_bytes());
+        out.put_slice(if head.dependencies.is_empty() { MAGIC } else { DEPENDENT_MAGIC });
+        out.put_slice(&head.new_uuid());
         for time in [fresh, servable, on_error, kept, head.compute_time] {
             out.put_u64(millis(time));
         }
         out.put_u64(head.tag_position.record);
         out.put_u64(head.tag_position.sequence);
         put_field(&mut out, &head.epoch);
-        out.put_u64(tags_len as u64);
-        head.tags.iter().for_each(|tag| out.put_slice(&tag.0));
+        put_field(&mut out, &tags);
         put_field(&mut out, &head.meta);
         let meta = out.len() - head.meta.len()..out.len();
         out.put_u64(body_len as u64);
-        body.iter().for_each(|chunk| out.put_slice(chunk));
+        for chunk in body {
+            out.put_slice(chunk);
+        }
 
         let encoded = Bytes::from(out);
         head.meta = encoded.slice(meta);
@@ -80,30 +121,30 @@ impl Entry {
     }
 
     pub(crate) fn decode(encoded: Bytes) -> Option<Self> {
-        if encoded.len() < ID_LEN || !encoded.starts_with(MAGIC) {
+        if encoded.len() < ID_LEN || !has_magic(&encoded) {
             return None;
         }
         let input = &mut encoded.slice(ID_LEN..);
+        let mut head = Head::default();
         let mut time = || input.try_get_u64().ok().map(Duration::from_millis);
-        let lifetime =
-            Lifetime { fresh: time()?, servable: time()?, on_error: time()?, kept: time()? };
-        let compute_time = time()?;
-        let mut number = || input.try_get_u64().ok();
-        let tag_position = TagPosition { record: number()?, sequence: number()? };
-        let epoch = take_field(input)?;
-        let tags = match take_field(input)?.as_chunks() {
-            (tags, []) => tags.iter().copied().map(Digest).collect(),
-            _ => return None,
-        };
-        let head =
-            Head { epoch, lifetime, compute_time, tag_position, tags, meta: take_field(input)? };
+        head.lifetime.fresh = time()?;
+        head.lifetime.servable = time()?;
+        head.lifetime.on_error = time()?;
+        head.lifetime.kept = time()?;
+        head.compute_time = time()?;
+        head.tag_position.record = input.try_get_u64().ok()?;
+        head.tag_position.sequence = input.try_get_u64().ok()?;
+        head.epoch = take_field(input)?;
+        head.decode_tags(take_field(input)?, encoded.starts_with(DEPENDENT_MAGIC))?;
+        head.decode_uuid(&encoded[MAGIC.len()..ID_LEN]);
+        head.meta = take_field(input)?;
         let body = take_field(input)?;
         input.is_empty().then_some(Self { head, body, encoded })
     }
 
     /// Whether `start` is the start of an entry that goes on.
     pub(crate) fn may_be_longer(start: &[u8]) -> bool {
-        start.starts_with(MAGIC) && Self::encoded_len(start).is_none_or(|len| len > start.len())
+        has_magic(start) && Self::encoded_len(start).is_none_or(|len| len > start.len())
     }
 
     /// The length of the whole entry, if `start` reaches as far as the length of its body.
@@ -130,15 +171,66 @@ impl Head {
         epoch_validity(&self.epoch, epoch)
     }
 
-    /// Compares the epoch of the canonical resource with the one in the entry, if it has one.
-    pub(crate) fn canonical_validity(&self, epoch: &[u8]) -> Validity {
-        let current = epoch_tag(epoch);
-        match self.tags.iter().find(|tag| is_epoch_tag(tag)) {
-            Some(tag) if tag.0[..16] != current.0[..16] => Validity::Invalidated,
-            Some(tag) if *tag != current => Validity::MarkedStale,
-            _ => Validity::Current,
-        }
+    /// The epoch of the canonical resource, as an [`epoch_tag`], if the entry has one.
+    pub(crate) fn canonical_epoch(&self) -> Option<Digest> {
+        self.tags.iter().copied().find(is_epoch_tag)
     }
+
+    fn new_uuid(&self) -> [u8; 16] {
+        let mut uuid = uuid::Uuid::new_v4().into_bytes();
+        let Some(generation) = self.generation else { return uuid };
+        uuid[..VERSION_BYTE].copy_from_slice(&generation);
+        uuid[VERSION_BYTE] = VERSION_8;
+        if self.is_provisional {
+            uuid[VERSION_BYTE] |= IS_PROVISIONAL;
+        }
+        if self.lifetime.has_error_window {
+            uuid[VERSION_BYTE] |= HAS_ERROR_WINDOW;
+        }
+        uuid
+    }
+
+    fn decode_uuid(&mut self, uuid: &[u8]) {
+        let flags = uuid[VERSION_BYTE];
+        if flags & 0xf0 != VERSION_8 {
+            self.lifetime.has_error_window = self.lifetime.on_error > self.lifetime.servable;
+            return;
+        }
+        self.generation = uuid.first_chunk().copied();
+        self.is_provisional = flags & IS_PROVISIONAL != 0;
+        self.lifetime.has_error_window = flags & HAS_ERROR_WINDOW != 0;
+    }
+
+    /// Dependencies go before the tags: their number, and then two digests for each.
+    fn encode_tags(&self) -> Vec<u8> {
+        let mut out = Vec::new();
+        if !self.dependencies.is_empty() {
+            out.put_u32(self.dependencies.len() as u32);
+        }
+        for dependency in &self.dependencies {
+            out.put_slice(&dependency.resource.0);
+            out.put_slice(&dependency.epoch.0);
+        }
+        out.extend(self.tags.iter().flat_map(|tag| tag.0));
+        out
+    }
+
+    fn decode_tags(&mut self, mut field: Bytes, has_dependencies: bool) -> Option<()> {
+        let dependencies = if has_dependencies { field.try_get_u32().ok()? } else { 0 };
+        let (digests, []) = field.as_chunks() else { return None };
+        let (pairs, tags) = digests.split_at_checked((dependencies as usize).checked_mul(2)?)?;
+        let dependency = |[resource, epoch]: &[_; 2]| Dependency {
+            resource: Digest(*resource),
+            epoch: Digest(*epoch),
+        };
+        self.dependencies = pairs.as_chunks().0.iter().map(dependency).collect();
+        self.tags = tags.iter().copied().map(Digest).collect();
+        Some(())
+    }
+}
+
+fn has_magic(start: &[u8]) -> bool {
+    start.starts_with(MAGIC) || start.starts_with(DEPENDENT_MAGIC)
 }
 
 /// What it means for an entry or a lease of the epoch `held` that its resource is now at `current`.
@@ -193,8 +285,19 @@ mod tests {
     fn random_entry(rng: &mut fastrand::Rng) -> Entry {
         let mut time = || Duration::from_millis(rng.u64(..));
         let head = Head {
-            lifetime: Lifetime { fresh: time(), servable: time(), on_error: time(), kept: time() },
+            lifetime: Lifetime {
+                fresh: time(),
+                servable: time(),
+                on_error: time(),
+                kept: time(),
+                has_error_window: true,
+            },
             compute_time: time(),
+            generation: Some([rng.u8(..); 6]),
+            is_provisional: rng.bool(),
+            dependencies: (0..rng.u8(..3))
+                .map(|key| Dependency { resource: Digest::of([key]), epoch: epoch_tag(&[key]) })
+                .collect(),
             epoch: random_bytes(rng, 40),
             tag_position: TagPosition { record: rng.u64(..), sequence: rng.u64(..) },
             tags: (0..rng.u8(..4)).map(|tag| Digest::of([tag])).collect(),

@@ -179,6 +179,15 @@ pub(crate) struct Subscription {
     turn: Arc<tokio::sync::Mutex<()>>,
 }
 
+impl Subscription {
+    /// Whether the store has confirmed the subscription, on a connection that still works.
+    pub(crate) fn is_live(&self) -> bool {
+        let state = self.hub.state.lock();
+        self.hub.direct
+            || state.channels.get(&self.channel).is_some_and(|channel| !channel.feeds.is_empty())
+    }
+}
+
 impl Drop for Subscription {
     fn drop(&mut self) {
         let mut state = self.hub.state.lock();
@@ -199,16 +208,8 @@ pub(crate) struct Watch {
 }
 
 impl Watch {
-    /// Whether the store has confirmed the subscription, on a connection that still works.
     pub(crate) fn is_live(&self) -> bool {
-        let Subscription { hub, channel, .. } = &self.subscription;
-        hub.direct
-            || hub
-                .state
-                .lock()
-                .channels
-                .get(channel)
-                .is_some_and(|channel| !channel.feeds.is_empty())
+        self.subscription.is_live()
     }
 
     /// Whether a message has come since the last call of this.

@@ -59,7 +59,12 @@ impl Namespace {
         &self.0
     }
 
-    /// The channel that carries invalidations.
+    /// The channel that carries invalidations, with their counts.
+    pub(crate) fn announcements(&self) -> String {
+        format!("{PREFIX}:{}:invalidated:counted", self.0)
+    }
+
+    /// The channel that carries each invalidation alone, as released processes send and expect it.
     pub(crate) fn channel(&self) -> String {
         format!("{PREFIX}:{}:invalidated", self.0)
     }
@@ -74,7 +79,7 @@ impl Namespace {
         format!("{PREFIX}:{}:counting", self.0)
     }
 
-    /// A new channel for one cache's heartbeats. Its name also says which process has which id.
+    /// A new channel for one cache. Nothing is sent on it, but its name says which process has which id.
     pub(crate) fn heartbeat_channel(&self) -> String {
         let (start, token) = (self.heartbeat_prefix(&format!("{:08x}", *PROCESS_ID)), Token::new());
         format!("{start}{token}:{}", process_name())
@@ -90,6 +95,22 @@ impl Namespace {
 
     pub(crate) fn counter(&self) -> String {
         format!("{PREFIX}:{}:invalidations", self.0)
+    }
+
+    /// The lost invalidations that have been sent again.
+    pub(crate) fn replays(&self) -> String {
+        format!("{PREFIX}:{}:replayed", self.0)
+    }
+
+    /// Like [`replays`](Self::replays), in the hash slot of `record`.
+    pub(crate) fn replays_beside(&self, record: &str) -> String {
+        let hash_tag = record.split(['{', '}']).nth(1).unwrap_or(record);
+        format!("{}:{{{hash_tag}}}", self.replays())
+    }
+
+    /// When things were last written, for `replica_lag`.
+    pub(crate) fn writes(&self) -> String {
+        format!("{PREFIX}:{}:written", self.0)
     }
 
     pub(crate) fn tags(&self) -> String {

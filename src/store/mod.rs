@@ -6,7 +6,9 @@ mod calls;
 #[cfg(test)]
 mod differential;
 mod entry;
+mod generation;
 mod hub;
+mod invalidation;
 mod keys;
 mod login;
 pub(crate) mod memory;
@@ -22,9 +24,12 @@ pub(crate) use self::backend::*;
 pub use self::builder::StoreBuilder;
 pub(crate) use self::calls::ReleaseGuard;
 pub(crate) use self::entry::{
-    Entry, Head, ID_LEN, TagPosition, Validity, epoch_tag, epoch_validity, id_of, is_epoch_tag,
+    Dependency, Entry, Head, ID_LEN, TagPosition, Validity, epoch_tag, epoch_validity, id_of,
+    is_epoch_tag,
 };
-pub(crate) use self::hub::{Feed, FeedId, Hub, Subscription, Watch};
+pub(crate) use self::generation::{CLEARED_TTL, Generation, GenerationId};
+pub(crate) use self::hub::{Feed, Hub, Subscription, Watch};
+pub(crate) use self::invalidation::*;
 pub(crate) use self::keys::{Digest, Key, Namespace, lock_channel};
 pub use self::login::Login;
 pub(crate) use self::outcome::{Failure, Outcome};

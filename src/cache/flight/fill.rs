@@ -13,10 +13,11 @@ use crate::cache::ending::{Ending, SharedEnding};
 use crate::cache::job::Draft;
 use crate::cache::name::Target;
 use crate::cache::near::{Age, EntryCopy, FillResult, Marker, Moment};
+use crate::cache::nesting::RunningCompute;
 use crate::cache::stats::Event;
 use crate::store::{
-    AcquireMode, Call, Finish, Head, Health, Outcome, Scope, StoreError, StoreErrorKind, Token,
-    Validity, Write,
+    AcquireMode, Call, Finish, Head, Health, Invalidation, Outcome, Scope, StoreError,
+    StoreErrorKind, Token, Validity, Write,
 };
 
 pub(super) struct Fill {
@@ -25,12 +26,15 @@ pub(super) struct Fill {
     /// `None` if the store was unavailable when the compute began.
     pub baseline: Option<Baseline>,
     pub began: Moment,
+    /// `None` for a value that is set.
+    pub compute: Option<Arc<RunningCompute>>,
 }
 
 pub(super) struct Filled {
     /// What to tell the waiters.
     pub ending: SharedEnding,
     pub verdict: Verdict,
+    pub has_removed_entry: bool,
 }
 
 /// What the store says of a compute's value.
@@ -43,21 +47,21 @@ pub(super) enum Verdict {
 }
 
 impl Flights {
-    /// Stores a value in place of any compute under way. `on_invalidated` runs once the store has
-    /// invalidated the old value.
-    pub(crate) async fn overwrite(
-        self: &Arc<Self>,
-        draft: Box<Draft>,
-        on_invalidated: impl FnOnce(),
-    ) -> Result<(), StoreError> {
+    /// Stores a value in place of any compute under way.
+    pub(crate) async fn overwrite(self: &Arc<Self>, draft: Box<Draft>) -> Result<(), StoreError> {
         let target = draft.target.clone();
+        let what = Invalidation::Resource(target.key.resource);
+        let unconfirmed = self.invalidator.guard(vec![what.into()]);
+        self.invalidator.note_writes(&[what]).await;
         let forced = self.try_lease(&target, AcquireMode::Force, Seen::default(), Duration::ZERO);
         let Attempt::Won(lease, baseline) = forced.await? else {
             return Err(StoreError::odd_reply());
         };
-        on_invalidated();
+        self.invalidator.apply_locally(what);
+        unconfirmed.confirm();
         let began = self.near.log.now();
-        let fill = Fill { flights: self.clone(), target, baseline: Some(baseline), began };
+        let fill =
+            Fill { flights: self.clone(), target, baseline: Some(baseline), began, compute: None };
         match fill.finish(Some(lease), Ending::Value(draft)).await.verdict {
             Verdict::Known(_) => Ok(()),
             Verdict::NoBaseline => {
@@ -72,7 +76,7 @@ impl Flights {
 impl Fill {
     pub(super) async fn finish(self, lease: Option<Lease>, ending: Ending) -> Filled {
         let Flights { near, counters, .. } = &*self.flights;
-        let plan = self.plan(ending);
+        let plan = self.plan(ending, lease.is_some()).await;
         let sent = near.log.now();
         let has_lease = lease.is_some();
         let verdict = self.write(lease, &plan).await;
@@ -91,12 +95,13 @@ impl Fill {
             }
         }
         let is_recorded = has_lease && matches!(verdict, Verdict::Known(_));
+        let has_removed_entry = is_recorded && plan.removes_entry();
         let ending = match (plan.no_fill, copies.into_iter().next()) {
             (None | Some(Ending::Oversize), Some(value)) => Ending::Value(value),
             (no_fill, _) => no_fill.unwrap_or(Ending::Voided),
         };
         self.mark(&ending, is_recorded);
-        Filled { ending, verdict }
+        Filled { ending, verdict, has_removed_entry }
     }
 
     /// Remembers what the ending means for the key's next callers in this process.
@@ -104,6 +109,14 @@ impl Fill {
         let Flights { near, limits, .. } = &*self.flights;
         let variant = self.target.key.variant;
         match ending {
+            // The compute has waited for newer inputs and got none, so another would get none either.
+            Ending::Value(copy)
+                if copy.head().lifetime.fresh.is_zero()
+                    && copy.head().is_provisional
+                    && self.has_waited_for_inputs() =>
+            {
+                near.set_marker(variant, Marker::BackOff, limits.retry_after);
+            }
             Ending::Value(_) => near.remove_marker(variant),
             // Another process can clear the store's record, so the store is soon asked again.
             Ending::Unshareable if is_recorded => {
@@ -117,10 +130,15 @@ impl Fill {
         }
     }
 
+    fn has_waited_for_inputs(&self) -> bool {
+        !self.flights.limits.serve_marked_stale
+            || self.compute.as_ref().is_some_and(|compute| compute.is_refresh)
+    }
+
     /// The copy of a value whose body is still streaming. It is valid only for the callers who
     /// arrived before the compute began, until it is [confirmed](Self::confirm).
     pub(super) fn streaming_copy(&self, head: Draft) -> Arc<EntryCopy> {
-        let entry = &self.entries(head)[0];
+        let entry = &self.entries(self.head(&head, &self.inputs()), head)[0];
         let copy = self.copy(entry, &Verdict::Known(Validity::Current), self.began);
         Arc::new(EntryCopy { trusted_until: self.began.at, ..(*copy).clone() })
     }
@@ -149,6 +167,7 @@ impl Fill {
             validated_at: self.began.sequence,
             trusted_until: near.offline_trust(),
             age: Age::new(sent.at, Duration::ZERO, head),
+            checked_through: Default::default(),
             marked_stale: *verdict == Verdict::Known(Validity::MarkedStale),
         };
         match verdict {
@@ -215,12 +234,19 @@ impl Fill {
             keep: content.entry.head.lifetime.kept,
         };
         let outcome = plan.no_fill.as_ref().and_then(Ending::outcome);
+        let limits = &self.flights.limits;
+        let epoch_margin = if limits.track_dependencies {
+            limits.horizon(limits.compute_timeout)
+        } else {
+            Duration::ZERO
+        };
         Call::Finish(Finish {
             key: self.target.key.clone(),
             token,
             epoch: baseline.epoch.clone(),
             writes: plan.stored().iter().map(write).collect(),
-            max_variants: self.flights.limits.max_variants,
+            epoch_margin,
+            max_variants: limits.max_variants,
             remove_entry: plan.removes_entry(),
             outcome: outcome.map(|outcome| self.record(outcome, token)),
         })
@@ -258,16 +284,16 @@ impl Fill {
         (outcome.encode(&token, limits.linger()), applies_for + limits.linger())
     }
 
-    /// Checks for the invalidations that do not void a lease: those of tags and of the canonical
-    /// URL, and those that the store has yet to take.
+    /// Checks for the invalidations that do not void a lease: those of tags, of dependencies and of
+    /// the canonical URL, and those that the store has yet to take.
     async fn check(&self, head: &Head) -> Verdict {
         let Flights { near, limits, .. } = &*self.flights;
         let target = &self.target;
         if !self.baseline.as_ref().is_some_and(|baseline| baseline.covers(target, head)) {
             return Verdict::NoBaseline;
         }
-        let heard = near.log.since(self.began.sequence, target, &head.tags);
-        let unsent = near.backlog.validity(target, &head.tags).min(heard);
+        let heard = near.log.since(self.began.sequence, target, Some(head));
+        let unsent = near.backlog.validity(target, head).min(heard);
         if unsent == Validity::Invalidated {
             return Verdict::Known(unsent);
         }
@@ -291,12 +317,13 @@ impl Fill {
         }
     }
 
-    /// Checks whether the namespace was cleared during the compute. Readers of the store find that out
-    /// for themselves, so this is only for the waiters, and can share the fill's round trip.
+    /// Checks whether the namespace was cleared during the compute, and makes the generation last as
+    /// long as the entry. Readers of the store check for themselves, so this can share the fill's
+    /// round trip.
     async fn check_cleared(&self, head: Option<&Head>) -> Validity {
         let Some(head) = head else { return Validity::Current };
-        match self.flights.near.generation(Duration::ZERO).await {
-            Some((generation, _)) if head.epoch.starts_with(&generation) => Validity::Current,
+        match self.flights.near.generation(Duration::ZERO, head.lifetime.kept).await {
+            Some(known) if known.generation.admits(head) => Validity::Current,
             _ => Validity::Invalidated,
         }
     }

@@ -18,8 +18,9 @@ use crate::cache::ending::{Ending, SharedEnding};
 use crate::cache::job::{Draft, Output, Stream};
 use crate::cache::limit::{HeldSlot, SlotSource};
 use crate::cache::near::{EntryCopy, FillResult, Moment};
+use crate::cache::nesting::RunningCompute;
 use crate::cache::stats::{Counters, FailureKind, Level, Raised, Timer};
-use crate::store::{Failure, Validity};
+use crate::store::{Failure, Invalidation, Validity};
 
 pub(super) struct Holder {
     flights: Arc<Flights>,
@@ -37,6 +38,8 @@ struct Compute {
     /// The copy that the compute replaces may stand in if the compute fails.
     replaces: Option<Arc<EntryCopy>>,
     counters: Arc<Counters>,
+    /// Has what the compute reads.
+    nested: Option<Arc<RunningCompute>>,
     running: Raised,
     stage: Stage,
     /// Resolves when the origin no longer works on a streaming body.
@@ -93,12 +96,14 @@ impl Holder {
         let timeout = job.context().timeouts.compute;
         let running = counters.raise(Level::Computes);
         // In a task of its own, a compute that blocks its thread cannot keep the lease for ever.
-        let task = tokio::spawn(job.run(self.waiters.target.clone(), replaces.clone(), permit));
+        let task =
+            tokio::spawn(job.clone().run(self.waiters.target.clone(), replaces.clone(), permit));
         self.compute = Some(Box::new(Compute {
             began,
             timeout,
             replaces,
             counters,
+            nested: job.context().running.get().cloned(),
             running,
             stage: Stage::Running(task),
             origin_idle: None,
@@ -112,7 +117,7 @@ impl Holder {
         let is_of_old_epoch =
             |baseline: &Baseline| copy.head().validity(&baseline.epoch) == Validity::Invalidated;
         self.flights.near.is_invalidated(copy)
-            || (copy.fill != FillResult::Local
+            || (copy.fill == FillResult::Confirmed
                 && self.baseline.as_ref().is_some_and(is_of_old_epoch))
     }
 
@@ -143,6 +148,7 @@ impl Holder {
                 target: waiters.target.clone(),
                 baseline: self.baseline.clone(),
                 began: compute.began,
+                compute: compute.nested.clone(),
             };
             Box::pin(share(waiters, fill, head, collected))
         });
@@ -161,8 +167,17 @@ impl Holder {
     /// Stores the ending, and gives back the lease and the slot.
     pub(super) async fn fill(&mut self) -> SharedEnding {
         let Some(compute) = self.compute.take() else { return Ending::TIMED_OUT };
-        let Compute { began, timeout, counters, running, stage, origin_idle, mut slot, .. } =
-            *compute;
+        let Compute {
+            began,
+            timeout,
+            counters,
+            running,
+            stage,
+            origin_idle,
+            mut slot,
+            nested,
+            replaces,
+        } = *compute;
         let Stage::Ended(ending) = stage else { return Ending::TIMED_OUT };
         let target = self.waiters.target.clone();
         if let Ending::Failed(kind, failure) = ending {
@@ -179,9 +194,14 @@ impl Holder {
             self.keep_slot(slot, origin_idle, began.at + timeout);
         }
         let baseline = self.baseline.take();
-        let fill = Fill { flights: self.flights.clone(), target, baseline, began };
+        let variant = target.key.variant;
+        let fill = Fill { flights: self.flights.clone(), target, baseline, began, compute: nested };
         let leave_fleet = OptionFuture::from(slot.as_mut().map(HeldSlot::leave_fleet));
         let (filled, _) = join(fill.finish(self.lease.take(), ending), leave_fleet).await;
+        if filled.has_removed_entry && replaces.is_some() {
+            // Other processes would take the entry for evicted, and keep their copies as fallbacks.
+            let _ = self.flights.invalidator.send(&[Invalidation::Removed(variant)]).await;
+        }
         filled.ending
     }
 

@@ -11,8 +11,8 @@ use super::Flights;
 use crate::cache::name::Target;
 use crate::lock::LeaseExpiry;
 use crate::store::{
-    Acquire, AcquireMode, AcquireReply, Call, Finish, Head, Key, ReleaseGuard, StoreError,
-    TagPosition, Token,
+    Acquire, AcquireMode, AcquireReply, Call, Finish, Generation, GenerationId, Head, Key,
+    ReleaseGuard, StoreError, TagPosition, Token,
 };
 
 pub(super) struct Lease {
@@ -30,8 +30,8 @@ pub(super) struct Baseline {
     pub tags: Option<TagPosition>,
     /// The epoch of the canonical URL, if the target has one.
     pub canonical_epoch: Option<Bytes>,
-    /// Otherwise the epoch may be from before a clear, and no value can be stored.
-    pub knows_generation: bool,
+    /// Without it the epoch may be from before a clear, and no value can be stored.
+    pub generation: Option<GenerationId>,
 }
 
 /// What a flight already knows, so that the store reports only what is new.
@@ -52,7 +52,7 @@ pub(super) enum Attempt {
 impl Baseline {
     /// Whether it has all that such an entry depends on.
     pub(super) fn covers(&self, target: &Target, head: &Head) -> bool {
-        self.knows_generation
+        self.generation.is_some()
             && (head.tags.is_empty() || self.tags.is_some())
             && (target.canonical().is_none() || self.canonical_epoch.is_some())
     }
@@ -66,61 +66,91 @@ impl Flights {
         seen: Seen,
         compute_timeout: Duration,
     ) -> Result<Attempt, StoreError> {
-        let Self { store, limits, .. } = self;
-        let (key, length) = (&target.key, limits.lease);
-        let horizon = limits.longest_hold(compute_timeout) + length;
-        // Each attempt has a new token, because of this race:
-        // 1. An attempt gets no reply, so its release is sent in the background.
-        // 2. The next attempt wins the lease.
-        // 3. The release arrives, and with the same token it would free that lease.
-        let token = Token::of_this_process();
-        // A read has usually just told the generation. `set` reads nothing, and must not guess.
-        let max_age = if mode == AcquireMode::Force { Duration::ZERO } else { Duration::MAX };
-        let generation = self.near.generation(max_age).await.map(|(generation, _)| generation);
-        let knows_generation = generation.is_some();
-        let acquire = store.send(Call::Acquire(Acquire {
-            key: key.clone(),
-            token,
+        let horizon = self.limits.horizon(compute_timeout);
+        let mut call = Acquire {
+            key: target.key.clone(),
+            // Each attempt has a new token, because of this race:
+            // 1. An attempt gets no reply, so its release is sent in the background.
+            // 2. The next attempt wins the lease.
+            // 3. The release arrives, and with the same token it would free that lease.
+            token: Token::of_this_process(),
             mode,
             seen_entry: seen.entry_id,
             seen_outcome: seen.outcome,
-            lease: length,
+            lease: self.limits.lease,
             horizon,
-            generation: generation.unwrap_or_default(),
-        }));
-        let (tracked, sent) = (self.shutdown.holds.token(), Instant::now());
-        let mut release = store.release_guard(Call::Finish(Finish::release(key.clone(), token)));
+            generation: Generation::default(),
+            // `set` reads nothing first, and must not guess.
+            is_generation_confirmed: mode == AcquireMode::Force,
+            keep_generation: self.near.generation_extension(horizon),
+        };
+        let is_win_likely = mode != AcquireMode::Check && !seen.holder;
+        loop {
+            // One server reads the generation itself. On a cluster it is on another shard.
+            if !self.store.is_one_server() {
+                let max_age =
+                    if call.is_generation_confirmed { Duration::ZERO } else { Duration::MAX };
+                let known = self.near.generation(max_age, horizon).await;
+                call.generation = known.map(|known| known.generation).unwrap_or_default();
+            }
+            match self.acquire(target, &call, is_win_likely).await? {
+                Attempt::NotWon(AcquireReply::OtherGeneration) if !call.is_generation_confirmed => {
+                    call.is_generation_confirmed = true;
+                }
+                attempt => return Ok(attempt),
+            }
+        }
+    }
+
+    async fn acquire(
+        &self,
+        target: &Target,
+        call: &Acquire,
+        is_win_likely: bool,
+    ) -> Result<Attempt, StoreError> {
+        let Acquire { key, token, horizon, .. } = call;
+        let tracked = self.shutdown.holds.token();
+        let sent = self.near.log.now();
+        let mut release =
+            self.store.release_guard(Call::Finish(Finish::release(key.clone(), *token)));
 
         // One server gives the tag position with the lease. On a cluster it is on another shard, so
         // when a win is likely, it is asked for in the same round trip.
-        let tag_position =
-            || store.send(Call::TagPosition { namespace: key.namespace.clone(), keep: horizon });
-        let asks_early = mode != AcquireMode::Check && !seen.holder && !store.is_one_server();
+        let asks_early = is_win_likely && !self.store.is_one_server();
+        let early_tags = OptionFuture::from(asks_early.then(|| self.tag_position(*horizon)));
         let (reply, early_tags) =
-            join(acquire, OptionFuture::from(asks_early.then(tag_position))).await;
-        let (epoch, tags) =
-            match reply.inspect_err(|error| release.disarm_unless_in_doubt(error))? {
-                AcquireReply::Won { epoch, tags } => (epoch, tags),
-                other => {
-                    release.disarm();
-                    return Ok(Attempt::NotWon(other));
-                }
-            };
-        let (renewer, lease_key, owner) = (store.clone(), key.lease(), token.with_epoch(&epoch));
-        let renewal = AbortOnDropHandle::new(tokio::spawn(async move {
-            let renew =
-                |length| Call::Renew { key: lease_key.clone(), owner: owner.clone(), length };
-            LeaseExpiry::left_to_store().keep_renewing(&renewer, sent, length, None, renew).await;
-        }));
-        let tags = match tags.map(Ok).or(early_tags) {
-            Some(tags) => tags.ok(),
-            None => tag_position().await.ok(),
+            join(self.store.send(Call::Acquire(call.clone())), early_tags).await;
+        let reply = reply.inspect_err(|error| release.disarm_unless_in_doubt(error))?;
+        let AcquireReply::Won { epoch, tags, generation } = reply else {
+            release.disarm();
+            return Ok(Attempt::NotWon(reply));
         };
-        let canonical_epoch = self.epoch(target.canonical(), horizon).await;
+        release.keep_renewal(self.keep_renewing(key, token.with_epoch(&epoch), sent.at));
 
-        release.keep_renewal(renewal);
-        let lease = Lease { token, release, _tracked: tracked };
-        Ok(Attempt::Won(lease, Baseline { epoch, tags, canonical_epoch, knows_generation }))
+        let tags = match tags.map(Some).or(early_tags) {
+            Some(tags) => tags,
+            None => self.tag_position(*horizon).await,
+        };
+        let generation = match generation {
+            Some(told) => {
+                self.near.note_generation(told, sent, call.keep_generation).generation.id()
+            }
+            None if call.generation.exists() => call.generation.id(),
+            None => self.generation(Duration::ZERO, *horizon).await.and_then(|told| told.id()),
+        };
+        let canonical_epoch = self.canonical_epoch(target, *horizon).await;
+        let lease = Lease { token: *token, release, _tracked: tracked };
+        Ok(Attempt::Won(lease, Baseline { epoch, tags, canonical_epoch, generation }))
+    }
+
+    fn keep_renewing(&self, key: &Key, owner: Bytes, taken: Instant) -> AbortOnDropHandle<()> {
+        let store = self.store.clone();
+        let lease = key.lease();
+        let length = self.limits.lease;
+        AbortOnDropHandle::new(tokio::spawn(async move {
+            let renew = |length| Call::Renew { key: lease.clone(), owner: owner.clone(), length };
+            LeaseExpiry::left_to_store().keep_renewing(&store, taken, length, None, renew).await;
+        }))
     }
 
     /// The baseline of a compute that runs without the lease.
@@ -129,20 +159,32 @@ impl Flights {
         target: &Target,
         compute_timeout: Duration,
     ) -> Option<Baseline> {
-        let (key, keep) =
-            (&target.key, self.limits.longest_hold(compute_timeout) + self.limits.lease);
-        let tags = self.store.send(Call::TagPosition { namespace: key.namespace.clone(), keep });
+        let keep = self.limits.horizon(compute_timeout);
+        let generation = self.generation(Duration::MAX, keep).await?.id();
         let (epoch, tags, canonical_epoch) = tokio::join!(
-            self.epoch(Some(key.clone()), keep),
-            tags,
-            self.epoch(target.canonical(), keep)
+            self.epoch(&target.key, keep),
+            self.tag_position(keep),
+            self.canonical_epoch(target, keep)
         );
-        Some(Baseline { epoch: epoch?, tags: tags.ok(), canonical_epoch, knows_generation: true })
+        Some(Baseline { epoch: epoch?, tags, canonical_epoch, generation })
     }
 
-    async fn epoch(&self, key: Option<Key>, keep: Duration) -> Option<Bytes> {
-        let (key, (generation, _)) = (key?, self.near.generation(Duration::MAX).await?);
-        self.store.send(Call::Epoch { key, keep, generation }).await.ok()
+    async fn generation(&self, max_age: Duration, keep: Duration) -> Option<Generation> {
+        Some(self.near.generation(max_age, keep).await?.generation)
+    }
+
+    async fn tag_position(&self, keep: Duration) -> Option<TagPosition> {
+        self.store.send(Call::TagPosition { namespace: self.namespace.clone(), keep }).await.ok()
+    }
+
+    async fn canonical_epoch(&self, target: &Target, keep: Duration) -> Option<Bytes> {
+        self.epoch(&target.canonical()?, keep).await
+    }
+
+    /// Returns the resource's epoch, and starts one if there is none.
+    pub(crate) async fn epoch(&self, key: &Key, keep: Duration) -> Option<Bytes> {
+        let generation = self.generation(Duration::MAX, Duration::ZERO).await?.epoch_prefix();
+        self.store.send(Call::Epoch { key: key.clone(), keep, generation }).await.ok()
     }
 }
 
@@ -161,8 +203,8 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn the_late_release_of_an_attempt_does_not_free_the_lease_of_the_next() {
         let engine = Cache::new(&Store::memory(), "test").unwrap().engine;
-        let (target, length) =
-            (Name::of_value("key").target(&engine.namespace), engine.limits.lease);
+        let target = Name::of_value("key").target(&engine.namespace);
+        let length = engine.limits.lease;
         let attempt = async || {
             engine
                 .flights

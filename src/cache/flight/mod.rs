@@ -31,6 +31,7 @@ use self::waiters::Waiters;
 pub(crate) use self::waiters::{Deadlines, Waited, Waiter};
 use super::compute::AnyJob;
 use super::ending::SharedEnding;
+use super::invalidate::Invalidator;
 use super::job::MarkedStale;
 use super::limit::{Limiter, Shutdown};
 use super::name::Target;
@@ -52,6 +53,7 @@ pub(crate) struct Flights {
     limits: Limits,
     near: Arc<NearCache>,
     counters: Arc<Counters>,
+    invalidator: Arc<Invalidator>,
     by_key: Mutex<ByKey>,
     /// The subscription to all releases, while any flight is queued for a slot.
     releases: Mutex<Weak<Subscription>>,
@@ -81,6 +83,7 @@ impl Flights {
         limits: &Limits,
         near: &Arc<NearCache>,
         counters: &Arc<Counters>,
+        invalidator: &Arc<Invalidator>,
     ) -> Arc<Self> {
         let shutdown = Shutdown::default();
         Arc::new(Self {
@@ -91,6 +94,7 @@ impl Flights {
             limits: limits.clone(),
             near: near.clone(),
             counters: counters.clone(),
+            invalidator: invalidator.clone(),
             by_key: Mutex::default(),
             releases: Mutex::default(),
             contradiction_warning: Once::new(),
@@ -165,7 +169,7 @@ impl Flights {
 
     fn add_caller(&self, flight: &Arc<Waiters>, job: Arc<dyn AnyJob>) -> Waiter {
         // The flight may be waiting for a holder whose lease an invalidation has voided.
-        let heard = self.near.log.since(flight.started.sequence, &flight.target, &[]);
+        let heard = self.near.log.since(flight.started.sequence, &flight.target, None);
         if heard == Validity::Invalidated {
             flight.doubt_lease();
         }

@@ -4,14 +4,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use tokio::time::Instant;
 
+use super::Flights;
 use super::fill::Fill;
 use crate::cache::ending::{Ending, SharedEnding};
+use crate::cache::inputs::{Inputs, MAX_DEPENDENCIES};
 use crate::cache::job::Draft;
 use crate::cache::name::Target;
 use crate::cache::near::Content;
+use crate::cache::settings::Limits;
+use crate::error::SHORTEST;
 use crate::policy::Lifetime;
-use crate::store::{Entry, Head, epoch_tag, is_epoch_tag};
+use crate::store::{Call, Entry, Head, epoch_tag, is_epoch_tag};
 
 pub(super) struct Plan {
     /// The value, and then the Vary indexes that lead to it.
@@ -39,43 +44,100 @@ impl Plan {
 }
 
 impl Fill {
-    pub(super) fn plan(&self, ending: Ending) -> Plan {
+    pub(super) async fn plan(&self, ending: Ending, has_lease: bool) -> Plan {
+        let Flights { limits, counters, .. } = &*self.flights;
         let draft = match ending.into_value() {
             Ok(draft) => draft,
             Err(ending) => return Plan { entries: Vec::new(), no_fill: Some(ending) },
         };
+        let mut inputs = self.inputs();
         let len: usize = draft.body.iter().map(Bytes::len).sum();
-        let is_oversize = draft.live_body.is_some() || len > self.flights.limits.max_body;
+        let is_oversize =
+            draft.live_body.is_some() || len > limits.max_body || inputs.has_too_many();
+        if inputs.has_too_many() {
+            counters.count_too_many_dependencies(&self.target.key, MAX_DEPENDENCIES);
+        }
         let no_fill = match (draft.lifetime.is_shareable(), is_oversize) {
             (true, false) => None,
             (true, true) => Some(Ending::Oversize),
             // A value that is stale on arrival is stored for the sake of its validators.
             (false, false) => Some(Ending::Unshareable),
-            (false, true) => return self.plan(Ending::Unshareable),
+            (false, true) => {
+                return Plan { entries: Vec::new(), no_fill: Some(Ending::Unshareable) };
+            }
         };
-        Plan { entries: self.entries(*draft), no_fill }
+        // While the store is down nothing is confirmed, and the result stays in this process anyway.
+        inputs.doubts.is_outdated |= inputs.doubts.is_unconfirmed && has_lease;
+        let mut head = self.head(&draft, &inputs);
+        if let Some(caught_up) = self.replicas_caught_up(&head).await {
+            limit_freshness(&mut head, caught_up, limits);
+        }
+        Plan { entries: self.entries(head, *draft), no_fill }
     }
 
-    pub(super) fn entries(&self, draft: Draft) -> Vec<PlannedEntry> {
+    pub(super) fn inputs(&self) -> Inputs {
+        self.compute.as_ref().map(|compute| compute.inputs()).unwrap_or_default()
+    }
+
+    pub(super) fn head(&self, draft: &Draft, inputs: &Inputs) -> Head {
         let limits = &self.flights.limits;
         let baseline = self.baseline.clone().unwrap_or_default();
-        let lifetime = draft.lifetime.kept_at_least(limits.linger()).capped(limits.max_lifetime);
         let compute_time = self.began.at.elapsed().max(Duration::from_millis(1));
-        let index = Head {
-            epoch: baseline.epoch.clone(),
-            lifetime: Lifetime::new(lifetime.kept, Duration::ZERO, Duration::ZERO),
-            meta: draft.index_meta,
-            ..Head::default()
-        };
+        let age = draft
+            .ended
+            .map_or(Duration::ZERO, |ended| ended.elapsed().min(draft.lifetime.fresh / 2));
         // A revalidated response brings the tags of its old entry, the old epoch among them.
-        let tags = draft.tags.into_iter().filter(|tag| !is_epoch_tag(tag));
-        let head = Head {
+        let mut tags = inputs.tags.clone();
+        tags.extend(draft.tags.iter().filter(|tag| !is_epoch_tag(tag)));
+        tags.extend(baseline.canonical_epoch.as_deref().map(epoch_tag));
+        let mut head = Head {
             epoch: baseline.epoch,
-            lifetime,
+            lifetime: draft
+                .lifetime
+                .aged(age)
+                .kept_at_least(limits.linger())
+                .capped(limits.max_lifetime),
             compute_time: if draft.early_refresh { compute_time } else { Duration::ZERO },
             tag_position: baseline.tags.unwrap_or_default(),
-            tags: tags.chain(baseline.canonical_epoch.as_deref().map(epoch_tag)).collect(),
-            meta: draft.meta,
+            tags: tags.into_iter().collect(),
+            dependencies: inputs.dependencies().collect(),
+            generation: baseline.generation,
+            is_provisional: false,
+            meta: draft.meta.clone(),
+        };
+        if inputs.doubts.is_outdated {
+            // Like its input, the result is served as stale while a refresh runs.
+            head.lifetime.fresh = Duration::ZERO;
+            head.is_provisional = true;
+        } else if let Some(until) = inputs.doubts.fresh_until {
+            limit_freshness(&mut head, until, limits);
+        }
+        head
+    }
+
+    /// With `replica_lag`, returns when the replicas will have the last write to this entry, if the
+    /// compute began before that.
+    async fn replicas_caught_up(&self, head: &Head) -> Option<Instant> {
+        let Flights { store, namespace, near, limits, .. } = &*self.flights;
+        let lag = limits.replica_lag.filter(|_| self.compute.is_some())?;
+        let call =
+            Call::LastWrite { namespace: namespace.clone(), among: self.target.covered_by(head) };
+        let written = match store.send::<Option<Duration>>(call).await {
+            Ok(age) => Instant::now().checked_sub(age?)?,
+            // Only a process with a lease stores for others, and cannot risk it.
+            Err(_) if self.baseline.is_some() => self.began.at,
+            Err(_) => near.log.latest_time_if_covering(&self.target, head)?,
+        };
+        Some(written + lag).filter(|caught_up| self.began.at < *caught_up)
+    }
+
+    pub(super) fn entries(&self, head: Head, draft: Draft) -> Vec<PlannedEntry> {
+        let index = Head {
+            epoch: head.epoch.clone(),
+            generation: head.generation,
+            lifetime: Lifetime::new(head.lifetime.kept, Duration::ZERO, Duration::ZERO),
+            meta: draft.index_meta,
+            ..Head::default()
         };
         let content = Content::new(Entry::new(head, &draft.body), draft.live_body);
         let mut entries = vec![PlannedEntry { target: draft.target, content }];
@@ -87,4 +149,13 @@ impl Fill {
         }
         entries
     }
+}
+
+/// Ends the entry's freshness by `until`. Its stale windows then follow as usual.
+fn limit_freshness(head: &mut Head, until: Instant, limits: &Limits) {
+    // With no time at all, the value could not be shared with its waiters.
+    let left = until.saturating_duration_since(Instant::now()).max(SHORTEST);
+    let surplus = head.lifetime.fresh.saturating_sub(left);
+    head.lifetime = head.lifetime.aged(surplus).kept_at_least(limits.linger());
+    head.is_provisional = true;
 }

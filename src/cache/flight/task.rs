@@ -202,7 +202,7 @@ impl Task {
                 }
                 () = self.waiters.lease_is_doubted() => {}
             }
-            if near.log.since(self.asked.sequence, target, &[]) == Validity::Invalidated {
+            if near.log.since(self.asked.sequence, target, None) == Validity::Invalidated {
                 return Event::LeaseInDoubt;
             }
         }

@@ -134,8 +134,8 @@ impl Waiters {
     /// Whether the entry that the flight replaces may still be served without waiting.
     pub(super) fn has_servable_entry(&self, marked_stale: MarkedStale) -> bool {
         let Some(copy) = &self.replaces else { return false };
-        let is_taken = marked_stale == MarkedStale::Served || !copy.marked_stale;
-        is_taken && copy.freshness(Instant::now()) <= Freshness::Stale
+        let now = Instant::now();
+        !marked_stale.turns_down(copy, now) && copy.freshness(now) <= Freshness::Stale
     }
 
     /// Whether the flight can still have an answer for a caller who arrived at that moment. It cannot
@@ -147,7 +147,7 @@ impl Waiters {
         }
         match state.holder {
             Some(HolderJob { began, .. }) if began.sequence < arrived.sequence => {
-                near.log.since(began.sequence, &self.target, &[]) != Validity::Invalidated
+                near.log.since(began.sequence, &self.target, None) != Validity::Invalidated
             }
             _ => true,
         }

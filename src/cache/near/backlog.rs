@@ -1,51 +1,79 @@
 //! The invalidations that the store has yet to take.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 
 use parking_lot::Mutex;
 
 use crate::cache::name::Target;
-use crate::store::{Digest, Invalidation, Validity};
+use crate::store::{Count, Head, Invalidation, Outgoing, Validity};
 
 const MAX_BACKLOG: usize = 100_000;
 
-/// Each has the sequence number of its latest failure, so that a replay that is under way does
-/// not remove one that has failed again since.
 #[derive(Default)]
-pub(crate) struct Backlog(Mutex<HashMap<Invalidation, u64>>);
+pub(crate) struct Backlog(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    waiting: BTreeMap<Invalidation, Queued>,
+    /// The last one that was handed out.
+    cursor: Option<Invalidation>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Queued {
+    pub item: Outgoing,
+    /// The sequence number of its latest failure, so that a replay that is under way does not remove
+    /// one that has failed again since.
+    sequence: u64,
+}
 
 impl Backlog {
     pub(crate) fn len(&self) -> usize {
-        self.0.lock().len()
+        self.0.lock().waiting.len()
     }
 
     /// Returns `false` if the backlog is full.
-    pub(crate) fn add(&self, what: Invalidation, sequence: u64) -> bool {
-        let mut waiting = self.0.lock();
-        let has_room = waiting.len() < MAX_BACKLOG || waiting.contains_key(&what);
-        has_room.then(|| waiting.insert(what, sequence)).is_some()
-    }
-
-    /// Starts at a random place, so that those for a dead shard do not always come first.
-    pub(crate) fn batch(&self, len: usize) -> Vec<(Invalidation, u64)> {
-        let waiting = self.0.lock();
-        let skipped = fastrand::usize(..=waiting.len().saturating_sub(len));
-        waiting.iter().skip(skipped).take(len).map(|(what, sequence)| (*what, *sequence)).collect()
-    }
-
-    pub(crate) fn remove(&self, what: Invalidation, sequence: u64) {
-        let mut waiting = self.0.lock();
-        if waiting.get(&what) == Some(&sequence) {
-            waiting.remove(&what);
+    pub(crate) fn add(&self, mut item: Outgoing, sequence: u64) -> bool {
+        let waiting = &mut self.0.lock().waiting;
+        match waiting.get(&item.what) {
+            // If either is no replay, another process's replay cannot stand in for them.
+            Some(earlier) => item.lost_as = later_of(earlier.item.lost_as, item.lost_as),
+            None if waiting.len() >= MAX_BACKLOG => return false,
+            None => {}
         }
-        if waiting.is_empty() {
-            waiting.shrink_to_fit();
+        waiting.insert(item.what, Queued { item, sequence });
+        true
+    }
+
+    /// Goes on where the last call ended, so that those for a dead shard do not always come first.
+    pub(crate) fn next(&self, len: usize) -> Vec<Queued> {
+        let state = &mut *self.0.lock();
+        let after = state.cursor.map_or(state.waiting.range(..), |last| {
+            state.waiting.range((std::ops::Bound::Excluded(last), std::ops::Bound::Unbounded))
+        });
+        let round = after.chain(&state.waiting).take(len.min(state.waiting.len()));
+        let next: Vec<_> = round.map(|(_, queued)| *queued).collect();
+        state.cursor = next.last().map(|queued| queued.item.what);
+        next
+    }
+
+    pub(crate) fn remove(&self, taken: &Queued) {
+        let waiting = &mut self.0.lock().waiting;
+        if waiting.get(&taken.item.what) == Some(taken) {
+            waiting.remove(&taken.item.what);
         }
     }
 
     /// What the store would say of such an entry, had it taken every invalidation.
-    pub(crate) fn validity(&self, target: &Target, tags: &[Digest]) -> Validity {
-        let waiting = self.0.lock();
-        target.validity(tags, |what| waiting.contains_key(&what))
+    pub(crate) fn validity(&self, target: &Target, head: &Head) -> Validity {
+        let waiting = &self.0.lock().waiting;
+        if waiting.is_empty() {
+            return Validity::Current;
+        }
+        target.validity(Some(head), |what| waiting.contains_key(&what))
     }
+}
+
+fn later_of(first: Option<Count>, second: Option<Count>) -> Option<Count> {
+    Some(first?.max(second?))
 }

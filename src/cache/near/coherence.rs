@@ -1,167 +1,252 @@
 //! Proves that this process has missed no invalidation, so that its near copies need no checks.
 //!
-//! The store counts a namespace's invalidations, and publishes each. A heartbeat has the store
-//! publish that count to this process, on the same connection and so in order with the
-//! invalidations. If the count has grown by just as many as were heard since the last heartbeat,
-//! none was missed.
+//! The store numbers a namespace's invalidations, and announces each with its number. A heartbeat
+//! reads the latest number. Once this process has heard every number up to that one, it has heard
+//! every invalidation that returned before the heartbeat was sent. Messages may come in any order.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use super::log::InvalidationLog;
-use crate::store::{FeedId, Invalidation};
+use super::heard::Heard;
+use super::log::{InvalidationLog, Moment};
+use crate::store::{Announcement, Count, CounterId, Counts, Listeners};
 
-/// How many invalidations can be replayed to a store that has lost them.
-const MAX_HISTORY: usize = 10_000;
+/// Channels belong to a server and not to a database, so the counters of other databases are heard
+/// too. No more than this many counters are followed.
+const MAX_COUNTERS: usize = 256;
 
-/// A counter starts at a random multiple of this, so the upper bits of a count tell one counter
-/// from the next.
-pub(super) const COUNTER_SPAN: u64 = 1 << 32;
+/// The most heartbeats that wait for their messages.
+const MAX_PENDING: usize = 1024;
 
 pub(super) struct Coherence {
     /// The proof covers the copies that were validated after this sequence number.
     since: AtomicU64,
     /// It holds until this many nanoseconds after `origin`.
     until: AtomicU64,
+    /// Copies from before this sequence number may have missed an invalidation, as far as is known.
+    gap: AtomicU64,
     origin: Instant,
     ttl: Duration,
     state: Mutex<State>,
+    /// Notified when a heartbeat's messages have all been heard, or are given up.
+    pub settled: Notify,
 }
 
 #[derive(Default)]
 struct State {
-    feeds: HashMap<FeedId, FeedCount>,
-    /// The numbers of the latest heartbeats, and when they were sent.
-    heartbeats: VecDeque<(u64, Instant)>,
-    /// The latest invalidations.
-    history: VecDeque<Counted>,
-    /// How many have ever been put in the history.
-    remembered: u64,
+    counters: HashMap<CounterId, Heard>,
+    /// The heartbeats whose counts are ahead of the messages, the oldest first.
+    pending: VecDeque<Beat>,
+    /// The last heartbeat that was answered.
+    latest: Option<Beat>,
+    /// When the latest heartbeat was sent whose messages have all been heard or given up.
+    settled: u64,
+    /// When a message was last found to be lost.
+    lost_at: u64,
+    /// When the subscription last began anew, unless a heartbeat has since shown that it missed nothing.
+    resubscribed_at: u64,
+    was_subscribed: bool,
 }
 
-struct Counted {
-    what: Invalidation,
-    /// The store's count after this invalidation.
-    count: u64,
-    /// Its place among all that were remembered.
-    index: u64,
+/// An answered heartbeat.
+#[derive(Clone)]
+pub(super) struct Beat {
+    pub sent: Moment,
+    pub answered: Moment,
+    pub reply: Counts,
+    /// The store's number of connections at the reply.
+    pub connects: u64,
+    pub is_subscribed: bool,
 }
 
-/// What one connection has delivered.
-struct FeedCount {
-    /// The store's count at the last heartbeat, and one more for each invalidation heard since.
-    count: u64,
-    /// The sequence number since which nothing was missed. `None` while a process that does not
-    /// count its invalidations is listening.
-    complete_since: Option<u64>,
-    last_heartbeat: u64,
+/// Why near copies are checked one by one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum NoProof {
+    NoCounter,
+    NotSubscribed,
+    UnknownListeners,
+    UncountedListener,
+    MessageLost,
+}
+
+impl NoProof {
+    pub(super) fn explanation(self) -> &'static str {
+        match self {
+            Self::NoCounter => {
+                "a proxy spreads the keys over shards, so nothing counts invalidations"
+            }
+            Self::NotSubscribed => "the subscription to invalidations does not work",
+            Self::UnknownListeners => "the redis user may not run PUBSUB",
+            Self::UncountedListener => {
+                "something else subscribes to the invalidations, such as an older release or redis-cli"
+            }
+            Self::MessageLost => "a message was lost, or an older release has made an invalidation",
+        }
+    }
+}
+
+impl Beat {
+    /// Whether the counts cover every invalidation.
+    fn counts_all(&self) -> bool {
+        !self.reply.counts.is_empty() && self.reply.listeners < Listeners::Uncounted
+    }
+
+    pub(super) fn obstacle(&self) -> Option<NoProof> {
+        match self.reply.listeners {
+            _ if self.reply.counts.is_empty() => Some(NoProof::NoCounter),
+            Listeners::Unknown => Some(NoProof::UnknownListeners),
+            Listeners::Uncounted => Some(NoProof::UncountedListener),
+            _ if !self.is_subscribed => Some(NoProof::NotSubscribed),
+            Listeners::Current | Listeners::Unnumbered => None,
+        }
+    }
 }
 
 impl Coherence {
     pub(super) fn new(ttl: Duration) -> Self {
-        let (since, until, state) = Default::default();
-        Self { since, until, origin: Instant::now(), ttl, state }
+        Self {
+            since: AtomicU64::new(u64::MAX),
+            until: AtomicU64::new(0),
+            gap: AtomicU64::new(0),
+            origin: Instant::now(),
+            ttl,
+            state: Mutex::default(),
+            settled: Notify::new(),
+        }
     }
 
     /// Whether every invalidation of a copy that was validated then has been heard, up to `ttl` before `now`.
     pub(super) fn covers(&self, validated_at: u64, now: Instant) -> bool {
-        self.nanos(now) < self.until.load(SeqCst) && validated_at > self.since.load(SeqCst)
+        self.nanos(now) < self.until.load(SeqCst) && validated_at > self.since()
     }
 
-    /// Returns the number of a heartbeat that is about to be sent.
-    pub(super) fn next_heartbeat(&self) -> u64 {
-        let heartbeats = &mut self.state.lock().heartbeats;
-        let number = heartbeats.back().map_or(0, |(number, _)| number + 1);
-        if heartbeats.len() == 4 {
-            heartbeats.pop_front();
-        }
-        heartbeats.push_back((number, Instant::now()));
-        number
+    /// Whether every invalidation of such a copy has been heard that returned before `moment`.
+    pub(super) fn covers_until(&self, validated_at: u64, moment: u64) -> bool {
+        let state = self.state.lock();
+        state.settled >= moment && validated_at > self.since()
     }
 
-    pub(super) fn hear_invalidation(&self, what: Invalidation, feed: FeedId) {
+    pub(super) fn since(&self) -> u64 {
+        self.since.load(SeqCst)
+    }
+
+    /// Whether there is reason to think that such a copy has missed an invalidation.
+    pub(super) fn has_gap_after(&self, validated_at: u64) -> bool {
+        validated_at < self.gap.load(SeqCst)
+    }
+
+    pub(super) fn is_settled(&self, beat: &Beat) -> bool {
+        self.state.lock().settled >= beat.sent.sequence
+    }
+
+    /// The invalidations must be in the log by now.
+    pub(super) fn hear(&self, announcement: &Announcement) {
+        let (Some(count), Some(numbers)) = (announcement.count, announcement.numbers()) else {
+            return;
+        };
         let state = &mut *self.state.lock();
-        if let Some(feed) = state.feeds.get_mut(&feed) {
-            feed.count += 1;
-            let count = feed.count;
-            state.remember(count, what);
+        if state.counters.len() >= MAX_COUNTERS {
+            state.counters.retain(|_, heard| heard.is_followed());
         }
+        state.counters.entry(count.counter()).or_default().add(numbers);
+        self.settle(state);
     }
 
-    /// The message is the heartbeat's number, the store's count, and whether all listeners count.
-    pub(super) fn hear_heartbeat(
-        &self,
-        message: &[u8],
-        feed: FeedId,
-        log: &InvalidationLog,
-    ) -> Option<()> {
-        let mut words =
-            str::from_utf8(message).ok()?.split(' ').map(|word| word.parse::<u64>().ok());
-        let (number, count, all_count) = (words.next()??, words.next()??, words.next()?? == 1);
+    /// Messages may have been missed since the last subscription ended.
+    pub(super) fn note_subscription(&self, log: &InvalidationLog) {
         let state = &mut *self.state.lock();
-        let unbroken =
-            state.feeds.get(&feed).filter(|it| it.count == count).and_then(|it| it.complete_since);
-        let complete_since = all_count.then(|| unbroken.unwrap_or_else(|| log.now().sequence));
-        state.feeds.insert(feed, FeedCount { count, complete_since, last_heartbeat: number });
-        state.feeds.retain(|_, feed| feed.last_heartbeat + 4 > number);
-
-        let (_, sent) = state.heartbeats.iter().find(|(sent, _)| *sent == number)?;
-        let until = self.nanos(*sent + self.ttl);
-        if until > self.until.load(SeqCst) {
-            // In this order, a reader who sees the new `until` also sees the new `since`.
-            self.since.store(complete_since.unwrap_or(u64::MAX), SeqCst);
-            self.until.store(until, SeqCst);
+        if std::mem::replace(&mut state.was_subscribed, true) {
+            state.resubscribed_at = log.now().sequence;
+            self.settle(state);
         }
-        Some(())
     }
 
-    /// Notes an invalidation that this process made, in case its message is never heard.
-    pub(super) fn remember(&self, count: u64, what: Invalidation) {
-        self.state.lock().remember(count, what);
+    /// Returns whether a message was found to be lost.
+    pub(super) fn note_heartbeat(&self, beat: &Beat) -> bool {
+        let state = &mut *self.state.lock();
+        let previous = state.latest.replace(beat.clone());
+        let has_reconnected = previous.as_ref().is_none_or(|last| last.connects != beat.connects);
+        // After a reconnect the store may have lost writes, and given their numbers to others.
+        let is_new_to_us = |count: &Count| match state.counters.get(&count.counter()) {
+            Some(heard) => !heard.is_followed() || (has_reconnected && heard.is_beyond(*count)),
+            None => true,
+        };
+        let has_new_counter = beat.reply.counts.iter().any(is_new_to_us);
+        let is_overdue = |oldest: &Beat| beat.sent.at >= oldest.answered.at + self.ttl / 2;
+        let is_lost =
+            state.pending.front().is_some_and(is_overdue) || state.pending.len() >= MAX_PENDING;
+
+        if is_lost || has_new_counter {
+            self.start_over(state, beat);
+            if previous.is_some() {
+                state.lost_at = beat.answered.sequence;
+            }
+        } else if has_reconnected || !beat.counts_all() || self.since() == u64::MAX {
+            self.prove_from(beat);
+        }
+        state.pending.push_back(beat.clone());
+        self.settle(state);
+        is_lost
     }
 
-    pub(super) fn remembered(&self) -> u64 {
-        self.state.lock().remembered
+    /// Takes the messages that the heartbeat still waits for as lost.
+    pub(super) fn give_up_on(&self, beat: &Beat) {
+        let state = &mut *self.state.lock();
+        if state.settled >= beat.sent.sequence {
+            return;
+        }
+        let latest = state.latest.clone().unwrap_or_else(|| beat.clone());
+        self.start_over(state, &latest);
+        state.lost_at = latest.answered.sequence;
+        state.pending.push_back(latest);
+        self.settle(state);
     }
 
-    /// The store is at `count`. Returns those among the first `known` invalidations that it once
-    /// counted beyond that, and has therefore lost. A store with a new counter was emptied, and has nothing to invalidate.
-    pub(super) fn take_lost(&self, count: u64, known: u64) -> Vec<Invalidation> {
-        let (history, mut lost) = (&mut self.state.lock().history, Vec::new());
-        history.retain(|&Counted { what, count: counted, index }| {
-            let is_lost =
-                index < known && counted > count && counted / COUNTER_SPAN == count / COUNTER_SPAN;
-            lost.extend(is_lost.then_some(what));
-            !is_lost
-        });
-        lost
+    /// Follows the counters from the heartbeat's counts on. Older copies are no longer covered.
+    fn start_over(&self, state: &mut State, beat: &Beat) {
+        self.prove_from(beat);
+        state.pending.clear();
+        let mut before = std::mem::take(&mut state.counters);
+        for count in &beat.reply.counts {
+            let mut heard = before.remove(&count.counter()).unwrap_or_default();
+            heard.restart_at(*count);
+            state.counters.insert(count.counter(), heard);
+        }
+    }
+
+    /// A read that was sent after the reply has seen every invalidation that the reply counts.
+    fn prove_from(&self, beat: &Beat) {
+        let since = if beat.counts_all() { beat.answered.sequence } else { u64::MAX };
+        self.since.store(since, SeqCst);
+    }
+
+    /// Extends the proof to the heartbeats whose messages have all been heard.
+    fn settle(&self, state: &mut State) {
+        let counters = &state.counters;
+        let has_heard =
+            |count: &Count| counters.get(&count.counter()).is_some_and(|it| it.has(*count));
+        while let Some(beat) =
+            state.pending.pop_front_if(|beat| beat.reply.counts.iter().all(has_heard))
+        {
+            state.settled = state.settled.max(beat.sent.sequence);
+            if beat.counts_all() && beat.sent.sequence > state.resubscribed_at {
+                state.resubscribed_at = 0;
+            }
+            if beat.obstacle().is_none() {
+                self.until.fetch_max(self.nanos(beat.sent.at + self.ttl), SeqCst);
+            }
+            self.settled.notify_waiters();
+        }
+        let unheard = state.pending.back().map_or(0, |beat| beat.answered.sequence);
+        self.gap.store(state.lost_at.max(state.resubscribed_at).max(unheard), SeqCst);
     }
 
     fn nanos(&self, time: Instant) -> u64 {
         time.saturating_duration_since(self.origin).as_nanos() as u64
-    }
-}
-
-impl State {
-    fn remember(&mut self, count: u64, what: Invalidation) {
-        // An invalidation of this process comes twice: by its message, and by its reply.
-        if self
-            .history
-            .iter()
-            .rev()
-            .take(16)
-            .any(|known| (known.count, known.what) == (count, what))
-        {
-            return;
-        }
-        if self.history.len() == MAX_HISTORY {
-            self.history.pop_front();
-        }
-        self.history.push_back(Counted { what, count, index: self.remembered });
-        self.remembered += 1;
     }
 }

@@ -1,6 +1,7 @@
 //! A copy of an entry in this process, and what is known about it.
 
 use std::any::Any;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -21,11 +22,19 @@ pub(crate) struct Content {
     parsed: OnceLock<Option<Box<dyn Any + Send + Sync>>>,
     /// The value, for the callers who share it.
     pub decoded: OnceLock<Option<Arc<dyn Any + Send + Sync>>>,
+    /// The last heartbeat that told the store of a hit on this entry, or zero.
+    pub(super) named_in_round: AtomicU64,
 }
 
 impl Content {
     pub(crate) fn new(entry: Entry, live_body: Option<LiveBody>) -> Arc<Self> {
-        Arc::new(Self { entry, live_body, parsed: OnceLock::new(), decoded: OnceLock::new() })
+        Arc::new(Self {
+            entry,
+            live_body,
+            parsed: OnceLock::new(),
+            decoded: OnceLock::new(),
+            named_in_round: AtomicU64::new(0),
+        })
     }
 
     pub(super) fn is_decoded(&self) -> bool {
@@ -61,6 +70,30 @@ pub(crate) enum FillResult {
     Local,
     /// An invalidation came during the compute, or the lease was lost.
     Refused,
+    /// The store has evicted the entry, or cannot say whether an invalidation was missed. The copy
+    /// may only stand in for a failure.
+    Fallback,
+}
+
+/// The latest invalidation that is known not to cover a copy. A copy that is made from another may
+/// have another `validated_at`, so it starts anew.
+#[derive(Default)]
+pub(crate) struct CheckedThrough(AtomicU64);
+
+impl CheckedThrough {
+    pub(super) fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+
+    pub(super) fn set(&self, sequence: u64) {
+        self.0.store(sequence, Relaxed);
+    }
+}
+
+impl Clone for CheckedThrough {
+    fn clone(&self) -> Self {
+        Self::default()
+    }
 }
 
 #[derive(Clone)]
@@ -75,6 +108,7 @@ pub(crate) struct EntryCopy {
     pub trusted_until: Instant,
     pub age: Age,
     pub marked_stale: bool,
+    pub checked_through: CheckedThrough,
 }
 
 /// How old an entry was at one moment.
@@ -104,17 +138,33 @@ impl EntryCopy {
     }
 
     pub(crate) fn freshness(&self, now: Instant) -> Freshness {
-        if now.max(self.age.known_at) < self.age.fresh_until && !self.marked_stale {
+        let is_servable = self.fill != FillResult::Fallback;
+        if now.max(self.age.known_at) < self.age.fresh_until && !self.marked_stale && is_servable {
             return Freshness::Fresh;
         }
-        let (age, lifetime) = (self.age(now), &self.head().lifetime);
-        if age < lifetime.servable {
+        let age = self.age(now);
+        let lifetime = &self.head().lifetime;
+        if age < lifetime.servable && is_servable {
             Freshness::Stale
         } else if age < lifetime.on_error {
             Freshness::StaleIfError
         } else {
             Freshness::Expired
         }
+    }
+
+    /// Whether the copy may hold data that a write has replaced, and is no longer fresh.
+    pub(crate) fn is_outdated(&self, now: Instant) -> bool {
+        self.marked_stale
+            || (self.head().is_provisional && now.max(self.age.known_at) >= self.age.fresh_until)
+    }
+
+    /// Whether hearing every invalidation is enough to know that the copy is valid. A stale entry may
+    /// have been replaced or removed without one.
+    pub(super) fn is_provable(&self, now: Instant) -> bool {
+        self.fill == FillResult::Confirmed
+            && self.content.live_body.is_none()
+            && self.freshness(now) == Freshness::Fresh
     }
 
     /// Whether the copy may be served now in place of a failure.

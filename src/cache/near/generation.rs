@@ -1,6 +1,5 @@
-//! The namespace's generation, which [`Cache::clear`](crate::Cache::clear) changes.
-//!
-//! An epoch counts only while it starts with the generation. That is empty until the first clear.
+//! What this process knows of the namespace's generation, which [`Cache::clear`](crate::Cache::clear)
+//! changes.
 
 use std::time::Duration;
 
@@ -9,41 +8,77 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::{Moment, NearCache};
-use crate::store::{Call, GENERATION_LEN, Invalidation};
+use crate::store::{Call, Generation, Invalidation};
 
-/// The generation, and when the call that told it was sent.
 #[derive(Default)]
-pub(super) struct KnownGeneration(Mutex<Option<(Bytes, Moment)>>);
+pub(super) struct KnownGeneration(Mutex<Option<Known>>);
+
+#[derive(Clone)]
+pub(crate) struct Known {
+    pub generation: Generation,
+    /// When the call that told it was sent.
+    pub asked: Moment,
+    /// This process has made the record last until then.
+    lasts_until: Instant,
+}
 
 impl NearCache {
-    /// Returns the generation and when the store last confirmed it, which is less than `max_age` ago
-    /// unless the store is unavailable. It is then the last one known, and `None` if there is none
-    /// or a clear has been heard since.
-    pub(crate) async fn generation(&self, max_age: Duration) -> Option<(Bytes, Instant)> {
-        let known = || {
-            let known = self.generation.0.lock().clone();
-            known.filter(|(_, asked)| !self.log.has_since(asked.sequence, Invalidation::Clear))
-        };
-        if let Some((generation, asked)) = known().filter(|(_, it)| it.at.elapsed() < max_age) {
-            return Some((generation, asked.at));
+    /// Returns the generation as the store told it less than `max_age` ago, unless the store is
+    /// unavailable. It is then the last one known, and `None` if there is none or a clear has been
+    /// heard since.
+    ///
+    /// Entries end with the record that they name, so the record is made to last for `keep`.
+    pub(crate) async fn generation(&self, max_age: Duration, keep: Duration) -> Option<Known> {
+        let extension = self.generation_extension(keep);
+        if extension.is_zero()
+            && let Some(known) = self.known_generation()
+            && known.asked.at.elapsed() < max_age
+        {
+            return Some(known);
         }
         let asked = self.log.now();
-        let generation = match self.store.send(Call::Generation(self.namespace.clone())).await {
-            Ok(generation) => self.note_generation(generation, asked),
-            Err(_) => known()?.0,
+        let call = Call::Generation { namespace: self.namespace.clone(), keep: extension };
+        let Ok(value) = self.store.send::<Bytes>(call).await else {
+            return self.known_generation();
         };
-        Some((generation, asked.at))
+        Some(self.note_generation(Generation(value), asked, extension))
     }
 
-    /// Returns the generation as it is to be used. Junk counts as none.
-    pub(super) fn note_generation(&self, mut generation: Bytes, asked: Moment) -> Bytes {
-        if generation.len() != GENERATION_LEN || !generation.iter().all(u8::is_ascii_hexdigit) {
-            generation.clear();
+    fn known_generation(&self) -> Option<Known> {
+        let known = self.generation.0.lock().clone();
+        known.filter(|known| !self.log.has_since(known.asked.sequence, Invalidation::Clear))
+    }
+
+    /// For how long to extend the record so that it lasts for `keep`, or zero if it does already. It is
+    /// a little more than is needed, so that the record is seldom extended.
+    pub(crate) fn generation_extension(&self, keep: Duration) -> Duration {
+        let lasts = |known: Known| known.lasts_until >= Instant::now() + keep;
+        if keep.is_zero() || self.known_generation().is_some_and(lasts) {
+            return Duration::ZERO;
         }
+        keep + keep / 4
+    }
+
+    /// Notes the reply of a call that has made the record last for `extension`.
+    pub(crate) fn note_generation(
+        &self,
+        generation: Generation,
+        asked: Moment,
+        extension: Duration,
+    ) -> Known {
+        let mut told = Known { generation, asked, lasts_until: asked.at + extension };
         let mut known = self.generation.0.lock();
-        if known.as_ref().is_none_or(|(_, earlier)| earlier.sequence < asked.sequence) {
-            *known = Some((generation.clone(), asked));
+        match &mut *known {
+            Some(same) if same.generation == told.generation => {
+                same.lasts_until = same.lasts_until.max(told.lasts_until);
+                told.lasts_until = same.lasts_until;
+                if same.asked.sequence < asked.sequence {
+                    same.asked = asked;
+                }
+            }
+            Some(newer) if newer.asked.sequence > asked.sequence => {}
+            _ => *known = Some(told.clone()),
         }
-        generation
+        told
     }
 }

@@ -1,8 +1,6 @@
-//! Sends the heartbeats that [`coherence`](super::coherence) needs, and notices a store that has
-//! lost writes.
+//! Sends the heartbeats that [`coherence`](super::coherence) needs.
 
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -10,9 +8,10 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::coherence::COUNTER_SPAN;
+use super::coherence::{Beat, NoProof};
+use super::shared_calls::SharedCalls;
 use super::{EntryCopy, NearCache};
-use crate::store::{Call, Heartbeat, Invalidation, StoreErrorKind};
+use crate::store::{Call, Heartbeat, StoreError};
 
 /// With a very short `near_ttl`, heartbeats would cost more than the checks that they save.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(25);
@@ -20,19 +19,17 @@ const SHORTEST_PAUSE: Duration = Duration::from_millis(25);
 /// How long the counter lasts beyond the copies that rely on it.
 const COUNTER_MARGIN: Duration = Duration::from_secs(15);
 
-type Replay = Box<dyn Fn(Invalidation) + Send + Sync>;
+/// The shortest time between two log lines that say why there is no proof.
+const LOG_PAUSE: Duration = Duration::from_secs(60);
 
 pub(super) struct Heartbeats {
-    /// This process's own channel.
-    pub channel: String,
-    /// Notified when the subscription to that channel begins.
+    /// Notified when the subscription to the announcements begins.
     pub subscribed: Arc<Notify>,
     task: Mutex<Option<AbortOnDropHandle<()>>>,
     horizon: Mutex<Horizon>,
-    /// The store's number of connections when it was last checked for lost writes.
-    checked_connects: AtomicU64,
-    checking: tokio::sync::Mutex<()>,
-    replay: OnceLock<Replay>,
+    shared: SharedCalls<(), Result<Beat, StoreError>>,
+    /// The last reason that was logged for having no proof, and when.
+    logged: Mutex<Option<(NoProof, Instant)>>,
 }
 
 #[derive(Clone, Copy)]
@@ -45,152 +42,135 @@ struct Horizon {
     counter: Instant,
 }
 
-/// What this process knew when it sent a call.
-#[derive(Clone, Copy)]
-pub(crate) struct Checkpoint {
-    connects: u64,
-    was_checked: bool,
-    remembered: u64,
-}
-
 impl Heartbeats {
-    pub(super) fn new(channel: String) -> Self {
-        let ((subscribed, task, checked_connects, checking, replay), now) =
-            (Default::default(), Instant::now());
-        let horizon = Mutex::new(Horizon { fresh: now, kept: now, counter: now });
-        Self { channel, subscribed, task, horizon, checked_connects, checking, replay }
+    pub(super) fn new() -> Self {
+        let now = Instant::now();
+        Self {
+            subscribed: Arc::default(),
+            task: Mutex::default(),
+            horizon: Mutex::new(Horizon { fresh: now, kept: now, counter: now }),
+            shared: SharedCalls::default(),
+            logged: Mutex::default(),
+        }
     }
 }
 
 impl NearCache {
-    /// Sets what sends an invalidation again that the store has lost.
-    pub(crate) fn on_lost_invalidation(
-        &self,
-        replay: impl Fn(Invalidation) + Send + Sync + 'static,
-    ) {
-        let _ = self.heartbeats.replay.set(Box::new(replay));
+    pub(super) fn sends_heartbeats(&self) -> bool {
+        self.ttl >= 2 * SHORTEST_PAUSE
     }
 
     /// Keeps the heartbeats going for as long as `copy` is fresh. Without a copy, sends at least one.
     pub(super) fn keep_beating(self: &Arc<Self>, copy: Option<&EntryCopy>) {
-        if self.ttl < 2 * SHORTEST_PAUSE {
+        if !self.sends_heartbeats() {
             return;
         }
         let mut task = self.heartbeats.task.lock();
         if let Some(copy) = copy {
-            let (horizon, lifetime) = (&mut *self.heartbeats.horizon.lock(), copy.head().lifetime);
+            let lifetime = copy.head().lifetime;
             // A lifetime comes from the store, and junk there must not overflow the clock.
             let end = |age: Duration| {
                 copy.age.known_at + age.saturating_sub(copy.age.then).min(self.max_lifetime)
             };
-            (horizon.fresh, horizon.kept) =
-                (horizon.fresh.max(end(lifetime.fresh)), horizon.kept.max(end(lifetime.kept)));
+            let mut horizon = self.heartbeats.horizon.lock();
+            horizon.fresh = horizon.fresh.max(end(lifetime.fresh));
+            horizon.kept = horizon.kept.max(end(lifetime.kept));
         }
         if task.as_ref().is_none_or(AbortOnDropHandle::is_finished) {
-            *task =
-                Some(AbortOnDropHandle::new(tokio::spawn(beat_while_needed(Arc::downgrade(self)))));
+            let beating = tokio::spawn(beat_while_needed(Arc::downgrade(self)));
+            *task = Some(AbortOnDropHandle::new(beating));
         }
     }
 
-    /// After a reconnect, finds out whether the store has lost invalidations. Those are then in the
-    /// backlog, so that reads ignore the entries that have come back.
-    pub(super) async fn check_for_lost_writes(&self) {
-        let is_due = || self.heartbeats.checked_connects.load(SeqCst) != self.store.connects();
-        if is_due() && self.coherence.remembered() > 0 {
-            let _one_at_a_time = self.heartbeats.checking.lock().await;
-            if is_due() {
-                self.beat().await;
-            }
-        }
+    /// Returns a heartbeat that was sent after this call. Callers who arrive together share it.
+    pub(super) async fn beat_shared(self: &Arc<Self>) -> Result<Beat, StoreError> {
+        let near = self.clone();
+        let beat = move || {
+            let near = near.clone();
+            async move { near.beat().await }
+        };
+        self.heartbeats.shared.call((), beat).await.unwrap_or_else(|| Err(StoreError::odd_reply()))
     }
 
-    /// Taken before a call whose reply is the store's count.
-    pub(crate) fn checkpoint(&self) -> Checkpoint {
-        let connects = self.store.connects();
-        let remembered = self.coherence.remembered();
-        // With nothing remembered there is nothing to find lost.
-        let was_checked =
-            remembered == 0 || self.heartbeats.checked_connects.load(SeqCst) == connects;
-        Checkpoint { connects, was_checked, remembered }
-    }
-
-    /// Whether the store was known to have lost nothing then, and has not connected anew since.
-    pub(super) fn is_unchanged_since(&self, before: Checkpoint) -> bool {
-        before.was_checked && before.connects == self.store.connects()
-    }
-
-    /// Notes an invalidation of this process, after which the store was at `count`.
-    pub(crate) fn note_sent(&self, what: Invalidation, count: Option<u64>, before: Checkpoint) {
-        let Some(count) = count else { return };
-        self.note_count(count - 1, before);
-        self.coherence.remember(count, what);
-    }
-
-    /// Only a new connection can lead to a store that has lost writes. Without one, a lower count
-    /// than expected comes from an older release, whose invalidations are heard but not counted.
-    fn note_count(&self, count: u64, before: Checkpoint) {
-        if self.is_unchanged_since(before) {
-            self.heartbeats.checked_connects.fetch_max(before.connects, SeqCst);
-            return;
-        }
-        let lost = self.coherence.take_lost(count, before.remembered);
-        if let Some(replay) = self.heartbeats.replay.get().filter(|_| !lost.is_empty()) {
-            let (namespace, invalidations) = (self.namespace.as_str(), lost.len());
-            tracing::warn!(
-                namespace,
-                invalidations,
-                "redis has lost writes; invalidations are replayed"
-            );
-            lost.into_iter().for_each(replay);
-        }
-        // A call that was sent before the reconnect may have been answered by the old server.
-        self.heartbeats.checked_connects.store(before.connects, SeqCst);
-    }
-
-    async fn beat(&self) {
+    async fn beat(&self) -> Result<Beat, StoreError> {
         let horizon = *self.heartbeats.horizon.lock();
-        let (now, before) = (Instant::now(), self.checkpoint());
+        let before = self.checkpoint();
+        let sent = self.log.now();
         // Twice the time that is needed, so that the counter is seldom extended.
-        let keep = 2 * horizon.kept.saturating_duration_since(now) + COUNTER_MARGIN;
-        let extend = horizon.counter < horizon.kept.max(now) + COUNTER_MARGIN / 2;
+        let keep = 2 * horizon.kept.saturating_duration_since(sent.at) + COUNTER_MARGIN;
+        let extend = horizon.counter < horizon.kept.max(sent.at) + COUNTER_MARGIN / 2;
         let heartbeat = Call::Heartbeat(Heartbeat {
             namespace: self.namespace.clone(),
-            channel: self.heartbeats.channel.clone(),
-            number: self.coherence.next_heartbeat(),
-            first_count: fastrand::u64(1..1 << 20) * COUNTER_SPAN,
+            new_counter: fastrand::u64(1..1 << 20),
             keep,
             extend,
         });
-        match self.store.send(heartbeat).await {
-            Ok(Some(count)) => self.note_count(count, before),
-            // The store has no counter, and asking again will not change that.
-            Ok(None) => self.heartbeats.checked_connects.store(before.connects, SeqCst),
-            Err(error) if error.kind == StoreErrorKind::Refused => {
-                return self.heartbeats.checked_connects.store(before.connects, SeqCst);
-            }
-            Err(_) => return,
+        let reply = self.store.send(heartbeat).await.inspect_err(|error| {
+            self.counters.set_has_proof(false);
+            self.note_failure(error, before);
+        })?;
+        let beat = Beat {
+            sent,
+            answered: self.log.now(),
+            reply,
+            connects: self.store.connects(),
+            is_subscribed: self.subscriptions.announcements.is_live(),
+        };
+        self.note_counts(&beat.reply.counts, before);
+        let has_lost_a_message = self.coherence.note_heartbeat(&beat);
+        self.report_proof(beat.obstacle().or(has_lost_a_message.then_some(NoProof::MessageLost)));
+
+        // A counter that has just been started lasts for `keep` too, but no longer. So the next
+        // heartbeat that needs more extends it.
+        let is_new = self.coherence.since() == beat.answered.sequence;
+        let mut horizon = self.heartbeats.horizon.lock();
+        if extend || (is_new && horizon.counter > sent.at + keep) {
+            horizon.counter = sent.at + keep;
         }
-        if extend {
-            self.heartbeats.horizon.lock().counter = now + keep;
+        Ok(beat)
+    }
+
+    /// Without the proof the load on the store rises a lot, so the operator is told why.
+    fn report_proof(&self, obstacle: Option<NoProof>) {
+        if !self.sends_heartbeats() {
+            return;
+        }
+        self.counters.set_has_proof(obstacle.is_none());
+        let namespace = self.namespace.as_str();
+        let mut logged = self.heartbeats.logged.lock();
+        // At start-up, the first heartbeat may come before the subscription.
+        let obstacle = obstacle.filter(|obstacle| {
+            *obstacle != NoProof::NotSubscribed || self.created.elapsed() > 5 * self.ttl
+        });
+        let Some(obstacle) = obstacle else { return };
+        if logged.is_none_or(|(last, at)| last != obstacle || at.elapsed() >= LOG_PAUSE) {
+            *logged = Some((obstacle, Instant::now()));
+            let cause = obstacle.explanation();
+            tracing::warn!(namespace, cause, "near copies are checked in redis one by one");
         }
     }
 }
 
 async fn beat_while_needed(near: Weak<NearCache>) {
     while let Some(cache) = near.upgrade() {
-        let (sent, ttl, subscribed) =
-            (Instant::now(), cache.ttl, cache.heartbeats.subscribed.clone());
-        cache.beat().await;
-        drop(cache);
+        let sent = Instant::now();
+        let ttl = cache.ttl;
+        let subscribed = cache.heartbeats.subscribed.clone();
+        let is_answered = cache.beat().await.is_ok();
         // The next heartbeat has to be back before this one's proof runs out.
         let lead = (ttl / 4).max(2 * sent.elapsed());
-        let next =
-            (sent + ttl.saturating_sub(lead)).max(Instant::now() + SHORTEST_PAUSE.max(ttl / 4));
+        if is_answered {
+            cache.touch_entries_in_use();
+        }
+        drop(cache);
+        let soonest = Instant::now() + SHORTEST_PAUSE.max(ttl / 4);
+        let next = (sent + ttl.saturating_sub(lead)).max(soonest);
         let has_resubscribed = timeout_at(next, subscribed.notified()).await.is_ok();
         let Some(cache) = near.upgrade() else { return };
         let mut task = cache.heartbeats.task.lock();
         if !has_resubscribed && cache.heartbeats.horizon.lock().fresh <= Instant::now() {
-            return *task = None;
+            *task = None;
+            return;
         }
     }
 }

@@ -6,14 +6,18 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use parking_lot::RwLock;
 use tokio::time::Instant;
 
+use super::EntryCopy;
 use crate::cache::name::Target;
-use crate::store::{Digest, Invalidation, Validity};
+use crate::store::{Digest, Head, Invalidation, Validity};
 
 /// Tests use few buckets, so that they collide.
 const BUCKETS: usize = if cfg!(test) { 16 } else { 1 << 16 };
 
 /// The log remembers at least this many invalidations, and at most twice as many.
 const REMEMBERED: usize = 100_000;
+
+/// A copy with more tags and dependencies than this remembers up to where it has been checked.
+const FEW: usize = 4;
 
 /// A point in this process's history. The sequence number orders events that the clock cannot.
 #[derive(Clone, Copy, Debug)]
@@ -34,6 +38,8 @@ pub(crate) struct InvalidationLog {
     /// The latest sequence number of all invalidations that hash to each bucket. Most hits are
     /// cleared by this alone, without a lock.
     buckets: Box<[AtomicU64]>,
+    /// The sequence number of the latest invalidation.
+    latest: AtomicU64,
     recent: RwLock<Recent>,
 }
 
@@ -43,12 +49,19 @@ struct Recent {
     older: HashMap<Invalidation, u64>,
     /// Invalidations up to this sequence number have been forgotten.
     forgotten: u64,
+    /// When the latest invalidation was heard.
+    latest_time: Option<Instant>,
 }
 
 impl InvalidationLog {
     pub(super) fn new() -> Self {
         let buckets = (0..BUCKETS).map(|_| AtomicU64::new(0)).collect();
-        Self { next_sequence: AtomicU64::new(1), buckets, recent: RwLock::default() }
+        Self {
+            next_sequence: AtomicU64::new(1),
+            buckets,
+            latest: AtomicU64::new(0),
+            recent: RwLock::default(),
+        }
     }
 
     pub(crate) fn now(&self) -> Moment {
@@ -63,22 +76,46 @@ impl InvalidationLog {
         }
         let sequence = self.next_sequence.fetch_add(1, SeqCst);
         recent.newer.insert(what, sequence);
+        recent.latest_time = Some(Instant::now());
         self.bucket(what).store(sequence, SeqCst);
+        self.latest.store(sequence, SeqCst);
     }
 
-    /// What the invalidations after `sequence` mean for an entry of `target` with these tags.
-    pub(crate) fn since(&self, sequence: u64, target: &Target, tags: &[Digest]) -> Validity {
-        target.validity(tags, |what| self.has_since(sequence, what))
+    /// What the invalidations after `sequence` mean for an entry of `target`. Without the entry's
+    /// head, its tags and dependencies are left out.
+    pub(crate) fn since(&self, sequence: u64, target: &Target, head: Option<&Head>) -> Validity {
+        target.validity(head, |what| self.has_since(sequence, what))
+    }
+
+    /// If any invalidation has ever covered such an entry, returns a time by which it was heard.
+    pub(crate) fn latest_time_if_covering(&self, target: &Target, head: &Head) -> Option<Instant> {
+        let is_covered = self.since(0, target, Some(head)) != Validity::Current;
+        self.recent.read().latest_time.filter(|_| is_covered)
+    }
+
+    /// What the invalidations since the copy was validated mean for it.
+    #[inline]
+    pub(super) fn since_copy(&self, copy: &EntryCopy) -> Validity {
+        let latest = self.latest.load(SeqCst);
+        if latest <= copy.validated_at || latest == copy.checked_through.get() {
+            return Validity::Current;
+        }
+        let head = copy.head();
+        let validity = self.since(copy.validated_at, &copy.target, Some(head));
+        if validity == Validity::Current && head.tags.len() + head.dependencies.len() > FEW {
+            copy.checked_through.set(latest);
+        }
+        validity
     }
 
     #[inline]
     pub(super) fn has_since(&self, sequence: u64, what: Invalidation) -> bool {
-        self.bucket(what).load(SeqCst) > sequence && self.latest(what) > sequence
+        self.bucket(what).load(SeqCst) > sequence && self.latest_of(what) > sequence
     }
 
     #[cold]
-    fn latest(&self, what: Invalidation) -> u64 {
-        let Recent { newer, older, forgotten } = &*self.recent.read();
+    fn latest_of(&self, what: Invalidation) -> u64 {
+        let Recent { newer, older, forgotten, .. } = &*self.recent.read();
         *newer.get(&what).or(older.get(&what)).unwrap_or(forgotten)
     }
 

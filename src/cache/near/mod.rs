@@ -1,15 +1,22 @@
 //! The near cache: this process's copies of entries, and how it keeps them in step with the store.
 
 mod backlog;
+mod catch_up;
 mod coherence;
 mod copy;
 mod generation;
+mod heard;
 mod heartbeat;
+mod history;
+mod in_use;
 mod log;
+mod lost_writes;
 mod reads;
-mod shared_reads;
+mod shared_calls;
+mod subscriptions;
 mod validity;
 
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -20,18 +27,24 @@ use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
 use self::backlog::Backlog;
+pub(crate) use self::backlog::Queued;
 use self::coherence::Coherence;
 pub(crate) use self::copy::{Age, Content, EntryCopy, FillResult, Freshness, LiveBody};
 use self::generation::KnownGeneration;
 use self::heartbeat::Heartbeats;
+use self::history::History;
+use self::in_use::EntriesInUse;
 use self::log::InvalidationLog;
 pub(crate) use self::log::Moment;
+use self::lost_writes::LostWrites;
 pub(crate) use self::reads::ReadResult;
-use self::shared_reads::SharedReads;
+use self::shared_calls::SharedCalls;
+use self::subscriptions::Subscriptions;
 pub(crate) use self::validity::Trust;
 use super::settings::Limits;
+use super::stats::Counters;
 use crate::Error;
-use crate::store::{Digest, Invalidation, Namespace, Store, Subscription};
+use crate::store::{Digest, Namespace, Store};
 
 /// What a copy costs beside its bytes: its structures, its place in the map, the allocator's share.
 const OVERHEAD: usize = 1300;
@@ -46,16 +59,21 @@ const MAX_MARKERS: usize = 10_000;
 
 const SWEEP_PAUSE: Duration = Duration::from_secs(20);
 
-/// A copy and its size in bytes. The map needs a size that does not change while it holds the copy.
 #[derive(Clone)]
-struct Weighed(Arc<EntryCopy>, u64);
+struct Weighed {
+    copy: Arc<EntryCopy>,
+    /// In bytes. The map needs a size that does not change while it holds the copy.
+    size: u64,
+}
 
 impl Weighed {
     fn new(copy: &Arc<EntryCopy>) -> Self {
-        let (entry, name) = (&copy.content.entry, &copy.target.name);
-        let parsed = PARSED_FACTOR * entry.head.meta.len() + Digest::LEN * entry.head.tags.len();
+        let entry = &copy.content.entry;
+        let digests = entry.head.tags.len() + 2 * entry.head.dependencies.len();
+        let parsed = PARSED_FACTOR * entry.head.meta.len() + Digest::LEN * digests;
         let decoded = if copy.content.is_decoded() { DECODED_FACTOR * entry.body.len() } else { 0 };
-        Self(copy.clone(), (OVERHEAD + name.len() + entry.encoded.len() + parsed + decoded) as u64)
+        let size = OVERHEAD + copy.target.name.len() + entry.encoded.len() + parsed + decoded;
+        Self { copy: copy.clone(), size: size as u64 }
     }
 }
 
@@ -63,8 +81,8 @@ impl Weighed {
 struct BySize;
 
 impl Weighter<Arc<[u8]>, Weighed> for BySize {
-    fn weight(&self, _: &Arc<[u8]>, copy: &Weighed) -> u64 {
-        copy.1
+    fn weight(&self, _: &Arc<[u8]>, held: &Weighed) -> u64 {
+        held.size
     }
 }
 
@@ -83,7 +101,14 @@ pub(crate) struct NearCache {
     pub log: Arc<InvalidationLog>,
     pub backlog: Backlog,
     coherence: Arc<Coherence>,
+    /// Copies from before this sequence number have to be checked in the store, whatever else holds.
+    floor: AtomicU64,
     heartbeats: Heartbeats,
+    history: Arc<History>,
+    lost_writes: LostWrites,
+    in_use: EntriesInUse,
+    created: Instant,
+    counters: Arc<Counters>,
     generation: KnownGeneration,
     store: Store,
     namespace: Namespace,
@@ -92,9 +117,9 @@ pub(crate) struct NearCache {
     ttl: Duration,
     copies: Cache<Arc<[u8]>, Weighed, BySize>,
     markers: Cache<Digest, (Marker, Instant)>,
-    reads: SharedReads,
+    reads: SharedCalls<Digest, ReadResult>,
     sweeper: Mutex<Option<AbortOnDropHandle<()>>>,
-    _subscriptions: [Subscription; 3],
+    subscriptions: Subscriptions,
 }
 
 impl NearCache {
@@ -102,6 +127,7 @@ impl NearCache {
         store: &Store,
         namespace: &Namespace,
         limits: &Limits,
+        counters: &Arc<Counters>,
     ) -> Result<Self, Error> {
         // An entry has to fit in one shard, and the shards come in powers of two.
         let shards = 1 << (limits.near_size / (2 * limits.max_body)).clamp(1, 64).ilog2();
@@ -111,12 +137,23 @@ impl NearCache {
             .estimated_items_capacity((limits.near_size / 4096).clamp(64 * shards, 1 << 20))
             .build()
             .map_err(|error| Error::invalid("near_size", error))?;
-        let (hasher, lifecycle) = (DefaultHashBuilder::default(), DefaultLifecycle::default());
-        let (log, coherence) =
-            (Arc::new(InvalidationLog::new()), Arc::new(Coherence::new(limits.trust())));
-        let heartbeats = Heartbeats::new(namespace.heartbeat_channel());
+        let hasher = DefaultHashBuilder::default();
+        let lifecycle = DefaultLifecycle::default();
+        let log = Arc::new(InvalidationLog::new());
+        let coherence = Arc::new(Coherence::new(limits.trust()));
+        let history = Arc::new(History::default());
+        let heartbeats = Heartbeats::new();
+        let subscribed = heartbeats.subscribed.clone();
         Ok(Self {
-            _subscriptions: subscribe(store, namespace, &log, &coherence, &heartbeats),
+            subscriptions: Subscriptions::new(
+                store, namespace, &log, &coherence, &history, subscribed,
+            ),
+            floor: AtomicU64::new(0),
+            history,
+            lost_writes: LostWrites::default(),
+            in_use: EntriesInUse::default(),
+            created: Instant::now(),
+            counters: counters.clone(),
             log,
             coherence,
             heartbeats,
@@ -128,7 +165,7 @@ impl NearCache {
             max_lifetime: limits.max_lifetime,
             copies: Cache::with_options(options, BySize, hasher, lifecycle),
             markers: Cache::new(MAX_MARKERS),
-            reads: SharedReads::default(),
+            reads: SharedCalls::default(),
             sweeper: Mutex::default(),
         })
     }
@@ -137,19 +174,19 @@ impl NearCache {
     pub(crate) fn valid_copy(&self, name: &[u8], now: Instant) -> Option<Arc<EntryCopy>> {
         self.copies
             .get(name)
-            .map(|it| it.0)
+            .map(|held| held.copy)
             .filter(|copy| self.trust(copy, Moment::latest(now)) == Trust::Valid)
     }
 
     /// Returns the copy unless it is known to be invalidated.
     pub(crate) fn unconfirmed_copy(&self, name: &[u8]) -> Option<Arc<EntryCopy>> {
-        self.copies.get(name).map(|it| it.0).filter(|copy| !self.is_invalidated(copy))
+        self.copies.get(name).map(|held| held.copy).filter(|copy| !self.is_invalidated(copy))
     }
 
     /// Keeps the copy. A slow reply may bring one that is older than the copy held, which then stays.
     pub(crate) fn insert(self: &Arc<Self>, copy: &Arc<EntryCopy>) {
         let held = self.copies.peek(&copy.target.name);
-        let is_older = held.is_some_and(|held| held.0.validated_at > copy.validated_at);
+        let is_older = held.is_some_and(|held| held.copy.validated_at > copy.validated_at);
         if copy.fill == FillResult::Local || !is_older {
             self.copies.insert(copy.target.name.clone(), Weighed::new(copy));
             self.keep_sweeping();
@@ -159,15 +196,15 @@ impl NearCache {
 
     /// Counts a value that was decoded from the copy against the near cache's size.
     pub(crate) fn reweigh(&self, copy: &EntryCopy) {
-        if let Some(Weighed(held, _)) =
-            self.copies.peek(&copy.target.name).filter(|it| it.0.is_same_fill(copy))
+        if let Some(Weighed { copy: held, .. }) =
+            self.copies.peek(&copy.target.name).filter(|held| held.copy.is_same_fill(copy))
         {
             let _ = self.copies.replace(held.target.name.clone(), Weighed::new(&held), true);
         }
     }
 
     pub(crate) fn remove_older(&self, name: &[u8], sequence: u64) {
-        self.copies.remove_if(name, |held| held.0.validated_at < sequence);
+        self.copies.remove_if(name, |held| held.copy.validated_at < sequence);
     }
 
     pub(crate) fn set_marker(self: &Arc<Self>, variant: Digest, marker: Marker, time: Duration) {
@@ -207,36 +244,13 @@ impl NearCache {
     }
 }
 
-fn subscribe(
-    store: &Store,
-    namespace: &Namespace,
-    log: &Arc<InvalidationLog>,
-    coherence: &Arc<Coherence>,
-    heartbeats: &Heartbeats,
-) -> [Subscription; 3] {
-    let (hub, shared) = (store.hub(), || (log.clone(), coherence.clone()));
-    let counting = hub.listen(namespace.counting_channel(), |_, _| {});
-    let (log, coherence) = shared();
-    let invalidations = hub.listen(namespace.channel(), move |message, feed| {
-        if let Some(what) = Invalidation::from_message(message) {
-            log.record(what);
-            feed.into_iter().for_each(|feed| coherence.hear_invalidation(what, feed));
-        }
-    });
-    let ((log, coherence), subscribed) = (shared(), heartbeats.subscribed.clone());
-    let own = hub.listen(heartbeats.channel.clone(), move |message, feed| match feed {
-        Some(feed) => drop(coherence.hear_heartbeat(message, feed, &log)),
-        None => subscribed.notify_one(),
-    });
-    [counting, invalidations, own]
-}
-
 /// Frees the memory of expired copies and markers, and ends when none is left.
 async fn sweep(near: Weak<NearCache>) {
     loop {
         tokio::time::sleep(SWEEP_PAUSE).await;
-        let (Some(near), now) = (near.upgrade(), Instant::now()) else { return };
-        near.copies.retain(|_, Weighed(copy, _)| copy.age(now) < copy.head().lifetime.kept);
+        let Some(near) = near.upgrade() else { return };
+        let now = Instant::now();
+        near.copies.retain(|_, Weighed { copy, .. }| copy.age(now) < copy.head().lifetime.kept);
         near.markers.retain(|_, (_, end)| now < *end);
         if near.copies.is_empty() && near.markers.is_empty() {
             return;

@@ -1,14 +1,17 @@
 //! Reads an entry from the store, and finds out whether it is valid.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::future::try_join;
 use tokio::time::Instant;
 
+use super::generation::Known;
 use super::{Age, Content, EntryCopy, FillResult, Freshness, NearCache};
 use crate::cache::name::Target;
-use crate::store::{Call, Entry, Found, Head, StoreError, Validity, id_of};
+use crate::store::{Call, Dependency, Entry, Found, Generation, Head, StoreError, Validity, id_of};
 
 /// A fresh copy beyond this size is confirmed by its id, and not downloaded again.
 const LARGE: usize = 512;
@@ -34,6 +37,19 @@ impl ReadResult {
 }
 
 impl NearCache {
+    /// Like [`read`](Self::read), but callers who arrive together share one read.
+    pub(crate) async fn read_shared(self: &Arc<Self>, target: &Arc<Target>) -> ReadResult {
+        let near = self.clone();
+        let variant = target.key.variant;
+        let target = target.clone();
+        let read = move || {
+            let near = near.clone();
+            let target = target.clone();
+            async move { near.read(&target).await }
+        };
+        self.reads.call(variant, read).await.unwrap_or_default()
+    }
+
     /// Reads the store, and brings the near cache in line with it.
     pub(crate) async fn read(self: &Arc<Self>, target: &Arc<Target>) -> ReadResult {
         let asked = self.log.now();
@@ -48,6 +64,12 @@ impl NearCache {
         {
             read.copy = Some(own);
         }
+        if read.copy.is_none()
+            && let Some(held) = self.unconfirmed_copy(&target.name)
+            && held.validated_at < asked.sequence
+        {
+            read.copy = Box::pin(self.keep_if_evicted(&held)).await;
+        }
         match &read.copy {
             Some(copy) => self.insert(copy),
             None => self.remove_older(&target.name, asked.sequence),
@@ -55,118 +77,154 @@ impl NearCache {
         read
     }
 
-    /// The store is unavailable, so returns the local copy and trusts it for another `near_ttl`.
-    pub(crate) fn offline_copy(&self, target: &Target) -> Option<Arc<EntryCopy>> {
-        let held = self.unconfirmed_copy(&target.name)?;
-        let heard = self.log.since(held.validated_at, target, &held.head().tags);
-        let marked_stale = held.marked_stale || heard == Validity::MarkedStale;
-        Some(Arc::new(EntryCopy {
-            marked_stale,
-            trusted_until: self.offline_trust(),
-            ..(*held).clone()
-        }))
-    }
-
-    /// This is later than now even with the near cache off, so that present waiters get the copy.
-    pub(crate) fn offline_trust(&self) -> Instant {
-        Instant::now() + self.ttl.max(Duration::from_nanos(1))
-    }
-
     /// Reads the store, and leaves the near cache as it is.
-    pub(crate) async fn read_store(&self, target: &Arc<Target>) -> Result<ReadResult, StoreError> {
-        // A small copy that has expired has probably been replaced, so asking for the
-        // id first would only add a round trip.
+    pub(crate) async fn read_store(
+        self: &Arc<Self>,
+        target: &Arc<Target>,
+    ) -> Result<ReadResult, StoreError> {
+        let had_backlog = self.backlog.len() > 0;
+        let before = self.checkpoint();
+        let sent = self.log.now();
+        let Fetched { found, entry_id, content } = self.fetch(target).await?;
+        let mut generation = found
+            .generation
+            .map(|value| self.note_generation(Generation(value), sent, Duration::ZERO));
+        let mut read = ReadResult { entry_id, copy: None, answered: true };
+        let Some(content) = content else { return Ok(read) };
+
+        let head = &content.entry.head;
+        if generation.is_none() {
+            generation = self.generation_for(head).await;
+        }
+        let checked = match &generation {
+            Some(known) if !known.generation.admits(head) => Some(Validity::Invalidated),
+            Some(_) => match head.validity(&found.epoch) {
+                Validity::Invalidated => Some(Validity::Invalidated),
+                own => self
+                    .check_dependencies(target, head, Duration::ZERO)
+                    .await
+                    .ok()
+                    .map(|others| own.max(others)),
+            },
+            None => None,
+        };
+        let (Some(mut validity), Some(generation)) = (checked, generation) else {
+            // The entry is on a live shard, and something that it depends on is on a dead one. The
+            // near copy then stands in, unless this entry shows that the copy was replaced.
+            let is_current = |held: &Arc<EntryCopy>| {
+                held.fill == FillResult::Local || Arc::ptr_eq(&held.content, &content)
+            };
+            read.copy = self.offline_copy(target).filter(is_current);
+            return Ok(read);
+        };
+        self.check_for_lost_writes().await;
+        validity = validity.max(self.backlog.validity(target, head));
+        // A replay may have overtaken this read, and has then left the backlog by now.
+        if had_backlog || !self.is_unchanged_since(before) {
+            validity = validity.max(self.log.since(sent.sequence, target, Some(head)));
+        }
+        if validity == Validity::Invalidated {
+            return Ok(read);
+        }
+        // The copy is only as recent as the generation that it was checked against.
+        let validated =
+            if generation.asked.sequence < sent.sequence { generation.asked } else { sent };
+        let age = found.left.map_or(Duration::ZERO, |left| head.lifetime.kept.saturating_sub(left));
+        read.copy = Some(Arc::new(EntryCopy {
+            target: target.clone(),
+            content: content.clone(),
+            fill: FillResult::Confirmed,
+            validated_at: sent.sequence,
+            trusted_until: validated.at + self.ttl,
+            age: Age::new(sent.at, age, head),
+            marked_stale: validity == Validity::MarkedStale,
+            checked_through: Default::default(),
+        }));
+        Ok(read)
+    }
+
+    /// Downloads the entry, unless the near cache has that very fill.
+    async fn fetch(&self, target: &Target) -> Result<Fetched, StoreError> {
+        // A small copy that has expired has probably been replaced, so asking for the id first would
+        // only add a round trip.
         let held = self.unconfirmed_copy(&target.name);
         let id_only = held.as_ref().is_some_and(|held| {
             let len = held.content.entry.encoded.len();
             len > LARGE && (len > VERY_LARGE || held.freshness(Instant::now()) == Freshness::Fresh)
         });
-        let held = held.map(|held| held.content.clone());
-        let (had_backlog, before) = (self.backlog.len() > 0, self.checkpoint());
-        let sent = self.log.now();
-
         let read =
             |id_only| self.store.send::<Found>(Call::Read { key: target.key.clone(), id_only });
         let mut found = read(id_only).await?;
+        let held = held.map(|held| held.content.clone());
         let held = held.filter(|held| held.entry.has_id(&found.stored));
         if id_only && held.is_none() && !found.stored.is_empty() {
             found = read(false).await?;
         }
-        let found_generation = found.generation.map(|it| (self.note_generation(it, sent), sent.at));
-        let mut read = ReadResult { entry_id: id_of(&found.stored), copy: None, answered: true };
-        let Some(content) =
-            held.or_else(|| Entry::decode(found.stored).map(|it| Content::new(it, None)))
-        else {
-            return Ok(read);
-        };
-
-        let head = &content.entry.head;
-        // The entry may be on a live shard, and its tags or the generation on a dead one. The near
-        // copy then stands in, unless this entry shows that the copy was replaced.
-        let unchecked = |read| {
-            let is_current = |held: &Arc<EntryCopy>| {
-                held.fill == FillResult::Local || Arc::ptr_eq(&held.content, &content)
-            };
-            Ok(ReadResult { copy: self.offline_copy(target).filter(is_current), ..read })
-        };
-        let generation = match found_generation {
-            None => self.generation(self.ttl / 4).await,
-            found => found,
-        };
-        let Some((generation, checked_at)) = generation else { return unchecked(read) };
-        let mut validity = match found.epoch.starts_with(&generation) {
-            true => head.validity(&found.epoch),
-            false => Validity::Invalidated,
-        };
-        if validity != Validity::Invalidated {
-            let Ok(checked) = self.check_dependencies(target, head, Duration::ZERO).await else {
-                return unchecked(read);
-            };
-            validity = validity.max(checked);
-        }
-        self.check_for_lost_writes().await;
-        validity = validity.max(self.backlog.validity(target, &head.tags));
-        // A replay may have overtaken this read, and has then left the backlog by now.
-        if had_backlog || !self.is_unchanged_since(before) {
-            validity = validity.max(self.log.since(sent.sequence, target, &head.tags));
-        }
-        let age = found.left.map_or(Duration::ZERO, |left| head.lifetime.kept.saturating_sub(left));
-        read.copy = (validity != Validity::Invalidated).then(|| {
-            Arc::new(EntryCopy {
-                target: target.clone(),
-                content: content.clone(),
-                fill: FillResult::Confirmed,
-                validated_at: sent.sequence,
-                trusted_until: sent.at.min(checked_at) + self.ttl,
-                age: Age::new(sent.at, age, head),
-                marked_stale: validity == Validity::MarkedStale,
-            })
-        });
-        Ok(read)
+        let entry_id = id_of(&found.stored);
+        let stored = std::mem::take(&mut found.stored);
+        let content = held.or_else(|| Some(Content::new(Entry::decode(stored)?, None)));
+        Ok(Fetched { found, entry_id, content })
     }
 
-    /// Asks the store about what an entry depends on beside its own epoch: its tags, and the epoch
-    /// of its canonical URL. Their records are made to last for `keep`.
+    /// On a cluster the generation is on another shard, so one that was read lately will do. It must
+    /// not have missed a clear that this process is to know of, and must not condemn the entry.
+    async fn generation_for(&self, head: &Head) -> Option<Known> {
+        let known = self.generation(self.ttl / 4, Duration::ZERO).await?;
+        let is_recent = known.asked.sequence > self.floor.load(SeqCst)
+            && !self.coherence.has_gap_after(known.asked.sequence);
+        if (is_recent && known.generation.admits(head)) || self.ttl.is_zero() {
+            return Some(known);
+        }
+        self.generation(Duration::ZERO, Duration::ZERO).await
+    }
+
+    /// Asks the store about what an entry depends on beside its own epoch: its tags, the epoch of its
+    /// canonical URL, and the epochs of what it was built from. Their records are made to last for `keep`.
     pub(crate) async fn check_dependencies(
         &self,
         target: &Target,
         head: &Head,
         keep: Duration,
     ) -> Result<Validity, StoreError> {
-        let mut validity = Validity::Current;
-        if let Some(key) = target.canonical() {
-            validity = head.canonical_validity(
-                &self
-                    .store
-                    .send::<Bytes>(Call::Epoch { key, keep, generation: Bytes::new() })
-                    .await?,
-            );
+        let dependencies: Vec<_> = target.dependencies(head).collect();
+        if dependencies.is_empty() && head.tags.is_empty() {
+            return Ok(Validity::Current);
         }
-        if !head.tags.is_empty() {
-            let (namespace, tags) = (target.key.namespace.clone(), head.tags.clone());
-            let check = Call::CheckTags { namespace, position: head.tag_position, tags, keep };
-            validity = validity.max(self.store.send(check).await?);
-        }
-        Ok(validity)
+        let both = try_join(self.check_epochs(&dependencies, keep), self.check_tags(head, keep));
+        let (of_epochs, of_tags) = Box::pin(both).await?;
+        Ok(of_epochs.max(of_tags))
     }
+
+    async fn check_epochs(
+        &self,
+        all: &[Dependency],
+        keep: Duration,
+    ) -> Result<Validity, StoreError> {
+        if all.is_empty() {
+            return Ok(Validity::Current);
+        }
+        let resources = all.iter().map(|dependency| dependency.resource).collect();
+        let call = Call::Epochs { namespace: self.namespace.clone(), resources, keep };
+        let epochs: Vec<Bytes> = self.store.send(call).await?;
+        let each = all.iter().zip(&epochs).map(|(dependency, epoch)| dependency.validity(epoch));
+        Ok(each.max().unwrap_or(Validity::Current))
+    }
+
+    async fn check_tags(&self, head: &Head, keep: Duration) -> Result<Validity, StoreError> {
+        if head.tags.is_empty() {
+            return Ok(Validity::Current);
+        }
+        let namespace = self.namespace.clone();
+        let tags = head.tags.clone();
+        self.store
+            .send(Call::CheckTags { namespace, position: head.tag_position, tags, keep })
+            .await
+    }
+}
+
+struct Fetched {
+    found: Found,
+    entry_id: Bytes,
+    /// `None` if there is no entry, or junk.
+    content: Option<Arc<Content>>,
 }

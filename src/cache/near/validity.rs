@@ -1,6 +1,12 @@
 //! Whether a copy may be served: the rule that makes a write win.
 
-use super::{EntryCopy, FillResult, Freshness, Moment, NearCache};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::{EntryCopy, FillResult, Moment, NearCache};
 use crate::cache::name::Target;
 use crate::store::{Digest, Health, Scope, Validity};
 
@@ -25,22 +31,53 @@ impl NearCache {
         if arrived.sequence < copy.validated_at {
             return Trust::Valid;
         }
-        // A stale copy may have been removed without an invalidation, by a refresh that got a 404.
-        let is_proven = || {
-            self.coherence.covers(copy.validated_at, arrived.at)
-                && copy.fill == FillResult::Confirmed
-                && copy.content.live_body.is_none()
-                && copy.freshness(arrived.at) == Freshness::Fresh
-        };
-        let is_cut_off = || self.store.health(Scope::Key(&copy.target.key)) == Health::Unreachable;
-        match self.log.since(copy.validated_at, &copy.target, &copy.head().tags) {
-            _ if copy.fill == FillResult::Refused => Trust::Invalidated,
-            Validity::Invalidated => Trust::Invalidated,
-            Validity::Current if arrived.at < copy.trusted_until || is_proven() || is_cut_off() => {
-                Trust::Valid
-            }
-            Validity::Current | Validity::MarkedStale => Trust::Unconfirmed,
+        let heard = self.log.since_copy(copy);
+        if heard == Validity::Invalidated || copy.fill == FillResult::Refused {
+            return Trust::Invalidated;
         }
+        if heard == Validity::MarkedStale || self.is_below_floor(copy) {
+            return Trust::Unconfirmed;
+        }
+        let is_proven =
+            || self.coherence.covers(copy.validated_at, arrived.at) && copy.is_provable(arrived.at);
+        let is_cut_off = || {
+            self.store.health(Scope::Key(&copy.target.key)) == Health::Unreachable
+                && !self.coherence.has_gap_after(copy.validated_at)
+        };
+        if arrived.at < copy.trusted_until || is_proven() || is_cut_off() {
+            return Trust::Valid;
+        }
+        Trust::Unconfirmed
+    }
+
+    /// Whether [`catch_up`](Self::catch_up) has left the copy to be checked in the store.
+    pub(super) fn is_below_floor(&self, copy: &EntryCopy) -> bool {
+        copy.validated_at < self.floor.load(SeqCst)
+    }
+
+    /// Returns what the copy is still good for while the store cannot be asked, and trusts it for
+    /// another `near_ttl`.
+    pub(crate) fn while_offline(&self, held: &EntryCopy) -> Option<Arc<EntryCopy>> {
+        if self.is_invalidated(held) || self.is_below_floor(held) {
+            return None;
+        }
+        let has_gap = self.coherence.has_gap_after(held.validated_at);
+        Some(Arc::new(EntryCopy {
+            fill: if has_gap { FillResult::Fallback } else { held.fill },
+            marked_stale: held.marked_stale || self.log.since_copy(held) == Validity::MarkedStale,
+            trusted_until: self.offline_trust(),
+            ..held.clone()
+        }))
+    }
+
+    /// The near copy, as [`while_offline`](Self::while_offline) returns it.
+    pub(crate) fn offline_copy(&self, target: &Target) -> Option<Arc<EntryCopy>> {
+        self.while_offline(&*self.unconfirmed_copy(&target.name)?)
+    }
+
+    /// This is later than now even with the near cache off, so that present waiters get the copy.
+    pub(crate) fn offline_trust(&self) -> Instant {
+        Instant::now() + self.ttl.max(Duration::from_nanos(1))
     }
 
     /// Whether the store can take and confirm an entry of `target` with these tags.

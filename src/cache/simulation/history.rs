@@ -174,13 +174,17 @@ impl History {
                 self.heartbeats.push(now);
                 None
             }
-            (Call::Invalidate(_, Invalidation::Resource(key) | Invalidation::Tag(key)), _) => {
-                self.leases.remove(key);
-                self.voidings.push((*key, now));
-                None
-            }
-            (Call::Invalidate(_, Invalidation::Clear), _) => {
-                self.was_cleared = true;
+            (Call::Invalidate(_, all), _) => {
+                for item in all {
+                    match item.what {
+                        Invalidation::Resource(key) | Invalidation::Tag(key) => {
+                            self.leases.remove(&key);
+                            self.voidings.push((key, now));
+                        }
+                        Invalidation::Clear => self.was_cleared = true,
+                        _ => {}
+                    }
+                }
                 None
             }
             _ => None,

@@ -15,7 +15,8 @@ use super::history::History;
 use super::{LEASE, chance, ms, up_to};
 use crate::store::memory::State;
 use crate::store::{
-    AcquireReply, Backend, Call, Health, Hub, Reply, Scope, StoreError, StoreErrorKind,
+    AcquireReply, Backend, Call, Counts, Health, Hub, Listeners, Reply, Scope, StoreError,
+    StoreErrorKind,
 };
 
 /// The longest that a call or a reply takes when all is well.
@@ -87,13 +88,16 @@ impl Network {
 
     fn apply(self: &Arc<Self>, call: Call) -> Result<Reply, StoreError> {
         if self.is_sharded && matches!(call, Call::Heartbeat(_)) {
-            return Ok(Reply::Count(None));
+            return Ok(Reply::Counts(Counts { counts: Vec::new(), listeners: Listeners::Unknown }));
         }
         let mut store = self.store.lock();
         let mut reply = store.apply(call.clone())?;
         match &mut reply {
             Reply::Found(found) if self.is_sharded => found.generation = None,
-            Reply::Acquire(AcquireReply::Won { tags, .. }) if self.is_sharded => *tags = None,
+            Reply::Acquire(AcquireReply::Won { tags, generation, .. }) if self.is_sharded => {
+                *tags = None;
+                *generation = None;
+            }
             _ => {}
         }
         self.history.lock().observe(&call, &reply);

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -24,6 +24,8 @@ struct Totals {
     timers: [TimerTotal; 2],
     levels: [AtomicUsize; 2],
     backlog: AtomicUsize,
+    has_proof: AtomicBool,
+    too_many_dependencies_logged_at: Mutex<Option<Instant>>,
     /// The types that were logged as unreadable.
     unreadable: Mutex<BTreeSet<&'static str>>,
 }
@@ -132,6 +134,22 @@ impl Counters {
         self.reporter.set_backlog(len);
     }
 
+    pub(crate) fn set_has_proof(&self, has_proof: bool) {
+        self.totals.has_proof.store(has_proof, Relaxed);
+        #[cfg(feature = "metrics")]
+        self.reporter.set_has_proof(has_proof);
+    }
+
+    pub(crate) fn count_too_many_dependencies(&self, key: &Key, most: usize) {
+        self.count(Event::TooManyDependencies);
+        let mut logged_at = self.totals.too_many_dependencies_logged_at.lock();
+        if logged_at.is_none_or(|at| at.elapsed() >= FAILURE_LOG_PAUSE) {
+            *logged_at = Some(Instant::now());
+            let namespace = self.namespace.as_str();
+            tracing::warn!(namespace, key = %key.variant, most, "an entry has too many dependencies, so it is not stored");
+        }
+    }
+
     /// Logs once for each type. serde's message is left out, because it can quote the value.
     pub(crate) fn count_unreadable<T>(&self) {
         self.count(Event::UnreadableValue);
@@ -181,6 +199,8 @@ impl Counters {
             refused_fills: totals.of(Event::RefusedFill),
             failed_invalidations: totals.of(Event::FailedInvalidation),
             unreadable_values: totals.of(Event::UnreadableValue),
+            too_many_dependencies: totals.of(Event::TooManyDependencies),
+            has_proof: totals.has_proof.load(Relaxed),
             redis_errors: store.errors(),
             degraded: store.health(Scope::All) != Health::Healthy,
         }

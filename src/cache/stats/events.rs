@@ -67,6 +67,10 @@ events! {
         name: "stampede_failed_invalidations_total",
         help: "Invalidations that Redis did not take at the first try.",
     },
+    TooManyDependencies: Own {
+        name: "stampede_too_many_dependencies_total",
+        help: "Values and responses not stored because they were built from too many keys and URLs.",
+    },
     UnreadableValue: Own {
         name: "stampede_unreadable_values_total",
         help: "Values that did not decode as their type.",

@@ -24,6 +24,7 @@ const WAIT_SECONDS: &str = "stampede_wait_seconds";
 const COMPUTES: &str = "stampede_computes";
 const WAITERS: &str = "stampede_waiters";
 const BACKLOG: &str = "stampede_pending_invalidations";
+const HAS_PROOF: &str = "stampede_has_proof";
 
 // The store reports these two.
 const REDIS_ERRORS: &str = "stampede_redis_errors_total";
@@ -40,7 +41,12 @@ pub(super) struct Reporter {
     /// In the order of [`Level`].
     levels: [Share; 2],
     /// Shared by all layers of a cache.
-    backlog: Arc<Share>,
+    of_cache: Arc<CacheGauges>,
+}
+
+struct CacheGauges {
+    backlog: Share,
+    has_proof: Share,
 }
 
 /// One reporter's counters.
@@ -58,16 +64,17 @@ thread_local! {
 impl Reporter {
     pub(super) fn new(namespace: &Namespace) -> Self {
         let namespace = Label::new("namespace", namespace.as_str().to_owned());
-        let backlog = Share::new(Key::from_parts(BACKLOG, vec![namespace.clone()]));
-        Self::start(namespace, None, Arc::new(backlog))
+        let gauge = |name| Share::new(Key::from_parts(name, vec![namespace.clone()]));
+        let of_cache = CacheGauges { backlog: gauge(BACKLOG), has_proof: gauge(HAS_PROOF) };
+        Self::start(namespace, None, Arc::new(of_cache))
     }
 
     pub(super) fn named(&self, layer: &str) -> Self {
         let layer = Label::new("layer", layer.to_owned());
-        Self::start(self.namespace.clone(), Some(layer), self.backlog.clone())
+        Self::start(self.namespace.clone(), Some(layer), self.of_cache.clone())
     }
 
-    fn start(namespace: Label, layer: Option<Label>, backlog: Arc<Share>) -> Self {
+    fn start(namespace: Label, layer: Option<Label>, of_cache: Arc<CacheGauges>) -> Self {
         let key = |name: &'static str, more: &[(&'static str, &'static str)]| {
             let mut labels = vec![namespace.clone()];
             labels.extend(layer.clone());
@@ -87,7 +94,7 @@ impl Reporter {
             has_reported: AtomicBool::new(false),
             timer_keys: [key(COMPUTE_SECONDS, &[]), key(WAIT_SECONDS, &[])],
             levels: [Share::new(key(COMPUTES, &[])), Share::new(key(WAITERS, &[]))],
-            backlog,
+            of_cache,
             namespace,
         };
         // These handles are not kept, since the program may install its recorder next.
@@ -107,7 +114,11 @@ impl Reporter {
     }
 
     pub(super) fn set_backlog(&self, len: usize) {
-        self.backlog.set(len as f64);
+        self.of_cache.backlog.set(len as f64);
+    }
+
+    pub(super) fn set_has_proof(&self, has_proof: bool) {
+        self.of_cache.has_proof.set(u8::from(has_proof).into());
     }
 
     pub(super) fn time(&self, timer: Timer, time: Duration) {
@@ -146,7 +157,7 @@ impl Reporter {
         for level in &self.levels {
             level.add(0.0);
         }
-        self.backlog.add(0.0);
+        self.of_cache.backlog.add(0.0);
         metrics::counter!(REDIS_ERRORS).increment(0);
         metrics::gauge!(DEGRADED).increment(0);
         Handles { reporter: self.id, expires: now + HANDLE_LIFETIME, counters }
@@ -166,6 +177,7 @@ fn describe_all() {
     describe_histogram!(WAIT_SECONDS, "Waits for another caller's compute or for a slot.");
     describe_gauge!(COMPUTES, "Computes that are running.");
     describe_gauge!(WAITERS, "Callers that are waiting.");
+    describe_gauge!(HAS_PROOF, "Caches whose near copies need no checks in Redis.");
     describe_gauge!(BACKLOG, "Invalidations that are queued for Redis.");
     describe_gauge!(DEGRADED, "Stores with a server that is unreachable or refuses commands.");
 }

@@ -14,6 +14,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::Computed;
 use super::job::{FAILED, decode};
+use crate::cache::inputs::Inputs;
 use crate::cache::limit::{BatchKey, BatchSlot, ParentSlot, Priority};
 use crate::cache::nesting::RunningCompute;
 use crate::cache::{Cache, ComputeInput, Ending, EntryCopy, Job, Output, Read, Source, Unstored};
@@ -56,6 +57,9 @@ struct Loaded<T> {
     computed: Option<Computed<T>>,
     /// One draw for the whole run, so that its keys expire together.
     jitter: f64,
+    ended: Instant,
+    /// What the run has read. It ran inside the compute of only one of its keys.
+    inputs: Arc<Inputs>,
 }
 
 pub(super) struct Batch<T, E> {
@@ -151,8 +155,16 @@ impl<T, E> Batch<T, E> {
             }
         };
         let jitter = fastrand::f64();
+        let ended = Instant::now();
+        let inputs =
+            Arc::new(RunningCompute::current().map(|running| running.inputs()).unwrap_or_default());
         for Won { key, reply } in won {
-            let _ = reply.send(Loaded { computed: values.remove(&key), jitter });
+            let _ = reply.send(Loaded {
+                computed: values.remove(&key),
+                jitter,
+                ended,
+                inputs: inputs.clone(),
+            });
         }
     }
 }
@@ -188,13 +200,19 @@ where
             if is_first {
                 batch.load_together().await;
             }
-            let Ok(Loaded { computed, jitter }) = loaded.await else {
+            let Ok(Loaded { computed, jitter, ended, inputs }) = loaded.await else {
                 return (KeyResult::Failed, FAILED.into());
             };
+            if let Some(running) = RunningCompute::current() {
+                running.add_inputs(&batch.cache.engine.identity, &inputs);
+            }
             let Some(computed) = computed else {
                 return (KeyResult::LeftOut, Ending::Declined { gone: true }.into());
             };
-            let ending = computed.ending(&batch.cache.engine, &input, jitter);
+            let mut ending = computed.ending(&batch.cache.engine, &input, jitter);
+            if let Ending::Value(draft) = &mut ending {
+                draft.ended = Some(ended);
+            }
             (KeyResult::Value(computed.value), ending.into())
         })
     }

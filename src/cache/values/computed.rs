@@ -7,6 +7,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::codec;
+use crate::cache::nesting::RunningCompute;
 use crate::cache::{ComputeInput, Draft, Ending, Engine, Target};
 use crate::store::Digest;
 use crate::{Error, Policy};
@@ -55,6 +56,7 @@ impl<T: Serialize + 'static> Computed<T> {
         Ok(Some(Box::new(Draft {
             target: target.clone(),
             lifetime,
+            ended: None,
             early_refresh: self.policy.early_refresh,
             tags: self.tags.clone(),
             meta,
@@ -77,6 +79,9 @@ impl<T: Serialize + DeserializeOwned + 'static> Computed<T> {
             Ok(Some(_)) => engine.counters.count_unreadable::<T>(),
             Err(error) if input.is_shared => warn(error),
             Ok(None) | Err(_) => {}
+        }
+        if let Some(running) = RunningCompute::current() {
+            running.add_own_tags(&self.tags);
         }
         Ending::Unshareable
     }

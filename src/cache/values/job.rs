@@ -7,7 +7,6 @@ use futures_util::future::BoxFuture;
 use serde::de::DeserializeOwned;
 
 use super::codec;
-use crate::cache::job::MarkedStale;
 use crate::cache::{
     ComputeInput, Ending, Engine, EntryCopy, FailureKind, FetchError, Job, Output, Read, Source,
     Unstored,
@@ -91,8 +90,8 @@ impl<V: Send + 'static, E: Send + 'static> Job for ValueJob<V, E> {
         computed.map(|value| (value, None))
     }
 
-    fn marked_stale(&self) -> Option<MarkedStale> {
-        self.is_refresh.then_some(MarkedStale::Refused)
+    fn is_refresh(&self) -> bool {
+        self.is_refresh
     }
 
     fn note_fallback(

@@ -18,7 +18,6 @@ pub use self::computed::Computed;
 use self::computed::check_size;
 use self::job::{Compute, FAILED, Form, Served, ValueJob, decode};
 use super::{Cache, EntryCopy, Freshness, Name, Read, Source};
-use crate::store::Invalidation;
 use crate::{ComputeError, Error, Policy};
 
 impl Cache {
@@ -176,7 +175,9 @@ impl Cache {
         F: FnOnce() -> Fut + Send + 'static,
         Fut: Future<Output = Result<Computed<T>, E>> + Send + 'static,
     {
-        let (engine, name, now) = (&self.engine, Name::of_value(key), Instant::now());
+        let engine = &self.engine;
+        let name = Name::of_value(key);
+        let now = Instant::now();
         let job = || {
             let owner = engine.clone();
             let compute: Compute<V, E> = Box::new(move |input| {
@@ -197,9 +198,8 @@ impl Cache {
                 is_refresh: form.is_refresh,
             }
         };
-        if let Some(copy) =
-            engine.near_hit(name.as_bytes(), now).filter(|_| engine.tag_collector().is_none())
-            && !(form.is_refresh && copy.marked_stale)
+        if let Some(copy) = engine.near_hit(name.as_bytes(), now)
+            && !(form.is_refresh && copy.is_outdated(now))
             && let Some(value) = (form.of_copy)(engine, &copy)
         {
             engine.count_hit(&copy, Source::Near, now);
@@ -225,10 +225,11 @@ impl Cache {
                 Read::Unreadable
             })
         };
-        self.engine.peek(target, Freshness::Stale, read).await
+        self.engine.peek(target, Freshness::Stale, |_| false, read).await
     }
 
-    /// Stores `value` under `key`, and voids any compute of that key that is under way.
+    /// Stores `value` under `key`, and voids any compute of that key that is under way. After
+    /// [`shutdown`](Self::shutdown), it only invalidates the old value.
     ///
     /// # Errors
     ///
@@ -255,16 +256,18 @@ impl Cache {
     ) -> Result<(), Error> {
         let engine = &self.engine;
         let target = &Name::of_value(key).target(&engine.namespace);
-        let draft = value.draft(target, fastrand::f64()).and_then(|draft| {
-            draft.iter().try_for_each(|draft| check_size(draft, engine))?;
-            Ok(draft.filter(|_| engine.limits.enabled))
-        });
-        let Ok(Some(draft)) = draft else {
-            let invalidated = self.invalidate(key).await;
-            return draft.and(invalidated);
+        let draft = match value.draft(target, fastrand::f64()) {
+            Ok(Some(draft)) => check_size(&draft, engine).map(|()| Some(draft)),
+            other => other,
         };
-        let unconfirmed = engine.invalidator.begin(Invalidation::Resource(target.key.resource));
-        Ok(engine.flights.overwrite(draft, || unconfirmed.confirm()).await?)
+        let may_store = engine.limits.enabled && !engine.flights.shutdown.holds.is_closed();
+        match draft {
+            Ok(Some(draft)) if may_store => Ok(engine.flights.overwrite(draft).await?),
+            draft => {
+                let invalidated = self.invalidate(key).await;
+                draft.and(invalidated)
+            }
+        }
     }
 }
 

@@ -72,11 +72,6 @@ pub(super) fn judge(response: &Parts, context: &Context) -> Result<Storable, &'s
     } else {
         lifetime
     };
-    // The value that the response was built from is being refreshed, and the response soon follows.
-    let is_outdated = response.extensions.get::<tags::Outdated>().is_some();
-    let fresh =
-        if is_outdated { lifetime.fresh.min(Duration::from_secs(1)) } else { lifetime.fresh };
-    let lifetime = Lifetime { fresh, ..lifetime };
     if lifetime.kept.is_zero() {
         return Err("stale");
     }

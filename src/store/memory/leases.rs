@@ -1,4 +1,4 @@
-//! The memory store's counterparts of `acquire.lua`, `finish.lua` and `invalidate.lua`.
+//! The memory store's counterparts of `acquire.lua`, `finish.lua` and the scripts for epochs.
 
 use std::time::Duration;
 
@@ -6,24 +6,29 @@ use bytes::Bytes;
 
 use super::State;
 use crate::store::{
-    Acquire, AcquireMode, AcquireReply, Digest, Finish, GENERATION_TTL, Invalidation, Key,
-    Namespace, StoreError, StoreErrorKind, Token, Validity, epoch_validity, id_of,
+    Acquire, AcquireMode, AcquireReply, Digest, Finish, Generation, InUse, Invalidation, Key,
+    Namespace, StoreError, StoreErrorKind, Validity, epoch_validity, id_of,
 };
 
 impl State {
     pub(super) fn acquire(&mut self, call: Acquire) -> AcquireReply {
         let key = &call.key;
-        let epoch = self.keep_epoch(key, Duration::ZERO, &call.generation);
+        let generation = self.keep_generation(&key.namespace, Duration::ZERO);
+        let epoch = self.keep_epoch(key, Duration::ZERO, &generation.epoch_prefix());
         let own = call.token.with_epoch(b"");
         let held = self.leases.get(&key.lease()).filter(|(holder, _)| {
             epoch_validity(&holder[own.len()..], &epoch) != Validity::Invalidated
         });
         if let Some((holder, _)) = held.as_ref().filter(|(holder, _)| holder.starts_with(&own)) {
-            return AcquireReply::Won { epoch: holder.slice(own.len()..), tags: None };
+            return AcquireReply::Won {
+                epoch: holder.slice(own.len()..),
+                tags: None,
+                generation: None,
+            };
         }
         if call.mode == AcquireMode::Force {
             self.records.remove(&key.epoch());
-            self.announce(&key.namespace, Invalidation::Resource(key.resource));
+            self.announce(&key.namespace, vec![Invalidation::Resource(key.resource)]);
         } else if id_of(&self.records.value(&key.entry())) != call.seen_entry {
             return AcquireReply::Changed;
         } else if let Some((record, left)) = self.records.get(&key.outcome())
@@ -35,10 +40,38 @@ impl State {
         } else if call.mode == AcquireMode::Check {
             return AcquireReply::Free;
         }
-        let epoch = self.keep_epoch(key, call.horizon, &call.generation);
+        let keep = if generation.exists() {
+            call.keep_generation
+        } else {
+            call.keep_generation.max(call.horizon)
+        };
+        let generation = self.keep_generation(&key.namespace, keep);
+        let epoch = self.keep_epoch(key, call.horizon, &generation.epoch_prefix());
         self.leases.set(&key.lease(), call.token.with_epoch(&epoch), call.lease);
         let tags = self.tags.entry(key.namespace.clone()).or_default().position();
-        AcquireReply::Won { epoch, tags: Some(tags) }
+        AcquireReply::Won { epoch, tags: Some(tags), generation: Some(generation) }
+    }
+
+    /// Starts no record unless there is a time to `keep` it.
+    pub(super) fn keep_generation(&mut self, namespace: &Namespace, keep: Duration) -> Generation {
+        let mut generation = Generation(self.leases.value(&namespace.generation()));
+        if keep.is_zero() {
+            return generation;
+        }
+        if !generation.exists() {
+            generation = Generation::first();
+        }
+        self.leases.set_for_at_least(&namespace.generation(), generation.0.clone(), keep);
+        generation
+    }
+
+    /// Returns the epoch, and makes it last for `keep` if there is one.
+    pub(super) fn extend_epoch(&mut self, key: &Key, keep: Duration) -> Bytes {
+        let epoch = self.records.value(&key.epoch());
+        if !epoch.is_empty() {
+            self.records.set_for_at_least(&key.epoch(), epoch.clone(), keep);
+        }
+        epoch
     }
 
     pub(super) fn keep_epoch(&mut self, key: &Key, keep: Duration, generation: &[u8]) -> Bytes {
@@ -90,7 +123,11 @@ impl State {
 
         for (index, write) in call.writes.into_iter().enumerate() {
             let target = key.sibling(write.variant);
-            self.records.set_for_at_least(&key.epoch(), epoch.clone(), write.keep);
+            self.records.set_for_at_least(
+                &key.epoch(),
+                epoch.clone(),
+                write.keep + call.epoch_margin,
+            );
             if index == 0 {
                 self.records.set(&target.entry(), write.encoded, write.keep);
                 self.count_variant(&target, &epoch, write.keep, call.max_variants);
@@ -108,35 +145,24 @@ impl State {
         Ok(validity)
     }
 
-    pub(super) fn invalidate(&mut self, namespace: &Namespace, what: Invalidation) -> Option<u64> {
-        match what {
-            Invalidation::Resource(resource) => {
-                let key = Key::plain(namespace.clone(), resource);
-                self.records.remove(&key.epoch());
-                self.records.remove(&key.entry());
-            }
-            Invalidation::MarkStale(resource) => {
-                let name = Key::plain(namespace.clone(), resource).epoch();
-                if let Some((epoch, left)) = self.records.get(&name) {
-                    let revised = format!("{}:{}", epoch_id(&epoch), self.next_number());
-                    self.records.set(&name, revised.into(), left);
-                }
-            }
-            Invalidation::Clear => self.leases.set(
-                &namespace.generation(),
-                Token::new_generation().into(),
-                GENERATION_TTL,
-            ),
-            Invalidation::Tag(_) | Invalidation::MarkTagStale(_) => {
-                let stamp = self.next_number();
-                // Unlike in Redis, a new record has the same id as the last, so it must miss no stamp.
-                self.tags.entry(namespace.clone()).or_default().invalidate(what, stamp);
-            }
+    pub(super) fn raise_revision(&mut self, key: &Key) {
+        if let Some((epoch, left)) = self.records.get(&key.epoch()) {
+            let revised = format!("{}:{}", epoch_id(&epoch), self.next_number());
+            self.records.set(&key.epoch(), revised.into(), left);
         }
-        self.announce(namespace, what)
     }
 
-    /// Lists the variant, and makes room for it by deleting those that expire first.
+    /// Reading a record makes it the last to be evicted.
+    pub(super) fn touch(&mut self, entry: &InUse) {
+        self.records.get(&entry.key.epoch());
+        if self.records.get(&entry.key.entry()).is_some()
+            && let Some(left) = entry.promote_for
+        {
+            self.records.set(&in_use_mark(&entry.key), Bytes::new(), left);
+        }
+    }
+
+    /// Lists the variant, and makes room for it by deleting those that expire first. Those in use go last.
     fn count_variant(&mut self, key: &Key, epoch: &[u8], keep: Duration, max_variants: usize) {
         if key.variant == key.family {
             return;
@@ -144,12 +170,19 @@ impl State {
         let list = self.records.value(&variant_list(key, epoch));
         let listed =
             list.as_chunks().0.iter().map(|it| Digest(*it)).filter(|it| *it != key.variant);
-        let time_left =
-            |variant| (self.records.get(&key.sibling(variant).entry()).map(|it| it.1), variant);
-        let mut others: Vec<_> = listed.map(time_left).collect();
+        let rank = |variant| {
+            let other = key.sibling(variant);
+            let time_left = self.records.get(&other.entry()).map(|(_, left)| left);
+            let is_in_use = time_left.is_some() && self.records.get(&in_use_mark(&other)).is_some();
+            ((is_in_use, time_left), variant)
+        };
+        let mut others: Vec<_> = listed.map(rank).collect();
         others.sort_unstable();
         for (_, old) in others.drain(..(others.len() + 1).saturating_sub(max_variants)) {
             self.records.remove(&key.sibling(old).entry());
+        }
+        if self.records.get(&in_use_mark(key)).is_some() {
+            self.records.set(&in_use_mark(key), Bytes::new(), keep);
         }
         let list = others.into_iter().map(|(_, variant)| variant).chain([key.variant]);
         self.records.set_for_at_least(
@@ -158,6 +191,10 @@ impl State {
             keep,
         );
     }
+}
+
+fn in_use_mark(key: &Key) -> String {
+    format!("{}:in-use:{}", key.variants(), key.variant)
 }
 
 /// The name holds the epoch's id, so an invalidation starts a new list.

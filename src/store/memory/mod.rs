@@ -1,6 +1,6 @@
 //! A store for one process, which answers every call as the Redis scripts do.
 
-mod counter;
+mod invalidations;
 mod leases;
 mod records;
 mod tags;
@@ -18,8 +18,8 @@ use self::records::Records;
 use self::tags::Tags;
 use super::keys::process_name;
 use super::{
-    Backend, Call, Diagnosis, Found, Hub, Namespace, Rank, Reply, StoreError, TakeSlots, Token,
-    Validity, lock_channel,
+    Backend, Call, Diagnosis, Found, Hub, Key, Namespace, Rank, Reply, StoreError, TakeSlots,
+    Token, Validity, lock_channel,
 };
 
 pub(super) struct Memory {
@@ -98,7 +98,14 @@ impl State {
             Call::Epoch { key, keep, generation } => {
                 Reply::Epoch(self.keep_epoch(&key, keep, &generation))
             }
-            Call::Generation(namespace) => Reply::Epoch(self.leases.value(&namespace.generation())),
+            Call::Epochs { namespace, resources, keep } => {
+                let epoch =
+                    |resource| self.extend_epoch(&Key::plain(namespace.clone(), resource), keep);
+                Reply::Epochs(resources.into_iter().map(epoch).collect())
+            }
+            Call::Generation { namespace, keep } => {
+                Reply::Epoch(self.keep_generation(&namespace, keep).0)
+            }
             Call::Variants(key) => {
                 let names = self.records.names().chain(self.leases.names());
                 Reply::Variants(names.filter_map(|name| key.variant_of(name)).collect())
@@ -124,8 +131,19 @@ impl State {
                 }
                 Reply::Flag(owned)
             }
-            Call::Invalidate(namespace, what) => Reply::Count(self.invalidate(&namespace, what)),
-            Call::Heartbeat(call) => Reply::Count(Some(self.heartbeat(call))),
+            Call::Invalidate(namespace, all) => Reply::Count(self.invalidate(&namespace, &all)),
+            Call::Heartbeat(call) => Reply::Counts(self.heartbeat(&call)),
+            Call::NoteWrites { namespace, written, keep } => {
+                self.note_writes(&namespace, &written, keep);
+                Reply::Flag(true)
+            }
+            Call::LastWrite { namespace, among } => Reply::Age(self.last_write(&namespace, &among)),
+            Call::Touch(all) => {
+                for entry in &all {
+                    self.touch(entry);
+                }
+                Reply::Flag(true)
+            }
             Call::TagPosition { namespace, .. } => {
                 Reply::TagPosition(self.tags.entry(namespace).or_default().position())
             }

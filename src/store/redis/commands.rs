@@ -9,10 +9,10 @@ use super::downloads::Downloads;
 use super::inspect;
 use super::script::{Eval, Script, script};
 use super::transfer::{self, PIECE, SMALL};
+use super::{dependencies, invalidations};
 use crate::store::{
-    Acquire, AcquireMode, AcquireReply, Call, Finish, GENERATION_TTL, Heartbeat, Invalidation, Key,
-    MAX_TAG_STAMPS, Namespace, Reply, StoreError, TagPosition, TakeSlots, Token, Validity, id_of,
-    lock_channel,
+    Acquire, AcquireMode, AcquireReply, Call, Finish, Generation, Invalidation, Key, Reply,
+    StoreError, StoreErrorKind, TagPosition, TakeSlots, Token, Validity, id_of, lock_channel,
 };
 
 pub(super) async fn run(
@@ -38,9 +38,20 @@ async fn run_other(link: &Link, call: &Call) -> Result<Reply, StoreError> {
             link.send(&key.outcome(), lane, redis::pipe().cmd("DEL").arg(key.outcome())).await?;
             return Ok(Reply::Flag(true));
         }
-        Call::Generation(namespace) => {
+        Call::Generation { namespace, keep } if keep.is_zero() => {
             return transfer::get(link, &namespace.generation()).await.map(Reply::Epoch);
         }
+        Call::Generation { namespace, keep } => {
+            Eval::new(script!("generation"), namespace.generation())
+                .bytes(Generation::first().0)
+                .time(*keep)
+        }
+        Call::Epochs { namespace, resources, keep } => {
+            return dependencies::epochs(link, namespace, resources, *keep)
+                .await
+                .map(Reply::Epochs);
+        }
+        Call::Touch(all) => return dependencies::touch(link, all).await.map(Reply::Flag),
         Call::Variants(key) => return inspect::variants(link, key).await.map(Reply::Variants),
         Call::Holder(key) => return inspect::holder(link, key).await.map(Reply::Holder),
         Call::Diagnose(namespace) => {
@@ -51,7 +62,8 @@ async fn run_other(link: &Link, call: &Call) -> Result<Reply, StoreError> {
             .time(*keep)
             .bytes(generation.clone()),
         Call::Acquire(call) if link.is_one_server().await? => {
-            acquire(call).keys([call.key.namespace.counter(), call.key.namespace.tags()])
+            let namespace = &call.key.namespace;
+            acquire(call).keys([namespace.generation(), namespace.counter(), namespace.tags()])
         }
         Call::Acquire(call) => acquire(call),
         Call::Finish(call) => {
@@ -62,13 +74,18 @@ async fn run_other(link: &Link, call: &Call) -> Result<Reply, StoreError> {
         Call::Renew { key, owner, length } => {
             Eval::new(script!("renew"), key.clone()).bytes(owner.clone()).time(*length)
         }
-        Call::Invalidate(namespace, what) => {
-            invalidate(namespace, *what).keys(counter(link, namespace).await?)
+        Call::Invalidate(namespace, all) => {
+            return invalidations::invalidate(link, namespace, all).await.map(Reply::Count);
         }
-        Call::Heartbeat(call) => match counter(link, &call.namespace).await? {
-            Some(counter) => heartbeat(call, counter),
-            None => return Ok(Reply::Count(None)),
-        },
+        Call::Heartbeat(call) => {
+            return invalidations::heartbeat(link, call).await.map(Reply::Counts);
+        }
+        Call::NoteWrites { namespace, written, keep } => {
+            Eval::new(script!("note_writes"), namespace.writes()).time(*keep).texts(written)
+        }
+        Call::LastWrite { namespace, among } => {
+            Eval::new(script!("last_write"), namespace.writes()).texts(among)
+        }
         Call::TagPosition { namespace, keep } => {
             Eval::new(script!("tag_position"), namespace.tags()).text(new_record_id()).time(*keep)
         }
@@ -99,6 +116,16 @@ async fn run_other(link: &Link, call: &Call) -> Result<Reply, StoreError> {
     };
     let returned = eval.run(link, lane).await?;
     let reply = reply(call, returned.value).ok_or_else(StoreError::odd_reply)?;
+    if let Call::Acquire(Acquire { key, mode: AcquireMode::Force, .. }) = call
+        && link.is_cluster()
+    {
+        let what = Invalidation::Resource(key.resource);
+        // The lease is held by now, so a failure must make the caller release it.
+        let in_doubt = |error| StoreError { kind: StoreErrorKind::Unanswered, ..error };
+        invalidations::count_on_cluster(link, &key.namespace, vec![what])
+            .await
+            .map_err(in_doubt)?;
+    }
     let is_failed_unlock = matches!(call, Call::Unlock { .. }) && reply == Reply::Flag(false);
     if is_failed_unlock && returned.was_resent {
         return Ok(Reply::Unsure);
@@ -122,12 +149,6 @@ fn finish_lane(call: &Finish, is_uploaded: bool) -> Lane {
         Some(_) => Lane::Values,
         None => Lane::Control,
     }
-}
-
-/// The key that counts a namespace's invalidations. It is in another hash slot than what they
-/// delete, so only a single server has it.
-async fn counter(link: &Link, namespace: &Namespace) -> Result<Option<String>, StoreError> {
-    if link.is_one_server().await? { Ok(Some(namespace.counter())) } else { Ok(None) }
 }
 
 /// Lua's numbers are exact up to 53 bits.
@@ -154,8 +175,12 @@ fn acquire(call: &Acquire) -> Eval {
         .time(call.horizon)
         .bytes(call.key.namespace.channel())
         .bytes(Invalidation::Resource(call.key.resource).message())
-        .bytes(call.generation.clone())
+        .bytes(call.generation.0.clone())
         .text(new_record_id())
+        .bytes(call.key.namespace.announcements())
+        .text(u8::from(call.is_generation_confirmed))
+        .bytes(Generation::first().0)
+        .time(call.keep_generation)
 }
 
 fn finish(call: &Finish, is_uploaded: bool) -> Eval {
@@ -176,7 +201,8 @@ fn finish(call: &Finish, is_uploaded: bool) -> Eval {
         .bytes(counted_variant)
         .text(call.max_variants)
         .bytes(key.namespace.releases())
-        .bytes(key.variant.0.to_vec());
+        .bytes(key.variant.0.to_vec())
+        .time(call.epoch_margin);
     for (index, write) in call.writes.iter().enumerate() {
         let bytes = if index == 0 && is_uploaded {
             [id_of(&write.encoded), write.encoded.len().to_string().into()].concat().into()
@@ -186,39 +212,6 @@ fn finish(call: &Finish, is_uploaded: bool) -> Eval {
         eval = eval.keys([key.sibling(write.variant).entry()]).bytes(bytes).time(write.keep);
     }
     eval
-}
-
-fn invalidate(namespace: &Namespace, what: Invalidation) -> Eval {
-    let of_resource = |resource| {
-        let key = Key::plain(namespace.clone(), resource);
-        let is_soft = matches!(what, Invalidation::MarkStale(_));
-        Eval::new(script!("invalidate"), key.epoch()).keys([key.entry()]).text(u8::from(is_soft))
-    };
-    let of_tag = |member: String| {
-        Eval::new(script!("invalidate_tag"), namespace.tags()).text(member).text(MAX_TAG_STAMPS)
-    };
-    let eval = match what {
-        Invalidation::Resource(resource) | Invalidation::MarkStale(resource) => {
-            of_resource(resource)
-        }
-        Invalidation::Clear => Eval::new(script!("clear"), namespace.generation())
-            .text(Token::new_generation())
-            .time(GENERATION_TTL),
-        Invalidation::Tag(tag) => of_tag(tag.to_string()),
-        Invalidation::MarkTagStale(tag) => of_tag(format!("stale:{tag}")),
-    };
-    eval.bytes(namespace.channel()).bytes(what.message())
-}
-
-fn heartbeat(call: &Heartbeat, counter: String) -> Eval {
-    Eval::new(script!("heartbeat"), counter)
-        .text(call.first_count)
-        .time(call.keep)
-        .text(u8::from(call.extend))
-        .bytes(call.channel.clone())
-        .text(call.number)
-        .bytes(call.namespace.channel())
-        .bytes(call.namespace.counting_channel())
 }
 
 /// Returns `None` for a reply of a form that the call never has.
@@ -237,8 +230,9 @@ fn reply(call: &Call, value: Value) -> Option<Reply> {
 fn array_reply(call: &Call, values: &[Value]) -> Option<Reply> {
     match (call, values) {
         (Call::TagPosition { .. }, position) => tag_position(position).map(Reply::TagPosition),
-        (Call::Invalidate(..) | Call::Heartbeat(_), [_, Int(count)]) => {
-            Some(Reply::Count(u64::try_from(*count).ok().filter(|count| *count > 0)))
+        (Call::LastWrite { .. }, []) => Some(Reply::Age(None)),
+        (Call::LastWrite { .. }, [Int(micros)]) => {
+            Some(Reply::Age(Some(Duration::from_micros(micros.unsigned_abs()))))
         }
         (Call::TakeSlots(_), [Int(granted)]) => usize::try_from(*granted).ok().map(Reply::Slots),
         (Call::Lock { .. }, [Text(word), Int(number)]) => Some(lock_reply(word, *number)),
@@ -268,10 +262,15 @@ fn lock_reply(word: &[u8], number: i64) -> Reply {
 
 fn acquire_reply(word: &[u8], rest: &[Value]) -> Option<AcquireReply> {
     Some(match (word, rest) {
-        (b"won", [Text(epoch)]) => AcquireReply::Won { epoch: epoch.clone().into(), tags: None },
-        (b"won", [Text(epoch), Array(position)]) => {
-            AcquireReply::Won { epoch: epoch.clone().into(), tags: tag_position(position) }
+        (b"won", [Text(epoch)]) => {
+            AcquireReply::Won { epoch: epoch.clone().into(), tags: None, generation: None }
         }
+        (b"won", [Text(epoch), Text(generation), Array(position)]) => AcquireReply::Won {
+            epoch: epoch.clone().into(),
+            tags: tag_position(position),
+            generation: Some(Generation(generation.clone().into())),
+        },
+        (b"generation", []) => AcquireReply::OtherGeneration,
         (b"changed", []) => AcquireReply::Changed,
         (b"ended", [Text(record), Int(left)]) => {
             AcquireReply::Ended { record: record.clone().into(), left: time_left(*left) }

@@ -115,6 +115,7 @@ async fn missing_rights(
     let sample = Key::plain(namespace.clone(), Digest::of(Token::new().to_string()));
     let channels = [
         ("invalidations", namespace.channel()),
+        ("announcements", namespace.announcements()),
         ("counting", namespace.counting_channel()),
         ("heartbeats", namespace.heartbeat_channel()),
         ("releases", namespace.releases()),

@@ -2,8 +2,10 @@
 
 mod client;
 mod commands;
+mod dependencies;
 mod downloads;
 mod inspect;
+mod invalidations;
 mod script;
 mod transfer;
 
@@ -15,9 +17,7 @@ use self::client::{Client, Probe};
 pub(super) use self::client::{ClientCertificate, Options, Pem, TlsOptions, read_file};
 use self::downloads::Downloads;
 use super::keys::PROBE;
-use super::{
-    Backend, Call, Digest, Health, Hub, Invalidation, Key, Namespace, Reply, Scope, StoreError,
-};
+use super::{Backend, Call, Digest, Health, Hub, Reply, Scope, StoreError};
 use crate::Error;
 
 pub(super) struct Redis {
@@ -59,19 +59,8 @@ impl Backend for Redis {
         match scope {
             Scope::All => link.worst_health(),
             Scope::Key(key) => link.health(|| key.epoch()),
-            Scope::Invalidation(namespace, what) => link.health(|| changed_key(namespace, what)),
+            Scope::Invalidation(namespace, what) => link.health(|| what.record(namespace)),
             Scope::Tags(namespace) => link.health(|| namespace.tags()),
         }
-    }
-}
-
-/// The key that an invalidation writes to.
-fn changed_key(namespace: &Namespace, what: Invalidation) -> String {
-    match what {
-        Invalidation::Resource(resource) | Invalidation::MarkStale(resource) => {
-            Key::plain(namespace.clone(), resource).epoch()
-        }
-        Invalidation::Tag(_) | Invalidation::MarkTagStale(_) => namespace.tags(),
-        Invalidation::Clear => namespace.generation(),
     }
 }

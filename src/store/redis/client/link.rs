@@ -86,6 +86,10 @@ impl Link {
         Ok(self.is_known_one_server())
     }
 
+    pub(crate) fn is_cluster(&self) -> bool {
+        matches!(self.route, Route::Cluster(_))
+    }
+
     pub(crate) fn is_known_one_server(&self) -> bool {
         let Route::One(Supervisor { node, .. }) = &self.route else { return false };
         matches!(&*node.state.borrow(), State::Up(connections) if connections.is_one_server)

@@ -6,7 +6,7 @@ use redis::{ErrorKind, RedisResult, ServerError, Value};
 
 use super::address::Endpoint;
 
-pub(super) const SLOTS: u16 = 16384;
+pub(crate) const SLOTS: u16 = 16384;
 
 /// A range of slots as `CLUSTER SLOTS` gives it.
 pub(super) struct Shard {
@@ -15,7 +15,7 @@ pub(super) struct Shard {
     pub replicas: Vec<Endpoint>,
 }
 
-pub(super) fn slot_of(key: &str) -> u16 {
+pub(crate) fn slot_of(key: &str) -> u16 {
     let hashed = hash_tag(key).unwrap_or(key);
     crc16::State::<crc16::XMODEM>::calculate(hashed.as_bytes()) % SLOTS
 }

@@ -48,16 +48,72 @@ local function announce(channel, message)
   redis.pcall('PUBLISH', channel, message)
 end
 
--- Publishes an invalidation, and counts it if some process has started the counter.
--- Returns the reply of an invalidation: {1, the count or 0}.
-local function announce_invalidation(channel, message, counter)
-  announce(channel, message)
-  local count = counter and redis.pcall('INCR', counter)
-  if count == 1 then
-    redis.call('DEL', counter)
+-- Adds to the count of invalidations, if some process has started the counter. Returns the count or 0.
+local function add_to_count(counter, number)
+  local count = number == 1 and redis.pcall('INCR', counter)
+  if type(count) == 'number' and count > 1 then
+    return count
   end
-  return {1, type(count) == 'number' and count > 1 and count or 0}
+  -- The user need not have the right to INCRBY, and a full Redis refuses INCR as a first write.
+  count = tonumber(read('GET', counter) or '')
+  local left = redis.call('PTTL', counter)
+  redis.call('DEL', counter)
+  if not count or left <= 0 then
+    return 0
+  end
+  redis.call('SET', counter, digits(count + number), 'PX', digits(left))
+  return count + number
 end
+
+-- Counts invalidations, and publishes them in one message with that count, which it returns.
+local function announce_with_count(channel, counter, messages)
+  local count = add_to_count(counter, #messages)
+  announce(channel, digits(count) .. ' ' .. table.concat(messages))
+  return count
+end
+
+-- Publishes invalidations, and returns their count or 0. Released processes expect a message for
+-- each on `single_channel`. Today's listen on both channels, so the numbers of listeners show whether
+-- those messages are needed. A cluster's node has no counter here, and knows only its own listeners.
+local function announce_invalidations(single_channel, channel, counter, messages)
+  if #messages == 0 then
+    return 0
+  end
+  local listeners = counter and redis.pcall('PUBSUB', 'NUMSUB', single_channel, channel)
+  if not listeners or listeners.err or listeners[2] > listeners[4] then
+    for _, message in ipairs(messages) do
+      announce(single_channel, message)
+    end
+  end
+  return counter and announce_with_count(channel, counter, messages) or 0
+end
+
+-- Returns the generation, whose record has the value `found`. Starts the record if need be.
+local function keep_generation(record, found, first, millis)
+  if not found or found == '' then
+    redis.call('SET', record, first, 'PX', millis)
+    return first
+  end
+  keep_at_least(record, millis)
+  return found
+end
+
+-- Returns the score of each member of a sorted set, or false if it has none.
+local function scores(key, members)
+  local all = {}
+  -- Lua cannot pass many more arguments to one command.
+  for first = 1, #members, 5000 do
+    local last = math.min(first + 4999, #members)
+    local found = read('ZMSCORE', key, unpack(members, first, last)) or {}
+    for index = first, last do
+      all[index] = tonumber(found[index - first + 1] or '') or false
+    end
+  end
+  return all
+end
+
+-- Added to the score of a variant that is in use, so that it is the last to make room for another.
+local IN_USE = 2 ^ 45
 
 -- Returns the tag record's id and its latest stamp. Creates the record if need be.
 local function tag_position(record, new_id, millis)

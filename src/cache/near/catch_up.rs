@@ -1,0 +1,100 @@
+//! Finds out, on demand, whether this process has heard every invalidation so far.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use tokio::time::{Instant, timeout};
+
+use super::coherence::Beat;
+use super::{EntryCopy, FillResult, Freshness, Moment, NearCache};
+use crate::store::{Invalidation, Listeners, StoreError, Validity};
+
+/// How long messages that the store has counted are waited for, before they are taken as lost.
+const MESSAGE_PATIENCE: Duration = Duration::from_millis(250);
+
+impl NearCache {
+    /// Afterwards no copy is served that an earlier invalidation has ended.
+    pub(crate) async fn catch_up(self: &Arc<Self>) -> Result<(), StoreError> {
+        let beat = self.beat_and_settle().await?;
+        // The proof covers the later copies. The others have to be checked in the store.
+        self.floor.fetch_max(self.coherence.since().min(beat.answered.sequence), SeqCst);
+        Ok(())
+    }
+
+    async fn beat_and_settle(self: &Arc<Self>) -> Result<Beat, StoreError> {
+        let beat = self.beat_shared().await?;
+        let settled = async {
+            loop {
+                let changed = self.coherence.settled.notified();
+                if self.coherence.is_settled(&beat) {
+                    return;
+                }
+                changed.await;
+            }
+        };
+        let can_be_proven =
+            beat.obstacle().is_none() && self.coherence.since() < beat.sent.sequence;
+        let patience = if can_be_proven { MESSAGE_PATIENCE } else { Duration::ZERO };
+        if timeout(patience, settled).await.is_err() {
+            self.coherence.give_up_on(&beat);
+        }
+        Ok(beat)
+    }
+
+    /// Whether `copy` is known to have been valid at some time after `moment`. The heartbeats' usual
+    /// proof does not show that, since it lags by up to `near_ttl`.
+    pub(crate) fn was_valid_after(&self, copy: &EntryCopy, moment: Moment) -> bool {
+        copy.validated_at > moment.sequence
+            || (self.can_be_proven(copy)
+                && self.coherence.covers_until(copy.validated_at, moment.sequence))
+    }
+
+    /// Sends a heartbeat if that may show [`was_valid_after`](Self::was_valid_after) for `copy`, and so
+    /// for most other copies too. Returns whether it has sent one.
+    pub(crate) async fn try_to_prove(self: &Arc<Self>, copy: &EntryCopy) -> bool {
+        let is_worth_it = self.can_be_proven(copy) && copy.validated_at > self.coherence.since();
+        if is_worth_it {
+            let _ = self.beat_shared().await;
+        }
+        is_worth_it
+    }
+
+    fn can_be_proven(&self, copy: &EntryCopy) -> bool {
+        copy.is_provable(Instant::now()) && self.log.since_copy(copy) == Validity::Current
+    }
+
+    /// The store no longer has a valid entry for this copy. Returns the copy as a fallback, if this
+    /// process can show that nothing has invalidated it. Redis must then have evicted a record.
+    pub(super) async fn keep_if_evicted(
+        self: &Arc<Self>,
+        held: &EntryCopy,
+    ) -> Option<Arc<EntryCopy>> {
+        let is_candidate = self.sends_heartbeats()
+            && held.fill != FillResult::Local
+            && held.freshness(Instant::now()) != Freshness::Expired
+            && held.validated_at > self.coherence.since();
+        if !is_candidate {
+            return None;
+        }
+        let beat = self.beat_and_settle().await.ok()?;
+        // A released process does not announce that it has removed an entry.
+        let is_complete = beat.reply.listeners == Listeners::Current
+            && self.coherence.covers_until(held.validated_at, beat.sent.sequence);
+        let removal = Invalidation::Removed(held.target.key.variant);
+        let heard = self.log.since_copy(held);
+        if !is_complete
+            || heard == Validity::Invalidated
+            || self.log.has_since(held.validated_at, removal)
+        {
+            return None;
+        }
+        Some(Arc::new(EntryCopy {
+            fill: FillResult::Fallback,
+            validated_at: beat.sent.sequence,
+            trusted_until: beat.sent.at + self.ttl,
+            marked_stale: held.marked_stale || heard == Validity::MarkedStale,
+            ..held.clone()
+        }))
+    }
+}

@@ -1,0 +1,97 @@
+//! Tells the store which entries are in use. Near hits never reach the store, so the hottest entry
+//! would otherwise look like the coldest, both to Redis's LRU policy and to `max_variants`.
+//!
+//! Each heartbeat names a bounded number of entries. They are the first to be hit after the last
+//! heartbeat, which favours the hottest, and then they rest so that others get their turn.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::{EntryCopy, FillResult, NearCache};
+use crate::store::{Call, InUse};
+
+/// How many entries a heartbeat names. On a cluster each of them costs a call.
+const MOST_ON_ONE_SERVER: usize = 128;
+const MOST_ON_SHARDS: usize = 2;
+
+/// For how many heartbeats an entry rests after it was named.
+const REST: u64 = 2;
+
+pub(super) struct EntriesInUse {
+    /// The number of the next heartbeat.
+    round: AtomicU64,
+    /// How many more entries that heartbeat can name.
+    room: AtomicUsize,
+    named: Mutex<Vec<InUse>>,
+    /// Cleared if the store's user may not run TOUCH. Variants are then still named, once each.
+    may_touch: Arc<AtomicBool>,
+}
+
+impl Default for EntriesInUse {
+    fn default() -> Self {
+        Self {
+            round: AtomicU64::new(REST),
+            room: AtomicUsize::new(MOST_ON_SHARDS),
+            named: Mutex::default(),
+            may_touch: Arc::new(AtomicBool::new(true)),
+        }
+    }
+}
+
+impl NearCache {
+    /// Most hits only read here, and write to no memory that other threads use.
+    #[inline]
+    pub(crate) fn note_use(&self, copy: &EntryCopy) {
+        let EntriesInUse { round, room, .. } = &self.in_use;
+        if copy.content.named_in_round.load(Relaxed) + REST <= round.load(Relaxed)
+            && room.load(Relaxed) > 0
+        {
+            self.name_as_used(copy);
+        }
+    }
+
+    #[cold]
+    fn name_as_used(&self, copy: &EntryCopy) {
+        let in_use = &self.in_use;
+        let round = in_use.round.load(Relaxed);
+        let last_named = copy.content.named_in_round.swap(round, Relaxed);
+        let key = &copy.target.key;
+        let is_first_use_of_variant = last_named == 0 && key.variant != key.family;
+        let is_of_use = is_first_use_of_variant || in_use.may_touch.load(Relaxed);
+        if last_named == round || !is_of_use || copy.fill != FillResult::Confirmed {
+            return;
+        }
+        let left = copy.head().lifetime.kept.saturating_sub(copy.age(Instant::now()));
+        let mut named = in_use.named.lock();
+        if let Some(room) = in_use.room.load(Relaxed).checked_sub(1) {
+            in_use.room.store(room, Relaxed);
+            named.push(InUse {
+                key: key.clone(),
+                promote_for: is_first_use_of_variant.then_some(left),
+            });
+        }
+    }
+
+    pub(super) fn touch_entries_in_use(&self) {
+        let in_use = &self.in_use;
+        let most = if self.store.is_one_server() { MOST_ON_ONE_SERVER } else { MOST_ON_SHARDS };
+        let mut named = in_use.named.lock();
+        let all = std::mem::take(&mut *named);
+        in_use.room.store(most, Relaxed);
+        in_use.round.fetch_add(1, Relaxed);
+        drop(named);
+        if all.is_empty() {
+            return;
+        }
+        let store = self.store.clone();
+        let may_touch = in_use.may_touch.clone();
+        tokio::spawn(async move {
+            if store.ask(Call::Touch(all)).await == Ok(false) {
+                may_touch.store(false, Relaxed);
+            }
+        });
+    }
+}

@@ -1,0 +1,114 @@
+//! Lets callers share a call to the store, so that only a few are under way however many ask.
+
+use std::collections::HashMap;
+use std::hash::Hash;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::runtime::{self, Handle};
+use tokio::sync::watch;
+
+/// With only one, a caller of a busy key would wait for the call under way and then for its own.
+const MAX_TASKS: usize = 4;
+
+/// Another runtime may be idle, so only callers on the same one share a call.
+type Key<K> = (K, runtime::Id);
+
+/// The callers who wait for one call.
+type Callers<T> = watch::Sender<Option<T>>;
+
+type AllCalls<K, T> = HashMap<Key<K>, Calls<T>>;
+
+struct Calls<T> {
+    tasks: usize,
+    /// The callers who wait for the next call. They cannot use a call that was sent before they
+    /// came, because an invalidation may have returned in between.
+    next: Option<Callers<T>>,
+}
+
+pub(super) struct SharedCalls<K, T>(Arc<Mutex<AllCalls<K, T>>>);
+
+impl<K, T> Default for SharedCalls<K, T> {
+    fn default() -> Self {
+        Self(Arc::default())
+    }
+}
+
+impl<K, T> SharedCalls<K, T>
+where
+    K: Copy + Eq + Hash + Send + 'static,
+    T: Clone + Send + Sync + 'static,
+{
+    /// Returns the result of a `call` for `key` that began after this, or `None` if its task was dropped.
+    pub(super) fn call<C, F>(
+        &self,
+        key: K,
+        call: C,
+    ) -> impl Future<Output = Option<T>> + use<K, T, C, F>
+    where
+        C: Fn() -> F + Send + 'static,
+        F: Future<Output = T> + Send + 'static,
+    {
+        let key = (key, Handle::current().id());
+        let mut all = self.0.lock();
+        let calls = all.entry(key).or_insert(Calls { tasks: 0, next: None });
+        let needs_task = calls.next.is_none() && calls.tasks < MAX_TASKS;
+        let mut result = calls.next.get_or_insert_default().subscribe();
+        if needs_task {
+            calls.tasks += 1;
+            drop(all);
+            tokio::spawn(Task { all: self.0.clone(), key: Some(key) }.run(call));
+        }
+        async move {
+            let _ = result.changed().await;
+            result.borrow().clone()
+        }
+    }
+
+    #[cfg(test)]
+    pub(super) fn len(&self) -> usize {
+        self.0.lock().len()
+    }
+}
+
+/// Makes the call for one group of callers after another.
+struct Task<K: Copy + Eq + Hash, T> {
+    all: Arc<Mutex<AllCalls<K, T>>>,
+    /// `None` once the task has counted itself out.
+    key: Option<Key<K>>,
+}
+
+impl<K: Copy + Eq + Hash, T> Task<K, T> {
+    async fn run<F: Future<Output = T>>(mut self, call: impl Fn() -> F) {
+        while let Some(callers) = self.next_callers() {
+            callers.send_replace(Some(call().await));
+        }
+    }
+
+    /// If nobody waits, counts the task out under the same lock.
+    fn next_callers(&mut self) -> Option<Callers<T>> {
+        let mut all = self.all.lock();
+        let callers = all.get_mut(&self.key?)?.next.take();
+        if callers.is_none() {
+            leave(&mut all, self.key.take()?);
+        }
+        callers
+    }
+}
+
+impl<K: Copy + Eq + Hash, T> Drop for Task<K, T> {
+    /// The task may be dropped with its runtime.
+    fn drop(&mut self) {
+        if let Some(key) = self.key {
+            leave(&mut self.all.lock(), key);
+        }
+    }
+}
+
+fn leave<K: Eq + Hash, T>(all: &mut AllCalls<K, T>, key: Key<K>) {
+    let Some(calls) = all.get_mut(&key) else { return };
+    calls.tasks -= 1;
+    if calls.tasks == 0 {
+        all.remove(&key);
+    }
+}

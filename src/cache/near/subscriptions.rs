@@ -1,0 +1,74 @@
+//! The channels that a cache listens on for as long as it lives.
+
+use std::sync::Arc;
+
+use tokio::sync::Notify;
+
+use super::coherence::Coherence;
+use super::history::History;
+use super::log::InvalidationLog;
+use crate::store::{Announcement, Invalidation, Namespace, Store, Subscription};
+
+pub(super) struct Subscriptions {
+    /// Invalidations with their counts.
+    pub announcements: Subscription,
+    /// Invalidations one by one: from released processes, from a cluster's shards, and from this process.
+    _singles: Subscription,
+    /// Nothing is sent on these two. They show others that this process counts its invalidations, and
+    /// what its name is.
+    _presence: [Subscription; 2],
+}
+
+impl Subscriptions {
+    /// `subscribed` is notified whenever the announcements start to arrive.
+    pub(super) fn new(
+        store: &Store,
+        namespace: &Namespace,
+        log: &Arc<InvalidationLog>,
+        coherence: &Arc<Coherence>,
+        history: &Arc<History>,
+        subscribed: Arc<Notify>,
+    ) -> Self {
+        let hub = store.hub();
+        let silent = [namespace.counting_channel(), namespace.heartbeat_channel()];
+        let _presence = silent.map(|channel| hub.listen(channel, |_, _| {}));
+        let listener = Listener {
+            log: log.clone(),
+            coherence: coherence.clone(),
+            history: history.clone(),
+            subscribed,
+        };
+        let announcements =
+            hub.listen(namespace.announcements(), move |message, _| listener.hear(message));
+        let log = log.clone();
+        let _singles = hub.listen(namespace.channel(), move |message, _| {
+            if let Some(what) = Invalidation::from_message(message) {
+                log.record(what);
+            }
+        });
+        Self { announcements, _singles, _presence }
+    }
+}
+
+struct Listener {
+    log: Arc<InvalidationLog>,
+    coherence: Arc<Coherence>,
+    history: Arc<History>,
+    subscribed: Arc<Notify>,
+}
+
+impl Listener {
+    fn hear(&self, message: &[u8]) {
+        if message.is_empty() {
+            self.coherence.note_subscription(&self.log);
+            self.subscribed.notify_one();
+        }
+        let Some(announcement) = Announcement::from_message(message) else { return };
+        // The log comes first, since the proof says that the log is complete.
+        for what in &announcement.all {
+            self.log.record(*what);
+        }
+        self.history.remember(&announcement);
+        self.coherence.hear(&announcement);
+    }
+}

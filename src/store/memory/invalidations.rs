@@ -1,0 +1,113 @@
+//! The memory store's counterparts of `invalidate.lua`, `heartbeat.lua` and the record of writes.
+
+use std::time::Duration;
+
+use bytes::{Buf, Bytes};
+
+use super::State;
+use crate::store::{
+    Announcement, CLEARED_TTL, Count, Counts, Digest, Generation, Heartbeat, Invalidation, Key,
+    Listeners, Namespace, Outgoing,
+};
+
+const REPLAY_MEMORY: Duration = Duration::from_secs(30);
+
+impl State {
+    /// Returns the count after the last of them, if all were made.
+    pub(super) fn invalidate(&mut self, namespace: &Namespace, all: &[Outgoing]) -> Option<Count> {
+        let mut made = Vec::new();
+        for item in all {
+            if self.is_first_replay(namespace, item) {
+                self.invalidate_one(namespace, item.what);
+                made.push(item.what);
+            }
+        }
+        let is_whole = made.len() == all.len();
+        self.announce(namespace, made).filter(|_| is_whole)
+    }
+
+    /// An invalidation that is no replay counts as the first.
+    fn is_first_replay(&mut self, namespace: &Namespace, item: &Outgoing) -> bool {
+        if item.lost_as.is_none() {
+            return true;
+        }
+        let name = format!("{}:{item:?}", namespace.replays());
+        let is_first = self.leases.get(&name).is_none();
+        self.leases.set(&name, Bytes::new(), REPLAY_MEMORY);
+        is_first
+    }
+
+    fn invalidate_one(&mut self, namespace: &Namespace, what: Invalidation) {
+        match what {
+            Invalidation::Resource(resource) => {
+                let key = Key::plain(namespace.clone(), resource);
+                self.records.remove(&key.epoch());
+                self.records.remove(&key.entry());
+            }
+            Invalidation::MarkStale(resource) => {
+                self.raise_revision(&Key::plain(namespace.clone(), resource));
+            }
+            Invalidation::Clear => {
+                self.leases.set(&namespace.generation(), Generation::cleared().0, CLEARED_TTL);
+            }
+            Invalidation::Tag(_) | Invalidation::MarkTagStale(_) => {
+                let stamp = self.next_number();
+                // Unlike in Redis, a new record has the same id as the last, so it must miss no stamp.
+                self.tags.entry(namespace.clone()).or_default().invalidate(what, stamp);
+            }
+            Invalidation::Removed(_) => {}
+        }
+    }
+
+    /// Returns the new count, if the namespace has a counter.
+    pub(super) fn announce(
+        &mut self,
+        namespace: &Namespace,
+        all: Vec<Invalidation>,
+    ) -> Option<Count> {
+        if all.is_empty() {
+            return None;
+        }
+        let count = self.count(namespace).map(|before| Count(before.0 + all.len() as u64));
+        if let Some(count) = count {
+            self.set_count(namespace, count, Duration::ZERO);
+        }
+        self.outbox.push((namespace.announcements(), Announcement { count, all }.message()));
+        count
+    }
+
+    pub(super) fn heartbeat(&mut self, call: &Heartbeat) -> Counts {
+        let known = self.count(&call.namespace);
+        let count = known.unwrap_or(Count::first(call.new_counter));
+        if known.is_none() || call.extend {
+            self.set_count(&call.namespace, count, call.keep);
+        }
+        Counts { counts: vec![count], listeners: Listeners::Current }
+    }
+
+    fn count(&mut self, namespace: &Namespace) -> Option<Count> {
+        self.leases.value(&namespace.counter()).try_get_u64().ok().map(Count)
+    }
+
+    fn set_count(&mut self, namespace: &Namespace, count: Count, keep: Duration) {
+        let value = count.0.to_be_bytes().to_vec().into();
+        self.leases.set_for_at_least(&namespace.counter(), value, keep);
+    }
+
+    /// Each write is a record that holds its own lifetime, so what is left of that tells its age.
+    pub(super) fn note_writes(&mut self, namespace: &Namespace, all: &[Digest], keep: Duration) {
+        let lifetime = Bytes::from(keep.as_nanos().to_be_bytes().to_vec());
+        for digest in all {
+            self.leases.set(&format!("{}:{digest}", namespace.writes()), lifetime.clone(), keep);
+        }
+    }
+
+    pub(super) fn last_write(&mut self, namespace: &Namespace, all: &[Digest]) -> Option<Duration> {
+        let age = |digest| {
+            let (mut lifetime, left) =
+                self.leases.get(&format!("{}:{digest}", namespace.writes()))?;
+            Some(Duration::from_nanos(lifetime.try_get_u128().ok()?.try_into().ok()?) - left)
+        };
+        all.iter().filter_map(age).min()
+    }
+}
