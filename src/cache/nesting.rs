@@ -23,6 +23,7 @@ pub(crate) struct RunningCompute {
     pub is_refresh: bool,
     /// Why the compute may run. The simulation checks that the reason is true.
     #[cfg(test)]
+    #[allow(dead_code)]
     pub permit: Permit,
     reads: Mutex<Reads>,
 }

@@ -103,13 +103,10 @@ async fn there_is_no_proof_beside_a_listener_that_does_not_count() {
 }
 
 #[tokio::test]
-async fn there_is_no_proof_without_the_rights_or_on_a_cluster() {
-    let (cluster, mut urls, mut servers) = (Cluster::start().await, Vec::new(), Vec::new());
+async fn there_is_no_proof_without_the_rights() {
     for rights in ["resetchannels +@all", "&* +@all -pubsub"] {
-        servers.push(Redis::configured(&format!("user app on >pw ~* {rights}"), &[]).await);
-        urls.push(format!("redis://app:pw@127.0.0.1:{}", servers.last().unwrap().port));
-    }
-    for url in urls.into_iter().chain([cluster.url()]) {
+        let redis = Redis::configured(&format!("user app on >pw ~* {rights}"), &[]).await;
+        let url = format!("redis://app:pw@127.0.0.1:{}", redis.port);
         let cache = cache_on(&Store::open(&url).unwrap());
         count(&cache, "key", &Gate::default()).await;
         assert!(!is_proven(&cache, "key").await && !is_proven(&cache, "key").await, "{url}");

@@ -81,8 +81,9 @@ async fn write_samples() -> String {
             words.join(" ")
         )
     };
-    // The counter of invalidations is newer than the samples, and no release needs it to be there.
-    let keys = redis.keys("*").into_iter().filter(|key| !key.ends_with(":invalidations"));
+    // These records are newer than the samples, and no release needs them to be there.
+    let is_newer = |key: &String| key.ends_with(":invalidations") || key.ends_with(":generation");
+    let keys = redis.keys("*").into_iter().filter(|key| !is_newer(key));
     BTreeSet::from_iter(keys).into_iter().map(line).collect()
 }
 

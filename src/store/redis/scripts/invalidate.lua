@@ -46,9 +46,11 @@ local function stamp_tags(record, members)
     table.insert(stamped, stamp)
     table.insert(stamped, member)
   end
-  -- After a first write, even a full Redis lets a script go on.
-  redis.call('ZREM', record, members[1])
-  redis.call('ZADD', record, unpack(stamped))
+  if type(redis.pcall('ZADD', record, unpack(stamped))) == 'table' then
+    -- After a first write, even a full Redis lets a script go on.
+    redis.call('ZREM', record, members[1])
+    redis.call('ZADD', record, unpack(stamped))
+  end
   local surplus = redis.call('ZCARD', record) - 2 - ARGV[4]
   if surplus > 0 then
     local newest = redis.call('ZRANGEBYSCORE', record, '(0', '+inf', 'WITHSCORES', 'LIMIT', surplus - 1, 1)

@@ -53,6 +53,9 @@ local function add_to_count(counter, number)
   local count = number == 1 and redis.pcall('INCR', counter)
   if type(count) == 'number' and count > 1 then
     return count
+  elseif count == 1 then
+    redis.call('DEL', counter)
+    return 0
   end
   -- The user need not have the right to INCRBY, and a full Redis refuses INCR as a first write.
   count = tonumber(read('GET', counter) or '')
