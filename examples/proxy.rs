@@ -78,9 +78,9 @@ struct Flags {
     poll: Duration,
     #[arg(long, default_value = "250ms", value_parser = parse_duration)]
     redis_timeout: Duration,
-    /// The most requests at the upstream at once, across all proxies
-    #[arg(long, value_name = "N")]
-    max_recomputes: Option<usize>,
+    /// The most requests at the upstream at once, across all proxies; with `auto` they find it out
+    #[arg(long, value_name = "N|auto", value_parser = parse_cap)]
+    max_recomputes: Option<Cap>,
     /// POST and QUERY requests under this path are reads, keyed on their body; may be repeated
     #[arg(long, value_name = "PREFIX")]
     cache_post: Vec<String>,
@@ -93,6 +93,19 @@ struct Flags {
     /// Serves Prometheus text here
     #[arg(long, value_name = "ADDR")]
     metrics: Option<SocketAddr>,
+}
+
+#[derive(Clone, Copy)]
+enum Cap {
+    Fixed(usize),
+    Auto,
+}
+
+fn parse_cap(text: &str) -> anyhow::Result<Cap> {
+    if text.eq_ignore_ascii_case("auto") {
+        return Ok(Cap::Auto);
+    }
+    text.parse().map(Cap::Fixed).context("must be a number or `auto`")
 }
 
 fn main() -> anyhow::Result<()> {
@@ -134,8 +147,10 @@ async fn run(flags: Flags) -> anyhow::Result<()> {
     if let Some(soft_timeout) = flags.soft_timeout {
         cache = cache.soft_timeout(soft_timeout);
     }
-    if let Some(cap) = flags.max_recomputes {
-        cache = cache.max_recomputes(cap);
+    match flags.max_recomputes {
+        Some(Cap::Fixed(cap)) => cache = cache.max_recomputes(cap),
+        Some(Cap::Auto) => cache = cache.adaptive_recomputes(true),
+        None => {}
     }
     let cache = cache.build()?;
     let policy = Policy::fresh_for(flags.ttl)

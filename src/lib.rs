@@ -89,6 +89,7 @@ pub mod manual {
 
     pages! {
         architecture "architecture",
+        cold_starts "cold-starts",
         failures "failures",
         how_it_works "how-it-works",
         http "http",

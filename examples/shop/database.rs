@@ -7,12 +7,15 @@ use std::time::Duration;
 use sqlx::AnyPool;
 use sqlx::any::AnyPoolOptions;
 
+/// As many as `SEED` makes.
+pub const PRODUCTS: i64 = 5000;
+
 const SEED: &str = "
     DROP TABLE IF EXISTS stampede_shop_products;
     DROP TABLE IF EXISTS stampede_shop_sales;
     CREATE TABLE stampede_shop_products (id BIGINT PRIMARY KEY, name TEXT, cents BIGINT);
     CREATE TABLE stampede_shop_sales (product BIGINT, customer BIGINT);
-    WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 1000)
+    WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 5000)
     INSERT INTO stampede_shop_products SELECT i, 'product ' || i, 500 + i * 37 % 9000 FROM n;
     WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 200000)
     INSERT INTO stampede_shop_sales SELECT 1 + i % 997 % (10 + i % 991), i % 49999 * 7919 % 49999 FROM n;
@@ -28,6 +31,19 @@ macro_rules! bestsellers {
             " GROUP BY p.id, p.name, p.cents ORDER BY customers DESC, p.id LIMIT 10"
         )
     };
+}
+
+/// Goes through every sale twice: for the customers of a product's range, and for what else they bought.
+const ALSO_BOUGHT: &str = "
+    SELECT product FROM stampede_shop_sales
+    WHERE customer IN (SELECT customer FROM stampede_shop_sales WHERE product = 1 + $1 % 100)
+    GROUP BY product ORDER BY COUNT(*) DESC, product LIMIT 5";
+
+#[derive(serde::Serialize)]
+pub struct Product {
+    name: String,
+    cents: i64,
+    also_bought: Vec<i64>,
 }
 
 #[derive(serde::Serialize)]
@@ -66,14 +82,26 @@ impl Database {
 
     pub async fn bestsellers(&self) -> sqlx::Result<Vec<Bestseller>> {
         // PostgreSQL runs the subquery once for each query, and so counts them itself.
-        let sql = match self.is_postgres {
-            true => bestsellers!("WHERE (SELECT nextval('stampede_shop_queries')) > 0"),
-            false => bestsellers!(""),
+        let sql = if self.is_postgres {
+            bestsellers!("WHERE (SELECT nextval('stampede_shop_queries')) > 0")
+        } else {
+            bestsellers!("")
         };
         let rows = sqlx::query_as(sql).fetch_all(&self.pool).await?;
         self.queries.fetch_add(1, Relaxed);
         let product = |(id, name, cents, customers)| Bestseller { id, name, cents, customers };
         Ok(rows.into_iter().map(product).collect())
+    }
+
+    pub async fn product(&self, id: i64) -> sqlx::Result<Option<Product>> {
+        let mut connection = self.pool.acquire().await?;
+        let row = sqlx::query_as("SELECT name, cents FROM stampede_shop_products WHERE id = $1");
+        let Some((name, cents)) = row.bind(id).fetch_optional(&mut *connection).await? else {
+            return Ok(None);
+        };
+        let also_bought =
+            sqlx::query_scalar(ALSO_BOUGHT).bind(id).fetch_all(&mut *connection).await?;
+        Ok(Some(Product { name, cents, also_bought }))
     }
 
     /// Says whether the product exists.

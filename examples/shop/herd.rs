@@ -13,7 +13,7 @@ use tokio::task::JoinSet;
 const PAUSE: Duration = Duration::from_millis(50);
 
 pub struct Measured {
-    /// Of every request, in rising order.
+    /// In rising order.
     pub times: Vec<Duration>,
     pub errors: usize,
 }
@@ -59,11 +59,11 @@ pub async fn queries_reported(servers: &[SocketAddr]) -> anyhow::Result<i64> {
     Ok(total)
 }
 
-fn client() -> Client<HttpConnector, String> {
+pub fn client() -> Client<HttpConnector, String> {
     Client::builder(TokioExecutor::new()).build_http()
 }
 
-async fn get(
+pub async fn get(
     client: &Client<HttpConnector, String>,
     server: SocketAddr,
     path: &str,

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use clap::error::ErrorKind;
 use clap::{Args, Parser, Subcommand};
-use tower_stampede::{Cache, EntryState, Inspection, Invalidations, StoreBuilder};
+use tower_stampede::{Cache, Diagnosis, EntryState, Inspection, Invalidations, StoreBuilder};
 
 /// Looks into a tower-stampede cache, purges it, and checks its Redis.
 ///
@@ -77,6 +77,8 @@ enum Command {
     Clear,
     /// Tries every command and channel that the crate needs
     Check,
+    /// Shows the limit that adaptive_recomputes has found, and each route's usual duration
+    Limit,
 }
 
 #[derive(Args)]
@@ -139,6 +141,11 @@ async fn run(flags: Flags) -> Report {
             Ok((vec![format!("cleared the namespace {}", flags.namespace)], 0))
         }
         Command::Check => check(&cache).await,
+        Command::Limit => {
+            let lines = describe_limit(&cache.diagnose().await?);
+            let none = || vec!["the namespace has no adaptive limit".to_owned()];
+            Ok((lines.unwrap_or_else(none), 0))
+        }
     }
 }
 
@@ -201,6 +208,15 @@ async fn invalidate(cache: &Cache, soft: bool, Targets { url, key, tag }: Target
     Ok((lines, 0))
 }
 
+fn describe_limit(found: &Diagnosis) -> Option<Vec<String>> {
+    let mut lines = vec![format!("limit: {} computes at once", found.recompute_limit?)];
+    for (route, usual) in &found.usual_durations {
+        let millis = usual.as_secs_f64() * 1000.0;
+        lines.push(format!("usual duration of {}: {millis:.1} ms", route.escape_debug()));
+    }
+    Some(lines)
+}
+
 async fn check(cache: &Cache) -> Report {
     let found = cache.diagnose().await?;
     let known =
@@ -223,6 +239,7 @@ async fn check(cache: &Cache) -> Report {
             format!("redis refuses {}\n{}", found.missing.join(", "), lines.join("\n")).into()
         );
     }
+    lines.extend(describe_limit(&found).unwrap_or_default());
     lines.push("every command and channel works".to_owned());
     Ok((lines, 0))
 }

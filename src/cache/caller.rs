@@ -181,7 +181,8 @@ impl<'a, J: Job> Caller<'a, J> {
         self.note_absence();
         match error {
             FetchError::HolderFailed(_) => self.engine.counters.count(Event::Collapsed),
-            FetchError::Refused | FetchError::Cycle => self.engine.counters.count(Event::Refused),
+            FetchError::Refused => self.engine.counters.count_refusal(),
+            FetchError::Cycle => self.engine.counters.count(Event::Refused),
             FetchError::TimedOut => {}
         }
         Err(error)

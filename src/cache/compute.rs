@@ -13,7 +13,7 @@ use tracing::{Instrument, Span};
 use super::ending::Ending;
 use super::flight::Permit;
 use super::job::{ComputeInput, Job, Output};
-use super::limit::SlotSource;
+use super::limit::{Route, SlotSource};
 use super::name::Target;
 use super::near::EntryCopy;
 use super::nesting::{CacheIdentity, RunningCompute};
@@ -56,6 +56,8 @@ pub(crate) trait AnyJob: Send + Sync {
     ) -> BoxFuture<'static, Output>;
 
     fn context(&self) -> &JobContext;
+
+    fn route(&self, target: &Target) -> Route;
 }
 
 impl<J: Job> SharedJob<J> {
@@ -123,5 +125,9 @@ impl<J: Job> AnyJob for SharedJob<J> {
 
     fn context(&self) -> &JobContext {
         &self.context
+    }
+
+    fn route(&self, target: &Target) -> Route {
+        self.job.lock().route(target)
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::job::Draft;
 use super::near::EntryCopy;
 use super::stats::FailureKind;
-use crate::store::{Failure, Outcome};
+use crate::store::{Answer, Failure, Outcome};
 
 /// How a compute ended, on its whole way from the job to the waiters. The value is a [`Draft`]
 /// before the fill, and a copy after it. Other processes learn of an ending without a value from
@@ -55,6 +55,18 @@ impl<V> Ending<V> {
             Self::Declined { gone } => Some(Outcome::Declined { gone }),
             Self::Oversize => Some(Outcome::Oversize),
             Self::Voided => Some(Outcome::Voided),
+        }
+    }
+}
+
+impl Ending {
+    /// What the adaptive limit learns from the ending.
+    pub(crate) fn answer(&self) -> Answer {
+        match self {
+            Self::Failed(..) => Answer::Failure,
+            Self::Declined { .. } => Answer::Declined,
+            Self::Value(draft) if draft.is_not_found => Answer::Declined,
+            Self::Value(_) | Self::Unshareable | Self::Oversize | Self::Voided => Answer::Value,
         }
     }
 }

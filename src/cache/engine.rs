@@ -7,7 +7,8 @@ use tokio::time::timeout;
 
 use super::flight::Flights;
 use super::invalidate::Invalidator;
-use super::limit::Shutdown;
+use super::limit::{Route, Shutdown};
+use super::name::Target;
 use super::near::NearCache;
 use super::nesting::CacheIdentity;
 use super::settings::Limits;
@@ -49,6 +50,11 @@ impl Engine {
     /// The same cache, with a label of its own on its metrics.
     pub(crate) fn named(&self, layer: String) -> Self {
         Self { counters: Arc::new(self.counters.named(layer)), ..self.clone() }
+    }
+
+    /// The route of a value: this handle's name, or else the start of the value's key.
+    pub(super) fn route_of(&self, value: &Target) -> Route {
+        self.counters.name().map_or_else(|| Route::of_key(value.value_key()), Route::declared)
     }
 
     /// Tells this cache from others, whatever its label.

@@ -7,7 +7,7 @@ use futures_util::future::BoxFuture;
 use tokio::time::Instant;
 
 use super::ending::Ending;
-use super::limit::BatchKey;
+use super::limit::{BatchKey, Route};
 use super::name::Target;
 use super::near::{EntryCopy, LiveBody};
 use crate::policy::Lifetime;
@@ -26,6 +26,9 @@ pub(crate) trait Job: Send + 'static {
     fn compute(&mut self, input: ComputeInput) -> BoxFuture<'static, (Self::Computed, Output)>;
 
     fn finish(&mut self, computed: Self::Computed, unstored: Option<Unstored>) -> Self::Output;
+
+    /// The kind of compute that the job is, for the queue and the adaptive limit.
+    fn route(&self, target: &Target) -> Route;
 
     /// Tells the job why `output` is from a stale copy. `own` is what its own compute left, if that ran.
     fn note_fallback(
@@ -165,6 +168,8 @@ pub(crate) struct Draft {
     /// When the lifetime began, if not with the fill. The keys of a batch are filled one by one.
     pub ended: Option<Instant>,
     pub early_refresh: bool,
+    /// The value says that there is no such thing, as a 404 does.
+    pub is_not_found: bool,
     pub tags: Vec<Digest>,
     pub meta: Bytes,
     pub body: Vec<Bytes>,

@@ -33,6 +33,7 @@ pub use self::inspect::{EntryState, Inspection};
 pub(crate) use self::job::{
     ComputeInput, Draft, FetchError, Job, Output, Read, Source, Stream, Unstored,
 };
+pub(crate) use self::limit::Route;
 pub(crate) use self::name::{Name, Target};
 pub(crate) use self::near::{EntryCopy, Freshness};
 pub use self::settings::{CacheBuilder, Settings};
@@ -193,7 +194,10 @@ impl Cache {
     ///
     /// [`Error::Unavailable`] if Redis lacks something that the cache cannot work without.
     pub async fn diagnose(&self) -> Result<Diagnosis, Error> {
-        Ok(self.engine.store.send(Call::Diagnose(self.engine.namespace.clone())).await?)
+        let Engine { store, namespace, .. } = &*self.engine;
+        let mut diagnosis = store.send(Call::Diagnose(namespace.clone())).await?;
+        limit::diagnose(store, namespace, &mut diagnosis).await;
+        Ok(diagnosis)
     }
 
     /// The store that this cache is in, for a [`Lock`](crate::Lock) or a health check.
@@ -203,7 +207,9 @@ impl Cache {
 
     /// What this cache has done in this process.
     pub fn stats(&self) -> Stats {
-        self.engine.counters.read(&self.engine.store)
+        let mut stats = self.engine.counters.read(&self.engine.store);
+        self.engine.flights.limiter.read_into(&mut stats);
+        stats
     }
 
     /// Lets running computes finish for up to `grace`, then frees the leases that remain, so that

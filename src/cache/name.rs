@@ -17,6 +17,9 @@ pub(crate) struct Name {
     pub canonical: Option<Digest>,
 }
 
+/// The bytes in front of each part of a name: its label and its length.
+const PART_HEADER: usize = 6;
+
 impl Name {
     /// The name of a key of `get_or_compute`.
     pub(crate) fn of_value(key: &str) -> Self {
@@ -88,6 +91,11 @@ pub(crate) struct Target {
 }
 
 impl Target {
+    /// The key that [`Name::of_value`] was given.
+    pub(crate) fn value_key(&self) -> &str {
+        self.name.get(PART_HEADER..).and_then(|key| str::from_utf8(key).ok()).unwrap_or_default()
+    }
+
     /// Where a caller looks first, before it knows what selects a variant.
     pub(crate) fn family(&self) -> Arc<Self> {
         let name = self.name[..self.family_len].into();

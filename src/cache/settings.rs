@@ -107,6 +107,9 @@ settings! {
     max_waiters(usize) "max_waiters" by Deserialize::deserialize => usize = 50_000;
     /// How many computes may run at once, across keys and processes. No limit by default.
     max_recomputes(usize) "max_recomputes" by Deserialize::deserialize => Option<usize> = None;
+    /// Whether the processes together find out how many computes the origin can run without slowing
+    /// down, and queue the rest. `max_recomputes`, if set, is the ceiling. Off by default.
+    adaptive_recomputes(bool) "adaptive_recomputes" by Deserialize::deserialize => bool = false;
     /// How many computes may run at once in this process: 1,024 by default.
     max_local_computes(usize) "max_local_computes" by Deserialize::deserialize => usize = 1024;
     /// How many `Vary` variants of a URL are stored: 64 by default. Beyond that, a new variant

@@ -226,6 +226,7 @@ impl PendingEntry {
             lifetime: *lifetime,
             ended: None,
             early_refresh: *early_refresh,
+            is_not_found: self.head.status.is_client_error(),
             tags: tags.clone(),
         })
     }

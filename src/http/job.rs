@@ -24,7 +24,7 @@ use super::stored::{Prepared, PreparedResponse};
 use super::{ResponseBody, status};
 use crate::cache::{
     ComputeInput, Ending, Engine, EntryCopy, Event, FetchError, Freshness, Job, Output, Read,
-    Source, Target, Unstored,
+    Route, Source, Target, Unstored,
 };
 use crate::store::{Failure, Outcome};
 
@@ -256,6 +256,14 @@ impl<S: Inner<B>, B: Send + 'static> Job for PendingRequest<S, B> {
             Read::Redirect(target) => Read::Redirect(target),
             Read::Unreadable => Read::Unreadable,
         }
+    }
+
+    fn route(&self, _: &Target) -> Route {
+        #[cfg(feature = "axum")]
+        if let Some(pattern) = self.head.extensions.get::<axum::extract::MatchedPath>() {
+            return Route::declared(pattern.as_str());
+        }
+        Route::of_path(original_uri(&self.head, &self.options).path())
     }
 
     fn compute(&mut self, input: ComputeInput) -> BoxFuture<'static, (Self::Computed, Output)> {

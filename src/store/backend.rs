@@ -9,8 +9,8 @@ use futures_util::future::BoxFuture;
 
 use super::keys::PROCESS_ID;
 use super::{
-    Count, Counts, Diagnosis, Digest, Generation, Heartbeat, Hub, Invalidation, Key, Namespace,
-    Outgoing, TagPosition, Validity,
+    Count, Counts, Diagnosis, Digest, FreeSlot, Generation, Heartbeat, Hub, Invalidation, Key,
+    Namespace, Outgoing, SlotsReply, TagPosition, TakeSlots, Validity,
 };
 use crate::Error;
 
@@ -176,10 +176,9 @@ pub(crate) enum Call {
         keep: Duration,
     },
     TakeSlots(TakeSlots),
-    FreeSlot {
-        namespace: Namespace,
-        token: Token,
-    },
+    FreeSlot(FreeSlot),
+    /// Reads the record of the adaptive limit.
+    Limit(Namespace),
     Lock {
         key: String,
         token: Token,
@@ -264,29 +263,12 @@ pub(crate) struct Write {
     pub keep: Duration,
 }
 
-#[derive(Clone, Debug)]
-pub(crate) struct TakeSlots {
-    pub namespace: Namespace,
-    pub tokens: Vec<Token>,
-    pub rank: Rank,
-    pub cap: usize,
-    pub length: Duration,
-}
-
 /// An entry that near copies answer for.
 #[derive(Clone, Debug)]
 pub(crate) struct InUse {
     pub key: Key,
     /// Set to the entry's time left, if it is a variant that should now be the last to make room.
     pub promote_for: Option<Duration>,
-}
-
-/// A place in the `max_recomputes` queue. Lower goes first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Rank {
-    Running = 0,
-    Miss = 1,
-    Refresh = 2,
 }
 
 macro_rules! replies {
@@ -311,12 +293,11 @@ macro_rules! replies {
 replies! {
     Found(Found),
     Acquire(AcquireReply),
-    /// How many slots were granted.
-    Slots(usize),
+    Slots(SlotsReply),
     TagPosition(TagPosition),
     /// The fencing number, or how long the present holder has left.
     Locked(Result<u64, Duration>),
-    /// An epoch or a generation.
+    /// An epoch, a generation or the record of the limit.
     Epoch(Bytes),
     Variants(Vec<Digest>),
     /// The epoch of the lease, and the name of the process that holds it.

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::runtime::Handle;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Call, Reply, Store, StoreError, StoreErrorKind};
+use super::{Call, Reply, SlotsReply, Store, StoreError, StoreErrorKind};
 
 const RELEASE_PAUSE: Duration = Duration::from_millis(200);
 const RELEASE_TRIES: u32 = 150;
@@ -32,7 +32,10 @@ impl Store {
 
     /// For the calls that reply yes or no.
     pub(crate) async fn ask(&self, call: Call) -> Result<bool, StoreError> {
-        Ok(matches!(self.call(call).await?, Reply::Flag(true) | Reply::Slots(1..)))
+        Ok(matches!(
+            self.call(call).await?,
+            Reply::Flag(true) | Reply::Slots(SlotsReply { granted: 1.., .. })
+        ))
     }
 
     /// Arms `release` to be sent in the background when the guard is dropped.

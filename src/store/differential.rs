@@ -27,12 +27,42 @@ struct Side {
     leases: Vec<(Key, Token, Bytes)>,
     positions: Vec<TagPosition>,
     last_outcome: Bytes,
+    last_review: Option<Box<Review>>,
+}
+
+fn report(rng: &mut fastrand::Rng, step: usize) -> Report {
+    Report {
+        route: rng.choice(["/page", "with spaces", ""]).unwrap().into(),
+        answer: rng.choice([Answer::Value, Answer::Declined, Answer::Failure]).unwrap(),
+        duration: Duration::from_micros(step as u64),
+        held: Duration::from_millis(step as u64),
+    }
 }
 
 impl Side {
     fn key(&self, rng: &mut fastrand::Rng) -> Key {
         let plain = Key::plain(self.namespace.clone(), Digest::of([rng.u8(..2)]));
         if rng.bool() { plain.sibling(Digest::of([9, rng.u8(..4)])) } else { plain }
+    }
+
+    /// The decision is on the last review, which may be out of date.
+    fn adaptive(
+        &self,
+        rng: &mut fastrand::Rng,
+        tokens: &[Token],
+        step: usize,
+    ) -> Option<Box<Adaptive>> {
+        let record =
+            LimitRecord { version: step as u64 + 1, limit: rng.usize(1..5), state: "a b".into() };
+        let decision = self.last_review.as_ref().filter(|_| rng.bool()).map(|review| Decision {
+            replaces: review.record.as_ref().map_or(0, |record| record.version),
+            reviewed_at: review.now,
+            record,
+        });
+        let review_pause = if rng.u8(..4) == 0 { LONG } else { Duration::ZERO };
+        let adaptive =
+            Adaptive { process: tokens[rng.usize(..3)], last_limit: 2, review_pause, decision };
+        Some(Box::new(adaptive)).filter(|_| rng.u8(..4) > 0)
     }
 
     /// Makes one call, and returns its reply without the parts that each store chooses itself.
@@ -43,7 +73,7 @@ impl Side {
         let read_generation =
             Call::Generation { namespace: namespace.clone(), keep: Duration::ZERO };
         let generation = Generation(self.store.send(read_generation).await.unwrap());
-        let call = match (rng.u8(..14), lease) {
+        let call = match (rng.u8(..17), lease) {
             (0..3, _) => {
                 let found: Found =
                     self.store.send(Call::Read { key: key.clone(), id_only: true }).await.unwrap();
@@ -124,13 +154,26 @@ impl Side {
                     None => Call::TagPosition { namespace, keep: LONG },
                 }
             }
-            (9, _) if rng.u8(..3) == 0 => Call::FreeSlot { namespace, token: old_token },
-            (9, _) => {
-                let (rank, tokens) = (
+            (9 | 14.., _) if rng.u8(..3) == 0 => Call::FreeSlot(FreeSlot {
+                namespace,
+                token: old_token,
+                report: Some(report(rng, step)),
+                adaptive: self.adaptive(rng, tokens, step),
+            }),
+            (9 | 14.., _) => {
+                let (rank, asking) = (
                     rng.choice([Rank::Miss, Rank::Refresh]).unwrap(),
                     vec![old_token, tokens[5 + rng.usize(..2)]],
                 );
-                Call::TakeSlots(TakeSlots { namespace, tokens, rank, cap: 3, length: LONG })
+                Call::TakeSlots(TakeSlots {
+                    namespace,
+                    tokens: asking,
+                    rank,
+                    delay: LONG * rng.u32(..2),
+                    cap: 3,
+                    length: LONG,
+                    adaptive: self.adaptive(rng, tokens, step),
+                })
             }
             (10, _) if rng.bool() => {
                 Call::Lock { key: namespace.tags() + "lock", token: old_token, length: LONG }
@@ -175,6 +218,16 @@ impl Side {
                 self.positions.push(position);
                 "position".to_owned()
             }
+            (Reply::Slots(mut slots), _) => {
+                if let Some(review) = slots.fleet.as_mut().and_then(|fleet| fleet.review.as_mut()) {
+                    self.last_review = Some(review.clone());
+                    review.now = Duration::ZERO;
+                    for report in &mut review.reports {
+                        report.ended = Duration::ZERO;
+                    }
+                }
+                format!("{slots:?}")
+            }
             (Reply::Locked(locked), _) => format!("locked {}", locked.is_ok()),
             (Reply::Epoch(epoch), _) => format!("epoch {}", !epoch.is_empty()),
             (Reply::Epochs(epochs), _) => {
@@ -209,7 +262,7 @@ async fn the_memory_store_replies_as_redis_does() {
             let ((leases, positions, last_outcome), namespace) =
                 (Default::default(), Namespace::new(&seed.to_string()).unwrap());
             (
-                Side { store, namespace, leases, positions, last_outcome },
+                Side { store, namespace, leases, positions, last_outcome, last_review: None },
                 fastrand::Rng::with_seed(seed),
             )
         });

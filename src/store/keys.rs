@@ -125,6 +125,26 @@ impl Namespace {
     pub(crate) fn slot_deadlines(&self) -> String {
         format!("{PREFIX}:{{{}}}:deadlines", self.0)
     }
+
+    /// The adaptive limit and its rule's state.
+    pub(crate) fn limit(&self) -> String {
+        format!("{PREFIX}:{{{}}}:limit", self.0)
+    }
+
+    /// The reports of computes that the rule has yet to take in.
+    pub(super) fn reports(&self) -> String {
+        format!("{PREFIX}:{{{}}}:reports", self.0)
+    }
+
+    /// The processes that have lately asked for a slot under the adaptive limit.
+    pub(super) fn processes(&self) -> String {
+        format!("{PREFIX}:{{{}}}:processes", self.0)
+    }
+
+    /// Exists for a moment after a process was given the reports.
+    pub(super) fn reviewed(&self) -> String {
+        format!("{PREFIX}:{{{}}}:reviewed", self.0)
+    }
 }
 
 /// Where one entry lives. All records of a resource share a Cluster slot.

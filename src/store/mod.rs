@@ -14,7 +14,9 @@ mod login;
 pub(crate) mod memory;
 mod outcome;
 mod redis;
+mod slots;
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -33,6 +35,7 @@ pub(crate) use self::invalidation::*;
 pub(crate) use self::keys::{Digest, Key, Namespace, lock_channel};
 pub use self::login::Login;
 pub(crate) use self::outcome::{Failure, Outcome};
+pub(crate) use self::slots::*;
 use crate::Error;
 
 const DEFAULT_MEMORY_BYTES: usize = 256 << 20;
@@ -142,4 +145,8 @@ pub struct Diagnosis {
     pub round_trip: Duration,
     /// The commands and channels that were refused. The cache works without them, though less well.
     pub missing: Vec<String>,
+    /// The limit that `adaptive_recomputes` has found for the namespace, if a process has it on.
+    pub recompute_limit: Option<usize>,
+    /// What that limit takes to be each route's duration on an origin that is not overloaded.
+    pub usual_durations: BTreeMap<String, Duration>,
 }

@@ -37,6 +37,10 @@ async fn the_shop_reports_a_query_for_each_request_without_the_layer() {
         "{output}"
     );
     assert!(matches!(row("with the layer")[..], [_, 1, 0]), "{output}");
+    assert!(
+        matches!(row("adaptive limit")[..], [requests] if row("no limit") == [requests]),
+        "{output}"
+    );
 }
 
 #[tokio::test]

@@ -3,6 +3,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod adaptive;
 mod anonymous;
 mod avalanche;
 mod batches;
@@ -36,6 +37,7 @@ mod observability;
 mod outages;
 mod overload;
 mod purges;
+mod queue;
 mod recipes;
 mod recorders;
 mod round_trips;

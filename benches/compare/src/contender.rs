@@ -48,8 +48,8 @@ pub struct Contender {
 }
 
 impl Contender {
-    /// `cores` is as for `taskset`. nginx and Varnish ignore `flags`. They and the proxy need an
-    /// `upstream`.
+    /// `cores` is as for `taskset`. Of `flags`, nginx and Varnish know only `--connections N`, the most
+    /// to the upstream. They and the proxy need an `upstream`.
     pub async fn start(
         kind: Kind,
         redis: &str,
@@ -61,10 +61,12 @@ impl Contender {
             (SocketAddr::from(([127, 0, 0, 1], free_port())), tempfile::tempdir().unwrap());
         let mut command = Command::new("taskset");
         command.args(["-c", cores]).current_dir(&folder);
+        let connections = flags.strip_prefix("--connections ");
         match kind {
             Kind::Nginx => {
                 let settings = include_str!("nginx.conf").replace("LISTEN", &address.to_string());
                 let settings = settings.replace("UPSTREAM", &upstream.unwrap().to_string());
+                let settings = settings.replace("CONNECTIONS", connections.unwrap_or("0"));
                 std::fs::write(folder.path().join("nginx.conf"), settings).unwrap();
                 command
                     .args(["nginx", "-e", "stderr", "-c", "nginx.conf", "-p"])
@@ -74,7 +76,10 @@ impl Contender {
                 command.args(
                     "varnishd -F -j none -T none -t 3600 -s malloc,2g -p thread_pools=1".split(' '),
                 );
-                command.args(["-a", &address.to_string(), "-b", &upstream.unwrap().to_string()]);
+                let backend = varnish_backend(upstream.unwrap(), connections);
+                std::fs::write(folder.path().join("backend.vcl"), backend).unwrap();
+                command.args(["-a", &address.to_string()]);
+                command.arg("-f").arg(folder.path().join("backend.vcl"));
                 command.arg("-n").arg(folder.path());
             }
             Kind::Proxy => {
@@ -114,6 +119,11 @@ impl Contender {
         let sizes = String::from_utf8(sizes.stdout).unwrap();
         1024 * sizes.split_whitespace().flat_map(str::parse::<usize>).sum::<usize>()
     }
+}
+
+fn varnish_backend(upstream: SocketAddr, connections: Option<&str>) -> String {
+    let cap = connections.map(|most| format!(".max_connections = {most};")).unwrap_or_default();
+    format!("vcl 4.1; backend origin {{ .host = \"{upstream}\"; {cap} }}")
 }
 
 impl Drop for Contender {

@@ -7,17 +7,18 @@ use crate::{heading, row};
 
 pub async fn run() {
     heading(&["Load", "Origin calls", "Most at once", "Answers", "Redis"]);
-    avalanche().await;
+    avalanche("32").await;
+    avalanche("auto").await;
     long_waits().await;
     distant_cap().await;
 }
 
-async fn avalanche() {
-    let (_redis, four) = Four::with_redis(Proxy, "--max-recomputes 32").await;
+async fn avalanche(cap: &str) {
+    let (_redis, four) = Four::with_redis(Proxy, &format!("--max-recomputes {cap}")).await;
     four.origin.set_delay(ms(10));
     let answers = at_once(10_000, |key| four.client(key).get(&format!("/{key}"))).await;
-    let label = "10,000 keys of 10 ms on 4 processes, cap 32";
-    report(label, &four.origin, &answers, warnings(&four.members));
+    let label = format!("10,000 keys of 10 ms on 4 processes, cap {cap}");
+    report(&label, &four.origin, &answers, warnings(&four.members));
 }
 
 async fn long_waits() {

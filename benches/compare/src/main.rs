@@ -11,6 +11,7 @@ mod bounds;
 mod busy_key;
 mod calls;
 mod chart;
+mod cold;
 mod contender;
 mod herds;
 mod hits;
@@ -68,6 +69,8 @@ enum Part {
     Messages,
     Upkeep,
     Loads,
+    Cold,
+    ColdPeers,
     Bounds,
     Memory,
     Chart,
@@ -122,6 +125,8 @@ async fn main() -> anyhow::Result<()> {
             Part::Messages => messages::run().await,
             Part::Upkeep => upkeep::run().await?,
             Part::Loads => loads::run().await,
+            Part::Cold => cold::run().await,
+            Part::ColdPeers => cold::peers().await,
             Part::Bounds => bounds::run().await,
             Part::Memory => memory::run(&std::env::current_exe()?.with_file_name("proxy")).await,
             Part::Chart => chart::run().await?,

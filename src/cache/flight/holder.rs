@@ -185,6 +185,9 @@ impl Holder {
         }
         drop(running);
         counters.time(Timer::Compute, began.at.elapsed());
+        if let Some(slot) = &mut slot {
+            slot.report(ending.answer(), began.at.elapsed());
+        }
 
         let is_still_streaming = matches!(&ending, Ending::Value(it) if it.live_body.is_some());
         if is_still_streaming

@@ -60,7 +60,7 @@ impl Task {
             flights: flights.clone(),
             waiters: waiters.clone(),
             machine: Flight::new(&flights.limits, job.demand, voided, waiters.started.at),
-            slot: SlotRequest::new(turns, job.source, job.demand.priority),
+            slot: SlotRequest::new(turns, job.source, waiters.need(job.demand.priority)),
             holder: Holder::new(flights, waiters),
             last_read,
             asked: waiters.started,

@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::future::{BoxFuture, OptionFuture};
 use parking_lot::Mutex;
 use tokio::runtime::{self, Handle};
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep_until};
 
 use super::event::Demand;
@@ -15,7 +15,7 @@ use super::runner::Runner;
 use crate::cache::compute::AnyJob;
 use crate::cache::ending::{Ending, SharedEnding};
 use crate::cache::job::MarkedStale;
-use crate::cache::limit::{Precedence, Priority, SlotSource};
+use crate::cache::limit::{Need, Precedence, Priority, SlotSource};
 use crate::cache::name::Target;
 use crate::cache::near::{EntryCopy, Freshness, Moment, NearCache, Trust};
 use crate::cache::stats::{Level, Raised};
@@ -35,6 +35,8 @@ pub(super) struct Waiters {
     news: Notify,
     /// Notified when the waiters have changed anything that the task may wait for.
     requests: Notify,
+    /// How many jobs wait, for the flight's place in the queue for slots.
+    count: watch::Sender<usize>,
 }
 
 #[derive(Default)]
@@ -111,6 +113,7 @@ impl Waiters {
             state: Mutex::new(State { stale, ..State::default() }),
             news: Notify::new(),
             requests: Notify::new(),
+            count: watch::Sender::default(),
         })
     }
 
@@ -159,9 +162,17 @@ impl Waiters {
     }
 
     fn request<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
-        let changed = change(&mut self.state.lock());
+        let mut state = self.state.lock();
+        let changed = change(&mut state);
+        self.publish_count(&state);
+        drop(state);
         self.requests.notify_waiters();
         changed
+    }
+
+    fn publish_count(&self, state: &State) {
+        let now = state.jobs.len();
+        self.count.send_if_modified(|count| std::mem::replace(count, now) != now);
     }
 }
 
@@ -177,6 +188,13 @@ impl Waiters {
         };
         let demand = Demand { priority, timeouts: context.timeouts };
         Some(NextJob { demand, source: context.slot_source.clone() })
+    }
+
+    /// What the flight asks of the queue for slots.
+    pub(super) fn need(&self, priority: Priority) -> Need {
+        let first = self.state.lock().jobs.values().next().map(|queued| queued.job.clone());
+        let route = first.map(|job| job.route(&self.target)).unwrap_or_default();
+        Need { priority, route, waiters: self.count.subscribe() }
     }
 
     /// Takes the first job that can run on a slot from `source`, and returns when its compute began.
@@ -303,6 +321,7 @@ impl Waiter {
     pub(crate) fn leave(&self) -> bool {
         let mut state = self.waiters.state.lock();
         let queued = state.jobs.remove(&self.place);
+        self.waiters.publish_count(&state);
         let is_holder = self.is_holder(&state);
         drop(state);
         if queued.is_some() {

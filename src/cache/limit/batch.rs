@@ -1,13 +1,15 @@
 //! The one slot that all keys of a batch share.
 
 use std::sync::{Arc, OnceLock, Weak};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::{MutexGuard, watch};
 use tokio_util::sync::CancellationToken;
 
 use super::source::{Grant, ParentSlot, QueueNews, Queueing, Until};
-use super::{Limiter, Priority};
+use super::{Limiter, Need};
+use crate::store::Answer;
 
 /// The flights of a batch get this slot before their leases. Otherwise a compute that holds the last
 /// slot could wait for a key of the batch, while the batch waits for that slot.
@@ -78,6 +80,15 @@ impl Claim {
         self.running.lock().await
     }
 
+    /// Says how a run of the closure for so many keys went.
+    pub(crate) fn report(&self, answer: Answer, duration: Duration, keys: usize) {
+        if let Some(grant) = self.grant.get()
+            && let Grant::Own(slot) = &mut *grant.lock()
+        {
+            slot.report(answer, duration, keys);
+        }
+    }
+
     /// Resolves once it is clear that the batch has to wait for other computes to end.
     pub(crate) async fn queue_is_long(&self) {
         self.queue_is_long.cancelled().await;
@@ -88,13 +99,13 @@ impl Claim {
         &self,
         limiter: &Limiter,
         parent: Option<&ParentSlot>,
-        priority: Priority,
+        need: &Need,
     ) {
         let mut queueing = self.queueing.lock().await;
         while self.grant.get().is_none() {
             let is_known_long = self.queue_is_long.is_cancelled();
             let until = if is_known_long { Until::Granted } else { Until::GrantedOrLong };
-            match queueing.wait(limiter, parent, priority, until).await {
+            match queueing.wait(limiter, parent, need, until).await {
                 QueueNews::Granted(grant) => drop(self.grant.set(Mutex::new(grant))),
                 QueueNews::IsLong => self.queue_is_long.cancel(),
             }
@@ -106,11 +117,11 @@ impl Claim {
         self: &Arc<Self>,
         limiter: &Limiter,
         parent: Option<&ParentSlot>,
-        priority: Priority,
+        need: &Need,
         until: Until,
     ) -> QueueNews {
         let share = async {
-            self.granted(limiter, parent, priority).await;
+            self.granted(limiter, parent, need).await;
             drop(self.run().await);
         };
         tokio::select! {

@@ -1,27 +1,39 @@
-//! `max_recomputes`: the slots that all processes of a namespace share through the store.
+//! The slots that all processes of a namespace share through the store, under `max_recomputes` or
+//! the adaptive limit.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio::time::Instant;
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use super::{Priority, Queue, Shutdown, semaphore};
+use super::adaptive::{AdaptiveLimit, Due};
+use super::order::Urgency;
+use super::queue::Queue;
+use super::{Priority, RECHECK, Shutdown};
 use crate::cache::settings::Limits;
 use crate::lock::LeaseExpiry;
-use crate::store::{Call, Namespace, Rank, ReleaseGuard, Store, TakeSlots, Token, Watch};
+use crate::store::{
+    Call, FreeSlot, Namespace, Occupancy, Rank, ReleaseGuard, Report, SlotsReply, Store,
+    StoreError, TakeSlots, Token, Watch,
+};
 
 pub(super) struct FleetCap {
     store: Store,
     namespace: Namespace,
+    /// The fixed cap, or the adaptive limit's ceiling.
     cap: usize,
+    adaptive: Option<AdaptiveLimit>,
     lease: Duration,
     poll: Duration,
     wait: Duration,
-    /// Keeps the cap within this process while the store is unavailable.
-    local: Arc<Semaphore>,
+    queue: Arc<Queue>,
+    /// This process's slots, which keep the cap here while the store is unavailable.
+    held: AtomicUsize,
+    freed: Notify,
     shutdown: Shutdown,
 }
 
@@ -36,108 +48,248 @@ pub(super) struct FleetQueue {
     last_full: Option<Instant>,
 }
 
+/// A token that the store may know of.
 struct Claim {
     token: Token,
     release: ReleaseGuard,
     _tracked: TaskTrackerToken,
 }
 
-/// It has no claim if the store was unavailable.
-#[derive(Default)]
 pub(super) struct FleetSlot {
-    claim: Option<(Claim, AbortOnDropHandle<()>)>,
-    _local: Option<OwnedSemaphorePermit>,
+    fleet: Arc<FleetCap>,
+    backing: Backing,
+    report: Option<Report>,
+}
+
+enum Backing {
+    Store {
+        claim: Box<Claim>,
+        _renewal: AbortOnDropHandle<()>,
+    },
+    /// The store was unavailable.
+    Local,
+    Released,
+}
+
+impl FleetQueue {
+    /// Gives up this process's place in the store's queue.
+    pub(super) fn withdraw(&mut self) {
+        self.claims.clear();
+    }
 }
 
 impl FleetSlot {
-    pub(super) async fn count_locally(&mut self, fleet: &FleetCap, queue: &Queue) {
-        self._local = queue.acquire(&fleet.local).await;
+    pub(super) fn set_report(&mut self, report: Report) {
+        self.report = Some(report);
     }
 
+    /// Frees the slot in the store now, and not in the background.
     pub(super) async fn release(&mut self) {
-        if let Some((claim, renewal)) = self.claim.take() {
-            drop(renewal);
-            let _ = claim.release.run().await;
+        if let Some(claim) = self.end() {
+            self.fleet.free(claim, self.report.take()).await;
+        }
+    }
+
+    /// Ends the slot in this process, and returns the claim that the store still has.
+    fn end(&mut self) -> Option<Claim> {
+        let claim = match std::mem::replace(&mut self.backing, Backing::Released) {
+            Backing::Store { claim, .. } => Some(*claim),
+            Backing::Local => {
+                self.fleet.local_cap(self.report.take());
+                None
+            }
+            Backing::Released => return None,
+        };
+        self.fleet.held.fetch_sub(1, SeqCst);
+        self.fleet.freed.notify_one();
+        claim
+    }
+}
+
+impl Drop for FleetSlot {
+    fn drop(&mut self) {
+        let Some(claim) = self.end() else { return };
+        // Only the adaptive limit has a use for the store's reply.
+        if let Some(report) = self.report.take().filter(|_| self.fleet.adaptive.is_some())
+            && let Ok(runtime) = tokio::runtime::Handle::try_current()
+        {
+            let fleet = self.fleet.clone();
+            runtime.spawn(async move { fleet.free(claim, Some(report)).await });
         }
     }
 }
 
 impl FleetCap {
+    /// Returns `None` if the settings ask for no cap on the fleet.
     pub(super) fn new(
         store: &Store,
         namespace: &Namespace,
         limits: &Limits,
+        queue: &Arc<Queue>,
         shutdown: &Shutdown,
-    ) -> Option<Self> {
-        let (cap, lease, poll) = (limits.max_recomputes?, limits.lease, limits.poll);
-        let (store, namespace, shutdown) = (store.clone(), namespace.clone(), shutdown.clone());
-        Some(Self {
-            store,
-            namespace,
+    ) -> Option<Arc<Self>> {
+        if limits.max_recomputes.is_none() && !limits.adaptive_recomputes {
+            return None;
+        }
+        let cap = limits.max_recomputes.unwrap_or(usize::MAX);
+        let fleet = Self {
+            store: store.clone(),
+            namespace: namespace.clone(),
             cap,
-            lease,
-            poll,
+            adaptive: limits.adaptive_recomputes.then(|| AdaptiveLimit::new(cap)),
+            lease: limits.lease,
+            // While no compute ends, only the calls of those who wait make the rule run.
+            poll: if limits.adaptive_recomputes { limits.poll.min(RECHECK) } else { limits.poll },
             wait: limits.wait,
-            local: semaphore(cap),
-            shutdown,
-        })
+            queue: queue.clone(),
+            held: AtomicUsize::new(0),
+            freed: Notify::new(),
+            shutdown: shutdown.clone(),
+        };
+        fleet.show_limit();
+        Some(Arc::new(fleet))
     }
 
     /// Returns up to `wanted` slots. If none is free, waits until that may have changed.
     pub(super) async fn take(
-        &self,
-        queue: &Queue,
-        FleetQueue { claims, watch, last_full }: &mut FleetQueue,
-        priority: Priority,
+        self: &Arc<Self>,
+        place: &mut FleetQueue,
+        urgency: Urgency,
         wanted: usize,
     ) -> Vec<FleetSlot> {
         if self.shutdown.deadline.is_cancelled() {
-            for claim in std::mem::take(claims) {
+            for claim in std::mem::take(&mut place.claims) {
                 let _ = claim.release.run().await;
             }
-            return vec![FleetSlot::default()];
+            return vec![self.local_slot().await];
         }
-        claims.resize_with(wanted, || self.claim());
-        let rank = if priority == Priority::Refresh { Rank::Refresh } else { Rank::Miss };
-        let (call, sent) =
-            (self.call(claims.iter().map(|it| it.token).collect(), rank), Instant::now());
-        let granted = match self.store.send::<usize>(Call::TakeSlots(call)).await {
-            Ok(granted) => granted.min(wanted),
-            // A Redis that has only paused still counts the slots, which last for a lease.
-            Err(error)
-                if error.is_silence
-                    && last_full.is_some_and(|it| it.elapsed() < self.lease.min(self.wait / 2)) =>
-            {
-                tokio::time::sleep(self.poll.min(Duration::from_millis(50))).await;
-                return Vec::new();
-            }
-            Err(error) => {
-                claims.drain(..).for_each(|mut claim| claim.release.disarm_unless_in_doubt(&error));
-                return vec![FleetSlot::default()];
-            }
+        place.claims.resize_with(wanted, || self.claim());
+        let rank = if urgency.priority == Priority::Refresh { Rank::Refresh } else { Rank::Miss };
+        let call = TakeSlots {
+            delay: urgency.delay,
+            adaptive: self.adaptive.as_ref().map(AdaptiveLimit::for_call),
+            ..self.call(place.claims.iter().map(|claim| claim.token).collect(), rank)
         };
+        let sent = Instant::now();
+        let reply: SlotsReply = match self.store.send(Call::TakeSlots(call)).await {
+            Ok(reply) => reply,
+            Err(error) => return self.take_without_store(place, &error).await,
+        };
+        if let Some(adaptive) = &self.adaptive {
+            adaptive.rejoin();
+        }
+        let granted = reply.granted.min(wanted);
+        let due = self.hear(reply);
         // The store queued the first claim that got no slot, and did not look at the rest.
-        claims.drain((granted + 1).min(wanted)..).for_each(|mut claim| claim.release.disarm());
+        for mut claim in place.claims.drain((granted + 1).min(wanted)..) {
+            claim.release.disarm();
+        }
         if granted < wanted {
-            *last_full = Some(sent);
+            place.last_full = Some(sent);
         }
         if granted == 0 {
-            queue.set_congested(true);
-            let watch = watch.get_or_insert_with(|| self.store.hub().watch(self.namespace.slots()));
-            tokio::select! {
-                biased;
-                () = self.shutdown.deadline.cancelled() => {}
-                () = queue.overtaken.notified() => {}
-                _ = watch.message_or_poll(self.poll, self.lease / 3) => {}
+            if due == Due::WithNextCall {
+                self.wait_for_a_free_slot(place).await;
             }
+            return Vec::new();
         }
-        claims.drain(..granted).map(|claim| self.keep_renewing(claim, sent)).collect()
+        // Slots that were given out without the store still count against this process.
+        let usable = granted.min(self.room_under(|| self.cap).await);
+        place.claims.drain(..usable).map(|claim| self.keep_renewing(claim, sent)).collect()
+    }
+
+    async fn wait_for_a_free_slot(&self, place: &mut FleetQueue) {
+        self.queue.congest();
+        let watch =
+            place.watch.get_or_insert_with(|| self.store.hub().watch(self.namespace.slots()));
+        tokio::select! {
+            biased;
+            () = self.shutdown.deadline.cancelled() => {}
+            () = self.queue.overtaken.notified() => {}
+            _ = watch.message_or_poll(self.poll, self.lease / 3) => {}
+        }
+    }
+
+    async fn take_without_store(
+        self: &Arc<Self>,
+        place: &mut FleetQueue,
+        error: &StoreError,
+    ) -> Vec<FleetSlot> {
+        // A Redis that has only paused still counts the slots, which last for a lease.
+        let patience = self.lease.min(self.wait / 2);
+        if error.is_silence && place.last_full.is_some_and(|full| full.elapsed() < patience) {
+            sleep(self.poll.min(RECHECK)).await;
+            return Vec::new();
+        }
+        for mut claim in place.claims.drain(..) {
+            claim.release.disarm_unless_in_doubt(error);
+        }
+        vec![self.local_slot().await]
+    }
+
+    async fn local_slot(self: &Arc<Self>) -> FleetSlot {
+        self.room_under(|| self.local_cap(None)).await;
+        self.slot(Backing::Local)
+    }
+
+    /// Waits until this process has fewer slots than `cap`, and returns how many fewer.
+    async fn room_under(&self, cap: impl Fn() -> usize) -> usize {
+        loop {
+            let room = cap().saturating_sub(self.held.load(SeqCst));
+            if room > 0 {
+                return room;
+            }
+            self.queue.congest();
+            // An adaptive share can grow with no slot being freed.
+            let _ = tokio::time::timeout(RECHECK, self.freed.notified()).await;
+        }
+    }
+
+    /// How many computes this process may run without the store, after taking in the report.
+    fn local_cap(&self, report: Option<Report>) -> usize {
+        let Some(adaptive) = &self.adaptive else { return self.cap };
+        let slots =
+            Occupancy { running: self.held.load(SeqCst), has_queue: self.queue.is_congested() };
+        let share = adaptive.update_share(report, slots);
+        self.show_limit();
+        share
+    }
+
+    async fn free(&self, mut claim: Claim, report: Option<Report>) {
+        let call = self.free_call(claim.token, report);
+        // If this fails or is cancelled, the claim's guard frees the slot in the background.
+        let Ok(reply) = self.store.send(call).await else { return };
+        claim.release.disarm();
+        if self.hear(reply) == Due::Now {
+            // Freeing a slot twice is harmless, so the same call carries the decision.
+            claim.release.replace(self.free_call(claim.token, None));
+        }
+    }
+
+    fn hear(&self, reply: SlotsReply) -> Due {
+        let due = match (&self.adaptive, reply.fleet) {
+            (Some(adaptive), Some(fleet)) => adaptive.hear(fleet),
+            _ => Due::WithNextCall,
+        };
+        self.show_limit();
+        due
+    }
+
+    fn show_limit(&self) {
+        self.queue.meter.set_limit(self.adaptive.as_ref().map_or(self.cap, AdaptiveLimit::limit));
     }
 
     fn claim(&self) -> Claim {
-        let (token, namespace) = (Token::new(), self.namespace.clone());
-        let release = self.store.release_guard(Call::FreeSlot { namespace, token });
+        let token = Token::new();
+        let free =
+            FreeSlot { namespace: self.namespace.clone(), token, report: None, adaptive: None };
+        let release = self.store.release_guard(Call::FreeSlot(free));
         Claim { token, release, _tracked: self.shutdown.holds.token() }
+    }
+
+    fn free_call(&self, token: Token, report: Option<Report>) -> Call {
+        let adaptive = self.adaptive.as_ref().map(AdaptiveLimit::for_call);
+        Call::FreeSlot(FreeSlot { namespace: self.namespace.clone(), token, report, adaptive })
     }
 
     fn call(&self, tokens: Vec<Token>, rank: Rank) -> TakeSlots {
@@ -145,19 +297,27 @@ impl FleetCap {
             namespace: self.namespace.clone(),
             tokens,
             rank,
+            delay: Duration::ZERO,
             cap: self.cap,
             length: self.lease,
+            adaptive: None,
         }
     }
 
-    fn keep_renewing(&self, claim: Claim, sent: Instant) -> FleetSlot {
-        let (store, call) = (self.store.clone(), self.call(vec![claim.token], Rank::Running));
-        let renewal = AbortOnDropHandle::new(tokio::spawn(async move {
+    fn keep_renewing(self: &Arc<Self>, claim: Claim, sent: Instant) -> FleetSlot {
+        let store = self.store.clone();
+        let call = self.call(vec![claim.token], Rank::Running);
+        let _renewal = AbortOnDropHandle::new(tokio::spawn(async move {
             let renew = |_| Call::TakeSlots(call.clone());
             LeaseExpiry::left_to_store()
                 .keep_renewing(&store, sent, call.length, None, renew)
                 .await;
         }));
-        FleetSlot { claim: Some((claim, renewal)), _local: None }
+        self.slot(Backing::Store { claim: Box::new(claim), _renewal })
+    }
+
+    fn slot(self: &Arc<Self>, backing: Backing) -> FleetSlot {
+        self.held.fetch_add(1, SeqCst);
+        FleetSlot { fleet: self.clone(), backing, report: None }
     }
 }

@@ -1,27 +1,43 @@
-//! Caps on computes: `max_local_computes` in this process, and `max_recomputes` across the fleet.
+//! Caps on computes: `max_local_computes` in this process, and across the fleet `max_recomputes` or
+//! the adaptive limit. One queue serves them all.
 
+mod adaptive;
 mod batch;
 mod fleet;
+mod meter;
+mod order;
+mod queue;
+mod route;
+mod rule;
 mod source;
 
-use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
+use bytes::Bytes;
 use parking_lot::Mutex;
-use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, oneshot, watch};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot, watch};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 pub(crate) use self::batch::{BatchKey, BatchSlot};
 use self::fleet::{FleetCap, FleetQueue, FleetSlot};
+use self::meter::Meter;
+pub(crate) use self::queue::Ticket;
+use self::queue::{Dispatcher, Queue, Running};
+pub(crate) use self::route::Route;
 pub(crate) use self::source::{
     HeldSlot, ParentSlot, Precedence, SlotNews, SlotRequest, SlotSource,
 };
 use super::settings::Limits;
-use crate::store::{Namespace, Store};
+use super::stats::Stats;
+use crate::store::{Answer, Call, Diagnosis, LimitRecord, Namespace, Store};
 
 /// The most slots that one call to the store asks for.
 const MAX_BATCH: usize = 256;
+
+/// How often the queue looks for a change that nothing announces.
+const RECHECK: Duration = Duration::from_millis(50);
 
 /// A flight's claim to a slot. Lower goes first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -31,6 +47,16 @@ pub(crate) enum Priority {
     Miss,
     #[default]
     Refresh,
+}
+
+/// What decides a flight's place in the queue.
+#[derive(Clone)]
+pub(crate) struct Need {
+    pub priority: Priority,
+    pub route: Route,
+    /// How many callers wait for the flight. The ticket follows this by itself, since interrupting
+    /// a flight for each new waiter could cancel its call to the store again and again.
+    pub waiters: watch::Receiver<usize>,
 }
 
 #[derive(Clone, Default)]
@@ -43,96 +69,38 @@ pub(crate) struct Shutdown {
 
 pub(crate) struct Limiter {
     local: Arc<Semaphore>,
-    fleet: Option<FleetCap>,
+    fleet: Option<Arc<FleetCap>>,
     max_queued_refreshes: usize,
-    /// The queue exists only while some flight has a ticket.
-    queue: Mutex<Weak<Queue>>,
+    queue: Arc<Queue>,
+    dispatcher: Mutex<Weak<Dispatcher>>,
 }
 
 /// Permission to run one compute.
 #[derive(Default)]
 pub(crate) struct Slot {
+    /// Dropped first, so that the next ticket is chosen with this compute counted as ended.
+    running: Option<Running>,
+    fleet: Option<Box<FleetSlot>>,
     _local: Option<OwnedSemaphorePermit>,
-    fleet: Option<FleetSlot>,
 }
 
 impl Slot {
+    /// Says how the compute went. The report goes to the store with the call that frees the slot.
+    fn report(&mut self, answer: Answer, duration: Duration, keys: usize) {
+        let Some(running) = &self.running else { return };
+        let report = running.report(answer, duration, keys);
+        if let Some(slot) = &mut self.fleet {
+            slot.set_report(report);
+        }
+    }
+
     /// Frees the slot in the store now. Dropping the slot does so in the background.
     pub(crate) async fn leave_fleet(&mut self) {
+        self.running = None;
         if let Some(slot) = &mut self.fleet {
             slot.release().await;
         }
     }
-}
-
-#[derive(Default)]
-struct Queue {
-    tickets: Mutex<Tickets>,
-    /// The queued flights take turns at getting slots for the head of the queue. No task of its
-    /// own does that, because such a task would be lost with its runtime.
-    dispatcher: tokio::sync::Mutex<FleetQueue>,
-    /// Whether the queue waits for computes to end, and not just for the store to answer.
-    congested: watch::Sender<bool>,
-    /// Notified when a miss goes ahead of the refresh at the head of the queue.
-    overtaken: Notify,
-}
-
-#[derive(Default)]
-struct Tickets {
-    waiting: BTreeMap<(Priority, u64), oneshot::Sender<Slot>>,
-    issued: u64,
-}
-
-impl Queue {
-    fn set_congested(&self, now: bool) {
-        self.congested.send_if_modified(|congested| std::mem::replace(congested, now) != now);
-    }
-
-    async fn acquire(&self, semaphore: &Arc<Semaphore>) -> Option<OwnedSemaphorePermit> {
-        if semaphore.available_permits() == 0 {
-            self.set_congested(true);
-        }
-        semaphore.clone().acquire_owned().await.ok()
-    }
-
-    fn grant(&self, slot: Slot) {
-        let mut tickets = self.tickets.lock();
-        if let Some((_, grant)) = tickets.waiting.pop_first() {
-            let _ = grant.send(slot);
-        }
-        if tickets.waiting.is_empty() {
-            self.set_congested(false);
-        }
-    }
-}
-
-/// A place in this process's queue, given up when dropped.
-pub(crate) struct Ticket {
-    queue: Arc<Queue>,
-    place: (Priority, u64),
-    granted: oneshot::Receiver<Slot>,
-}
-
-impl Ticket {
-    pub(crate) fn priority(&self) -> Priority {
-        self.place.0
-    }
-
-    /// Resolves once it is clear that the ticket has to wait for other computes to end.
-    pub(crate) fn congestion(&self) -> impl Future<Output = ()> + use<> {
-        let mut congested = self.queue.congested.subscribe();
-        async move { drop(congested.wait_for(|congested| *congested).await) }
-    }
-}
-
-impl Drop for Ticket {
-    fn drop(&mut self) {
-        self.queue.tickets.lock().waiting.remove(&self.place);
-    }
-}
-
-fn semaphore(permits: usize) -> Arc<Semaphore> {
-    Arc::new(Semaphore::new(permits.min(Semaphore::MAX_PERMITS)))
 }
 
 impl Limiter {
@@ -142,79 +110,109 @@ impl Limiter {
         limits: &Limits,
         shutdown: &Shutdown,
     ) -> Self {
+        let queue = Queue::new(limits.adaptive_recomputes, Meter::new(namespace));
         Self {
-            local: semaphore(limits.max_local_computes),
-            fleet: FleetCap::new(store, namespace, limits, shutdown),
+            local: Arc::new(Semaphore::new(limits.max_local_computes.min(Semaphore::MAX_PERMITS))),
+            fleet: FleetCap::new(store, namespace, limits, &queue, shutdown),
             max_queued_refreshes: limits.max_local_computes,
-            queue: Mutex::default(),
+            queue,
+            dispatcher: Mutex::default(),
         }
     }
 
     /// Returns a slot if that needs neither the queue nor the store.
-    pub(crate) fn try_slot(&self) -> Option<Slot> {
-        if self.fleet.is_some() || self.queued() > 0 {
+    pub(crate) fn try_slot(&self, route: &Route) -> Option<Slot> {
+        if self.fleet.is_some() || self.queue.len() > 0 {
             return None;
         }
-        Some(Slot { _local: Some(self.local.clone().try_acquire_owned().ok()?), ..Slot::default() })
+        let permit = self.local.clone().try_acquire_owned().ok()?;
+        Some(Slot {
+            running: Some(self.queue.begin(route)),
+            _local: Some(permit),
+            ..Slot::default()
+        })
     }
 
     /// `max_waiters` bounds the misses in the queue, and this bounds the refreshes.
     pub(crate) fn has_room_for_refresh(&self) -> bool {
-        self.queued() < self.max_queued_refreshes
+        self.queue.len() < self.max_queued_refreshes
     }
 
-    fn queued(&self) -> usize {
-        let queue = self.queue.lock().upgrade();
-        queue.map_or(0, |queue| queue.tickets.lock().waiting.len())
-    }
-
-    pub(crate) fn enqueue(&self, priority: Priority) -> Ticket {
-        let (mut current, (grant, granted)) = (self.queue.lock(), oneshot::channel());
-        let queue = current.upgrade().unwrap_or_default();
-        *current = Arc::downgrade(&queue);
-        let mut tickets = queue.tickets.lock();
-        tickets.issued += 1;
-        let place = (priority, tickets.issued);
-        if tickets.waiting.keys().next().is_some_and(|first| place < *first) {
-            queue.overtaken.notify_one();
-        }
-        tickets.waiting.insert(place, grant);
-        drop(tickets);
-        Ticket { queue, place, granted }
+    pub(crate) fn enqueue(&self, need: &Need) -> Ticket {
+        let mut current = self.dispatcher.lock();
+        let dispatcher = current.upgrade().unwrap_or_default();
+        *current = Arc::downgrade(&dispatcher);
+        drop(current);
+        self.queue.push(need, dispatcher)
     }
 
     /// Waits for the ticket's slot. The ticket keeps its place if this is cancelled.
     pub(crate) async fn slot(&self, ticket: &mut Ticket) -> Slot {
+        let Ticket { position, dispatcher, granted } = ticket;
+        tokio::select! {
+            biased;
+            never = position.follow_waiters() => never,
+            slot = self.dispatch_until_granted(dispatcher, granted) => slot,
+        }
+    }
+
+    async fn dispatch_until_granted(
+        &self,
+        dispatcher: &Dispatcher,
+        granted: &mut oneshot::Receiver<Slot>,
+    ) -> Slot {
         loop {
             tokio::select! {
                 biased;
-                slot = &mut ticket.granted => return slot.unwrap_or_default(),
-                mut place = ticket.queue.dispatcher.lock() => {
+                slot = &mut *granted => return slot.unwrap_or_default(),
+                mut place = dispatcher.lock() => {
                     // Another thread may have granted the slot just before it gave up the lock.
-                    if let Ok(slot) = ticket.granted.try_recv() {
+                    if let Ok(slot) = granted.try_recv() {
                         return slot;
                     }
-                    self.dispatch(&ticket.queue, &mut place).await;
+                    self.dispatch(&mut place).await;
                 }
             }
         }
     }
 
     /// Gets slots for as many tickets as possible, with one call to the store.
-    async fn dispatch(&self, queue: &Queue, place: &mut FleetQueue) {
-        let mut permits = Vec::from_iter(queue.acquire(&self.local).await);
-        let Some(fleet) = &self.fleet else {
-            return queue.grant(Slot { _local: permits.pop(), ..Slot::default() });
-        };
-        let (priority, wanted) = {
-            let waiting = &queue.tickets.lock().waiting;
-            (waiting.keys().next().map(|place| place.0).unwrap_or_default(), waiting.len())
-        };
-        let more = std::iter::from_fn(|| self.local.clone().try_acquire_owned().ok());
-        permits.extend(more.take(wanted.min(MAX_BATCH).saturating_sub(1)));
-        for mut slot in fleet.take(queue, place, priority, permits.len()).await {
-            slot.count_locally(fleet, queue).await;
-            queue.grant(Slot { _local: permits.pop(), fleet: Some(slot) });
+    async fn dispatch(&self, place: &mut FleetQueue) {
+        if self.local.available_permits() == 0 {
+            self.queue.congest();
         }
+        let first_permit = self.local.clone().acquire_owned().await.ok();
+        let Some(fleet) = &self.fleet else {
+            return self.queue.grant(first_permit, None);
+        };
+        let Some(urgency) = self.queue.urgency() else {
+            // Only routes that hang have tickets.
+            place.withdraw();
+            self.queue.congest();
+            let _ = tokio::time::timeout(RECHECK, self.queue.overtaken.notified()).await;
+            return;
+        };
+        let mut permits = Vec::from_iter(first_permit);
+        let more = std::iter::from_fn(|| self.local.clone().try_acquire_owned().ok());
+        permits.extend(more.take(self.queue.ready().min(MAX_BATCH).saturating_sub(1)));
+        for slot in fleet.take(place, urgency, permits.len()).await {
+            self.queue.grant(permits.pop(), Some(slot));
+        }
+    }
+
+    pub(super) fn read_into(&self, stats: &mut Stats) {
+        self.queue.meter.read_into(stats);
+    }
+}
+
+/// Adds the fleet's adaptive limit, if it has one, whatever the settings of this process are.
+pub(super) async fn diagnose(store: &Store, namespace: &Namespace, diagnosis: &mut Diagnosis) {
+    // `missing` already says why a key cannot be read.
+    let record: Bytes = store.send(Call::Limit(namespace.clone())).await.unwrap_or_default();
+    let Some(record) = LimitRecord::decode(&record) else { return };
+    diagnosis.recompute_limit = Some(record.limit);
+    if let Some(rule) = adaptive::decode_rule(&record) {
+        let usual = rule.usual_durations().map(|(route, duration)| (route.to_owned(), duration));
+        diagnosis.usual_durations = usual.collect();
     }
 }

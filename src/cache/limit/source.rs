@@ -3,12 +3,14 @@
 
 use std::cmp::Reverse;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::OptionFuture;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::batch::{BatchKey, Claim};
-use super::{Limiter, Priority, Slot, Ticket};
+use super::{Limiter, Need, Priority, Slot, Ticket};
+use crate::store::Answer;
 
 /// The slot of a running compute, which it lends to one nested call at a time. Otherwise parents
 /// could hold all slots while their children wait for one.
@@ -94,7 +96,12 @@ pub(super) enum Until {
 }
 
 impl Queueing {
-    fn try_take(&self, limiter: &Limiter, parent: Option<&ParentSlot>) -> Option<Grant> {
+    fn try_take(
+        &self,
+        limiter: &Limiter,
+        parent: Option<&ParentSlot>,
+        need: &Need,
+    ) -> Option<Grant> {
         if let Some(parent) = parent
             && let Ok(_permit) = parent.permit.clone().try_acquire_owned()
         {
@@ -103,7 +110,7 @@ impl Queueing {
         if self.ticket.is_some() {
             return None;
         }
-        limiter.try_slot().map(Grant::Own)
+        limiter.try_slot(&need.route).map(Grant::Own)
     }
 
     /// The request keeps its place in the limiter's queue if this is cancelled.
@@ -111,15 +118,15 @@ impl Queueing {
         &mut self,
         limiter: &Limiter,
         parent: Option<&ParentSlot>,
-        priority: Priority,
+        need: &Need,
         until: Until,
     ) -> QueueNews {
-        self.ticket.take_if(|ticket| ticket.priority() != priority);
-        if let Some(grant) = self.try_take(limiter, parent) {
+        self.ticket.take_if(|ticket| ticket.priority() != need.priority);
+        if let Some(grant) = self.try_take(limiter, parent, need) {
             self.ticket = None;
             return QueueNews::Granted(grant);
         }
-        let ticket = self.ticket.get_or_insert_with(|| limiter.enqueue(priority));
+        let ticket = self.ticket.get_or_insert_with(|| limiter.enqueue(need));
         let congestion = ticket.congestion();
         let lent = parent.map(|parent| parent.permit.clone().acquire_owned());
         let grant = tokio::select! {
@@ -140,6 +147,14 @@ pub(crate) struct HeldSlot {
 }
 
 impl HeldSlot {
+    /// Says how the compute went. A nested compute's time is part of its parent's, and a batch
+    /// reports its whole run.
+    pub(crate) fn report(&mut self, answer: Answer, duration: Duration) {
+        if let Grant::Own(slot) = &mut self.grant {
+            slot.report(answer, duration, 1);
+        }
+    }
+
     /// Frees the slot in the store now. Dropping the slot does so in the background.
     pub(crate) async fn leave_fleet(&mut self) {
         if let Grant::Own(slot) = &mut self.grant {
@@ -164,7 +179,7 @@ pub(crate) struct SlotRequest {
     turns: Arc<Semaphore>,
     turn: Option<OwnedSemaphorePermit>,
     source: SlotSource,
-    priority: Priority,
+    need: Need,
     queueing: Queueing,
     /// The batch's request, which this flight shares.
     claim: Option<Arc<Claim>>,
@@ -172,12 +187,12 @@ pub(crate) struct SlotRequest {
 }
 
 impl SlotRequest {
-    pub(crate) fn new(turns: Arc<Semaphore>, source: SlotSource, priority: Priority) -> Self {
+    pub(crate) fn new(turns: Arc<Semaphore>, source: SlotSource, need: Need) -> Self {
         Self {
             turns,
             turn: None,
             source,
-            priority,
+            need,
             queueing: Queueing::default(),
             claim: None,
             grant: None,
@@ -191,7 +206,7 @@ impl SlotRequest {
 
     /// Follows the job that would run next, unless the slot has been granted already.
     pub(crate) fn update(&mut self, source: SlotSource, priority: Priority) {
-        self.priority = priority;
+        self.need.priority = priority;
         if self.grant.is_some() || source == self.source {
             return;
         }
@@ -210,7 +225,7 @@ impl SlotRequest {
         }
         let turn = self.turn.take().or_else(|| self.turns.clone().try_acquire_owned().ok());
         let Some(turn) = turn else { return false };
-        self.grant = self.queueing.try_take(limiter, self.source.parent.as_ref());
+        self.grant = self.queueing.try_take(limiter, self.source.parent.as_ref(), &self.need);
         if self.grant.is_some() || self.queueing.ticket.is_some() {
             self.turn = Some(turn);
         }
@@ -244,9 +259,9 @@ impl SlotRequest {
         let news = match &self.source.batch {
             Some(key) => {
                 let claim = self.claim.get_or_insert_with(|| key.claim());
-                Box::pin(claim.wait(limiter, parent, self.priority, until)).await
+                Box::pin(claim.wait(limiter, parent, &self.need, until)).await
             }
-            None => self.queueing.wait(limiter, parent, self.priority, until).await,
+            None => self.queueing.wait(limiter, parent, &self.need, until).await,
         };
         match news {
             QueueNews::Granted(grant) => {

@@ -25,6 +25,7 @@ struct Totals {
     levels: [AtomicUsize; 2],
     backlog: AtomicUsize,
     has_proof: AtomicBool,
+    refusal_log: Mutex<FailureLog>,
     too_many_dependencies_logged_at: Mutex<Option<Instant>>,
     /// The types that were logged as unreadable.
     unreadable: Mutex<BTreeSet<&'static str>>,
@@ -62,6 +63,18 @@ struct FailureLog {
     failures_since: u64,
 }
 
+impl FailureLog {
+    /// Counts a failure. If a log line is due, returns how many there were since the last.
+    fn count(&mut self) -> Option<u64> {
+        self.failures_since += 1;
+        if self.logged_at.is_some_and(|at| at.elapsed() < FAILURE_LOG_PAUSE) {
+            return None;
+        }
+        self.logged_at = Some(Instant::now());
+        Some(std::mem::take(&mut self.failures_since))
+    }
+}
+
 pub(crate) struct Counters {
     totals: Arc<Totals>,
     namespace: Namespace,
@@ -95,6 +108,10 @@ impl Counters {
         }
     }
 
+    pub(crate) fn name(&self) -> Option<&str> {
+        self.layer.as_deref()
+    }
+
     pub(crate) fn count(&self, event: Event) {
         self.count_at(event, Instant::now());
     }
@@ -110,13 +127,7 @@ impl Counters {
     /// A stale copy may hide the failure from every caller, so it is counted and logged here.
     pub(crate) fn count_failure(&self, kind: FailureKind, failure: Failure, key: &Key) {
         self.count(kind.event());
-        let log = &mut self.failure_logs.lock()[kind as usize];
-        log.failures_since += 1;
-        if log.logged_at.is_some_and(|at| at.elapsed() < FAILURE_LOG_PAUSE) {
-            return;
-        }
-        log.logged_at = Some(Instant::now());
-        let failures = std::mem::take(&mut log.failures_since);
+        let Some(failures) = self.failure_logs.lock()[kind as usize].count() else { return };
         tracing::warn!(
             namespace = self.namespace.as_str(),
             layer = self.layer,
@@ -125,6 +136,18 @@ impl Counters {
             key = %key.variant,
             failures,
             "a compute failed"
+        );
+    }
+
+    /// For a caller that has reached `wait` or `max_waiters`.
+    pub(crate) fn count_refusal(&self) {
+        self.count(Event::Refused);
+        let Some(refusals) = self.totals.refusal_log.lock().count() else { return };
+        tracing::warn!(
+            namespace = self.namespace.as_str(),
+            layer = self.layer,
+            refusals,
+            "a caller was refused, because it waited too long or too many wait"
         );
     }
 
@@ -203,6 +226,8 @@ impl Counters {
             has_proof: totals.has_proof.load(Relaxed),
             redis_errors: store.errors(),
             degraded: store.health(Scope::All) != Health::Healthy,
+            // The limiter adds its own figures.
+            ..Stats::default()
         }
     }
 }

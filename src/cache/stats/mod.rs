@@ -48,6 +48,15 @@ pub struct Stats {
     pub waiters_now: usize,
     /// Computes that are running now.
     pub computes_now: usize,
+    /// How many computes the fleet may run at once: `max_recomputes`, or the adaptive limit as this
+    /// process last heard it. While Redis is unavailable, the adaptive limit is this process's share.
+    pub recompute_limit: Option<usize>,
+    /// Computes that are queued for a slot now.
+    pub queued_now: usize,
+    /// Waits for a slot that have ended, with or without one.
+    pub queue_waits: u64,
+    /// The time of those waits, added up.
+    pub queue_time: Duration,
     /// Leases taken after waiting for a holder that left no value.
     pub takeovers: u64,
     /// Values not stored because of an invalidation or a lost lease.

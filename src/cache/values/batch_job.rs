@@ -9,15 +9,18 @@ use futures_util::future::{BoxFuture, join};
 use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::sync::oneshot;
+use tokio::sync::{oneshot, watch};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::Computed;
 use super::job::{FAILED, decode};
 use crate::cache::inputs::Inputs;
-use crate::cache::limit::{BatchKey, BatchSlot, ParentSlot, Priority};
+use crate::cache::limit::{BatchKey, BatchSlot, Need, ParentSlot, Priority, Route};
 use crate::cache::nesting::RunningCompute;
-use crate::cache::{Cache, ComputeInput, Ending, EntryCopy, Job, Output, Read, Source, Unstored};
+use crate::cache::{
+    Cache, ComputeInput, Ending, EntryCopy, Job, Output, Read, Source, Target, Unstored,
+};
+use crate::store::Answer;
 use crate::{ComputeError, Error};
 
 /// How long the keys that are won wait for the rest of their batch. This bound matters only if the
@@ -126,7 +129,7 @@ impl<T, E> Batch<T, E> {
     }
 
     /// Runs in the compute of the first key that was won, and loads all keys that follow it in time.
-    async fn load_together(&self) {
+    async fn load_together(&self, route: Route) {
         let mut gathering = Gathering(Some(&self.won));
         let _ = timeout(GATHER_LIMIT, self.slot.settled()).await;
         sleep(GATHER_STRAGGLERS).await;
@@ -135,9 +138,10 @@ impl<T, E> Batch<T, E> {
         let claim = self.slot.claim();
         let engine = &self.cache.engine;
         if engine.limits.enabled {
+            let need = Need { priority: Priority::Miss, route, waiters: watch::channel(1).1 };
             tokio::select! {
                 biased;
-                () = claim.granted(&engine.flights.limiter, self.parent.as_ref(), Priority::Miss) => {}
+                () = claim.granted(&engine.flights.limiter, self.parent.as_ref(), &need) => {}
                 _ = join(claim.queue_is_long(), sleep(self.cache.timeouts.wait)) => {
                     *self.error.lock() = Some(ComputeError::Cache(Error::Refused));
                     return;
@@ -147,7 +151,17 @@ impl<T, E> Batch<T, E> {
         let _running = claim.run().await;
         let won = gathering.take();
         let keys = won.iter().map(|won| won.key.clone()).collect();
-        let mut values = match (self.load)(keys).await {
+        // This report stands if the closure times out or panics.
+        claim.report(Answer::Failure, self.cache.timeouts.compute, won.len());
+        let began = Instant::now();
+        let loaded = (self.load)(keys).await;
+        let answer = match &loaded {
+            Ok(values) if values.is_empty() => Answer::Declined,
+            Ok(_) => Answer::Value,
+            Err(_) => Answer::Failure,
+        };
+        claim.report(answer, began.elapsed(), won.len());
+        let mut values = match loaded {
             Ok(values) => values,
             Err(error) => {
                 *self.error.lock() = Some(ComputeError::Own(error));
@@ -198,7 +212,7 @@ where
         self.share.settle();
         Box::pin(async move {
             if is_first {
-                batch.load_together().await;
+                batch.load_together(batch.cache.engine.route_of(&input.target)).await;
             }
             let Ok(Loaded { computed, jitter, ended, inputs }) = loaded.await else {
                 return (KeyResult::Failed, FAILED.into());
@@ -225,6 +239,10 @@ where
         let margin = SAME_EXPIRY.min(copy.head().lifetime.fresh / 10);
         let expires_with_others = |until: &Instant| copy.fresh_until() <= *until + margin;
         copy.marked_stale || self.batch.refresh_until.get().is_some_and(expires_with_others)
+    }
+
+    fn route(&self, target: &Target) -> Route {
+        self.batch.cache.engine.route_of(target)
     }
 
     fn batch(&self) -> Option<BatchKey> {

@@ -58,6 +58,7 @@ impl<T: Serialize + 'static> Computed<T> {
             lifetime,
             ended: None,
             early_refresh: self.policy.early_refresh,
+            is_not_found: false,
             tags: self.tags.clone(),
             meta,
             body: vec![body],

@@ -8,8 +8,8 @@ use serde::de::DeserializeOwned;
 
 use super::codec;
 use crate::cache::{
-    ComputeInput, Ending, Engine, EntryCopy, FailureKind, FetchError, Job, Output, Read, Source,
-    Unstored,
+    ComputeInput, Ending, Engine, EntryCopy, FailureKind, FetchError, Job, Output, Read, Route,
+    Source, Target, Unstored,
 };
 use crate::store::Failure;
 use crate::{ComputeError, Error};
@@ -88,6 +88,10 @@ impl<V: Send + 'static, E: Send + 'static> Job for ValueJob<V, E> {
 
     fn finish(&mut self, computed: Self::Computed, _: Option<Unstored>) -> Self::Output {
         computed.map(|value| (value, None))
+    }
+
+    fn route(&self, target: &Target) -> Route {
+        self.engine.route_of(target)
     }
 
     fn is_refresh(&self) -> bool {

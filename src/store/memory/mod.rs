@@ -3,6 +3,7 @@
 mod invalidations;
 mod leases;
 mod records;
+mod slots;
 mod tags;
 
 use std::collections::HashMap;
@@ -12,14 +13,14 @@ use std::time::{Duration, SystemTime};
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
-use tokio::time::Instant;
 
 use self::records::Records;
+use self::slots::Slots;
 use self::tags::Tags;
 use super::keys::process_name;
 use super::{
-    Backend, Call, Diagnosis, Found, Hub, Key, Namespace, Rank, Reply, StoreError, TakeSlots,
-    Token, Validity, lock_channel,
+    Backend, Call, Diagnosis, Found, Hub, Key, LimitRecord, Namespace, Reply, StoreError, Token,
+    Validity, lock_channel,
 };
 
 pub(super) struct Memory {
@@ -49,21 +50,13 @@ impl Backend for Memory {
     }
 }
 
-/// A slot, or a place in the queue for one.
-#[derive(Clone)]
-struct Place {
-    token: Token,
-    rank: Rank,
-    deadline: Instant,
-}
-
 #[derive(Clone)]
 pub(crate) struct State {
     records: Records,
     /// Leases, locks, counters and generations, which are never evicted.
     leases: Records,
     tags: HashMap<Namespace, Tags>,
-    slots: HashMap<Namespace, Vec<Place>>,
+    slots: HashMap<Namespace, Slots>,
     last_number: u64,
     /// The channels and messages that calls have published.
     pub outbox: Vec<(String, Bytes)>,
@@ -153,16 +146,16 @@ impl State {
                     record.map_or(Validity::Invalidated, |it| it.validity(position, &tags)),
                 )
             }
-            Call::TakeSlots(TakeSlots { namespace, tokens, rank, cap, length }) => {
-                let queue = self.slots.entry(namespace).or_default();
-                let granted =
-                    tokens.into_iter().take_while(|it| take_slot(queue, *it, rank, cap, length));
-                Reply::Slots(granted.count())
+            Call::TakeSlots(call) => {
+                Reply::Slots(self.slots.entry(call.namespace.clone()).or_default().take(&call))
             }
-            Call::FreeSlot { namespace, token } => {
-                self.outbox.push((namespace.slots(), Bytes::from_static(b"released")));
-                self.slots.entry(namespace).or_default().retain(|place| place.token != token);
-                Reply::Flag(true)
+            Call::FreeSlot(call) => {
+                self.outbox.push((call.namespace.slots(), Bytes::from_static(b"released")));
+                Reply::Slots(self.slots.entry(call.namespace.clone()).or_default().free(&call))
+            }
+            Call::Limit(namespace) => {
+                let record = self.slots.get(&namespace).and_then(Slots::record);
+                Reply::Epoch(record.map(LimitRecord::encode).unwrap_or_default())
             }
             Call::Lock { key, token, length } => Reply::Locked(self.lock(&key, token, length)),
             Call::Unlock { key, token } => Reply::Flag(self.unlock(&key, token)),
@@ -200,27 +193,7 @@ impl State {
     pub(crate) fn live_records(&mut self) -> usize {
         self.records.remove_expired();
         self.leases.remove_expired();
-        let slots = self.slots.values().flatten().filter(|place| place.deadline > Instant::now());
-        self.records.len() + self.leases.len() + slots.count()
+        let slots = self.slots.values().map(Slots::live_places);
+        self.records.len() + self.leases.len() + slots.sum::<usize>()
     }
-}
-
-fn take_slot(
-    queue: &mut Vec<Place>,
-    token: Token,
-    rank: Rank,
-    cap: usize,
-    length: Duration,
-) -> bool {
-    let now = Instant::now();
-    queue.retain(|place| place.deadline > now);
-    match queue.iter_mut().find(|place| place.token == token) {
-        Some(place) => (place.rank, place.deadline) = (place.rank.min(rank), now + length),
-        None => queue.push(Place { token, rank, deadline: now + length }),
-    }
-    queue.sort_by_key(|place| place.rank);
-    if let Some(place) = queue.iter_mut().take(cap).find(|place| place.token == token) {
-        place.rank = Rank::Running;
-    }
-    queue.iter().any(|place| place.token == token && place.rank == Rank::Running)
 }

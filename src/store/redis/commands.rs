@@ -6,13 +6,12 @@ use redis::Value::{self, Array, BulkString as Text, Int};
 
 use super::client::{Lane, Link};
 use super::downloads::Downloads;
-use super::inspect;
 use super::script::{Eval, Script, script};
 use super::transfer::{self, PIECE, SMALL};
-use super::{dependencies, invalidations};
+use super::{dependencies, inspect, invalidations, slots};
 use crate::store::{
     Acquire, AcquireMode, AcquireReply, Call, Finish, Generation, Invalidation, Key, Reply,
-    StoreError, StoreErrorKind, TagPosition, TakeSlots, Token, Validity, id_of, lock_channel,
+    StoreError, StoreErrorKind, TagPosition, Token, Validity, id_of, lock_channel,
 };
 
 pub(super) async fn run(
@@ -96,17 +95,11 @@ async fn run_other(link: &Link, call: &Call) -> Result<Reply, StoreError> {
                 .time(*keep)
                 .texts(tags)
         }
-        Call::TakeSlots(TakeSlots { namespace, tokens, rank, cap, length }) => {
-            Eval::new(script!("take_slots"), namespace.slots())
-                .keys([namespace.slot_deadlines()])
-                .text(*rank as u8)
-                .text(cap)
-                .time(*length)
-                .texts(tokens)
+        Call::TakeSlots(call) => slots::take(call),
+        Call::FreeSlot(call) => slots::free(call),
+        Call::Limit(namespace) => {
+            return transfer::get(link, &namespace.limit()).await.map(Reply::Epoch);
         }
-        Call::FreeSlot { namespace, token } => Eval::new(script!("free_slot"), namespace.slots())
-            .keys([namespace.slot_deadlines()])
-            .text(token),
         Call::Lock { key, token, length } => {
             Eval::new(script!("lock"), key.clone()).text(token).time(*length)
         }
@@ -234,7 +227,7 @@ fn array_reply(call: &Call, values: &[Value]) -> Option<Reply> {
         (Call::LastWrite { .. }, [Int(micros)]) => {
             Some(Reply::Age(Some(Duration::from_micros(micros.unsigned_abs()))))
         }
-        (Call::TakeSlots(_), [Int(granted)]) => usize::try_from(*granted).ok().map(Reply::Slots),
+        (Call::TakeSlots(_) | Call::FreeSlot(_), values) => slots::reply(values).map(Reply::Slots),
         (Call::Lock { .. }, [Text(word), Int(number)]) => Some(lock_reply(word, *number)),
         (Call::Acquire(_), [Text(word), rest @ ..]) => {
             acquire_reply(word, rest).map(Reply::Acquire)

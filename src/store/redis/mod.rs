@@ -7,6 +7,7 @@ mod downloads;
 mod inspect;
 mod invalidations;
 mod script;
+mod slots;
 mod transfer;
 
 use std::sync::Arc;

@@ -14,14 +14,14 @@ pub(super) struct Script {
     pub hash: String,
 }
 
-/// The script in the file of this name, after the prelude.
+/// The script in the files of these names, after the prelude.
 macro_rules! script {
-    ($name:literal) => {{
+    ($($name:literal),+) => {{
         use $crate::store::redis::script::Script;
         static SCRIPT: std::sync::LazyLock<Script> = std::sync::LazyLock::new(|| {
             let source = concat!(
                 include_str!("scripts/prelude.lua"),
-                include_str!(concat!("scripts/", $name, ".lua"))
+                $(include_str!(concat!("scripts/", $name, ".lua"))),+
             );
             Script { source, hash: redis::Script::new(source).get_hash().to_owned() }
         });

@@ -1,25 +1,29 @@
--- Takes `max_recomputes` slots for as many tokens as fit, and queues the first token that does not.
--- It also renews a slot or a place in the queue. Running computes score 0, and queued ones their
--- rank and then their time of arrival.
--- KEYS: slots, deadlines
--- ARGV: rank (0 running, 1 miss, 2 refresh), cap, lease ms, then the tokens
--- Replies: {how many of the tokens have a slot}
-local rank, cap, lease = tonumber(ARGV[1]), tonumber(ARGV[2]), ARGV[3]
+-- Takes slots for as many tokens as fit, and queues the first token that does not. It also renews a
+-- slot or a place in the queue. Running computes score 0, and queued ones their rank and then their
+-- time of arrival.
+-- KEYS: slots, deadlines, and see limit.lua
+-- ARGV: rank (0 running, 1 miss, 2 refresh), delay in microseconds, cap, lease ms, then the tokens
+-- Replies: {how many of the tokens have a slot}, and under an adaptive limit also the limit, the
+--          number of processes, and a review if no token has a slot
+local rank, delay, cap, lease = tonumber(ARGV[1]), tonumber(ARGV[2]), tonumber(ARGV[3]), ARGV[4]
 local micros = now()
 local millis = math.floor(micros / 1000)
-local sizes = {}
-for index, key in ipairs(KEYS) do
-  sizes[index] = read('ZCARD', key) or redis.call('DEL', key) * 0
-end
-if redis.call('ZREMRANGEBYSCORE', KEYS[2], '-inf', millis) > 0 or sizes[1] ~= sizes[2] then
+local is_uneven = size_of(KEYS[1]) ~= size_of(KEYS[2])
+if redis.call('ZREMRANGEBYSCORE', KEYS[2], '-inf', millis) > 0 or is_uneven then
   redis.call('ZINTERSTORE', KEYS[1], 2, KEYS[1], KEYS[2], 'WEIGHTS', 1, 0)
 end
 
+local limit
+if adaptive then
+  limit = decide()
+  cap = math.min(cap, limit)
+end
+
 local granted = 0
-for index = 4, #ARGV do
+for index = 5, #ARGV do
   local token = ARGV[index]
   redis.call('ZADD', KEYS[2], millis + lease, token)
-  redis.call('ZADD', KEYS[1], 'LT', rank == 0 and 0 or digits((rank - 1) * 2 ^ 52 + micros), token)
+  redis.call('ZADD', KEYS[1], 'LT', rank == 0 and 0 or digits((rank - 1) * 2 ^ 52 + micros + delay), token)
   if redis.call('ZRANK', KEYS[1], token) < cap then
     redis.call('ZADD', KEYS[1], 0, token)
   elseif tonumber(redis.call('ZSCORE', KEYS[1], token)) ~= 0 then
@@ -29,4 +33,13 @@ for index = 4, #ARGV do
 end
 keep_at_least(KEYS[1], lease)
 keep_at_least(KEYS[2], lease)
-return {granted}
+if not adaptive then
+  return {granted}
+end
+
+if size_of(KEYS[5]) > 0 then
+  redis.call('ZREMRANGEBYSCORE', KEYS[5], '-inf', millis)
+end
+redis.call('ZADD', KEYS[5], millis + adaptive.process_ms, adaptive.process)
+keep_at_least(KEYS[5], adaptive.process_ms)
+return {granted, limit, size_of(KEYS[5]), granted == 0 and review() or {}}

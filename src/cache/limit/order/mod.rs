@@ -1,0 +1,364 @@
+//! The order of one process's queue for slots. It does no I/O and reads no clock.
+//!
+//! Nested calls go first and refreshes last. Within each of those, the next slot goes to the route
+//! with the fewest computes running, then to the key with the most waiters, and then to the newest,
+//! since the oldest caller of a long queue is the likeliest to have gone.
+//!
+//! A process often has no compute of any route running, as when a large fleet shares a small limit.
+//! So among routes with equally many, the one that has lately had the least time goes first.
+//!
+//! A route that hangs would in time hold every slot. So under the adaptive limit, a route whose
+//! computes give no answers gets no more slots while other routes are in use.
+//!
+//! Clients can invent routes. So a route has a share of its own only once it is *proven*: the
+//! program has declared it, or it is asked for often and has given a value. All other routes compete
+//! as one, and divide what they get by the same order.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Priority, Route};
+
+/// The most routes that are told apart. The rest share one lane.
+const MAX_LANES: usize = 128;
+/// How many of those may be routes that are neither declared nor frequent.
+const MAX_RARE_LANES: usize = 16;
+
+/// A route is frequent once it has had this many of the last [`RECENT`] arrivals of rare routes.
+const FREQUENT: usize = 16;
+const RECENT: usize = 128;
+
+/// A route's time counts only after this many turns, so that a short queue keeps the plain order.
+const FREE_TURNS: u32 = 2;
+/// All times are halved after this many turns.
+const HALF_LIFE: u64 = 64;
+/// A proven route's lane can be replaced after this long without an arrival.
+const FORGET_AFTER: Duration = Duration::from_secs(600);
+
+/// The longest that a process lets others go ahead of a slow route.
+const MAX_DELAY: Duration = Duration::from_secs(1);
+
+/// A route hangs if several of its computes run, and none has given an answer for this long or for
+/// eight times as long as usual.
+const HANGS_AFTER: Duration = Duration::from_secs(1);
+
+/// Names a lane. `None` is the lane of the routes that have none of their own.
+type LaneName = Option<Arc<str>>;
+
+pub(super) struct Order<T> {
+    lanes: HashMap<LaneName, Lane<T>>,
+    /// The use of all lanes that are not proven.
+    unproven: Usage,
+    recent_rare: VecDeque<Arc<str>>,
+    arrivals: u64,
+    turns: u64,
+    len: usize,
+    holds_back_hanging_routes: bool,
+}
+
+struct Lane<T> {
+    waiting: BTreeMap<Rank, T>,
+    running: usize,
+    usage: Usage,
+    is_frequent: bool,
+    has_given_value: bool,
+    /// How long its recent values took.
+    mean_time: Option<Duration>,
+    last_arrival: Duration,
+    /// When it last gave an answer, or else began its first running compute.
+    last_progress: Duration,
+}
+
+/// What a route has had while others waited.
+#[derive(Clone, Copy, Default)]
+struct Usage {
+    turns: u32,
+    time: Duration,
+}
+
+/// The order within a lane. Lower goes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Rank {
+    priority: Priority,
+    waiters: Reverse<usize>,
+    arrival: Reverse<u64>,
+}
+
+/// A route's claim to the next slot. Lower goes first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Load {
+    running: usize,
+    time: Duration,
+}
+
+/// A process's claim in the fleet's queue. Lower goes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Urgency {
+    pub priority: Priority,
+    /// A process whose next compute is of a slow route queues as if it had come this much later.
+    /// Otherwise each slot that a quick compute frees would soon pass to a slow one elsewhere.
+    pub delay: Duration,
+}
+
+/// Where an item waits.
+#[derive(Clone, Debug)]
+pub(super) struct Place {
+    lane: LaneName,
+    rank: Rank,
+}
+
+/// A running compute, which has to be given back to [`Order::end`].
+#[derive(Debug)]
+pub(super) struct Turn {
+    lane: LaneName,
+    /// Whether another route was waiting when it began.
+    was_contested: bool,
+}
+
+impl Place {
+    pub(super) fn priority(&self) -> Priority {
+        self.rank.priority
+    }
+}
+
+impl Urgency {
+    pub(super) fn is_well_ahead_of(self, other: Self) -> bool {
+        self.priority < other.priority || self.delay < other.delay / 2
+    }
+}
+
+impl Usage {
+    fn add(&mut self, time: Duration) {
+        self.turns = self.turns.saturating_add(1);
+        self.time += time;
+    }
+
+    fn counted(self) -> Duration {
+        if self.turns > FREE_TURNS { self.time } else { Duration::ZERO }
+    }
+}
+
+impl<T> Lane<T> {
+    fn is_proven(&self) -> bool {
+        self.is_frequent && self.has_given_value
+    }
+
+    fn is_idle(&self) -> bool {
+        self.running == 0 && self.waiting.is_empty()
+    }
+
+    fn hangs(&self, now: Duration) -> bool {
+        let patience = HANGS_AFTER.max(8 * self.mean_time.unwrap_or_default());
+        self.running >= 2 && now.saturating_sub(self.last_progress) > patience
+    }
+
+    fn begin(&mut self, now: Duration) {
+        if self.running == 0 {
+            self.last_progress = now;
+        }
+        self.running += 1;
+    }
+
+    fn load(&self) -> Load {
+        Load { running: self.running, time: self.usage.counted() }
+    }
+}
+
+impl<T> Default for Lane<T> {
+    fn default() -> Self {
+        Self {
+            waiting: BTreeMap::new(),
+            running: 0,
+            usage: Usage::default(),
+            is_frequent: false,
+            has_given_value: false,
+            mean_time: None,
+            last_arrival: Duration::ZERO,
+            last_progress: Duration::ZERO,
+        }
+    }
+}
+
+impl<T> Default for Order<T> {
+    fn default() -> Self {
+        Self {
+            lanes: HashMap::new(),
+            unproven: Usage::default(),
+            recent_rare: VecDeque::new(),
+            arrivals: 0,
+            turns: 0,
+            len: 0,
+            holds_back_hanging_routes: false,
+        }
+    }
+}
+
+impl<T> Order<T> {
+    pub(super) fn holding_back_hanging_routes() -> Self {
+        Self { holds_back_hanging_routes: true, ..Self::default() }
+    }
+
+    /// How many items could have a slot now.
+    pub(super) fn ready(&self, now: Duration) -> usize {
+        self.ready_lanes(now).map(|(_, lane)| lane.waiting.len()).sum()
+    }
+
+    fn ready_lanes(&self, now: Duration) -> impl Iterator<Item = (&LaneName, &Lane<T>)> {
+        let is_in_use = |lane: &Lane<T>| {
+            let is_recent = now.saturating_sub(lane.last_arrival) < 10 * HANGS_AFTER;
+            lane.has_given_value && is_recent && !lane.hangs(now)
+        };
+        let holds_back = self.holds_back_hanging_routes && self.lanes.values().any(is_in_use);
+        self.lanes.iter().filter(move |(_, lane)| !(holds_back && lane.hangs(now)))
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.len
+    }
+
+    /// How the item that is next competes with those of other processes.
+    pub(super) fn urgency(&self, now: Duration) -> Option<Urgency> {
+        let lane = self.lanes.get(self.next_lane(now)?)?;
+        let priority = lane.waiting.keys().next()?.priority;
+        let proven = self.lanes.values().filter(|lane| lane.is_proven());
+        let quickest = proven.filter_map(|lane| lane.mean_time).min().unwrap_or(Duration::MAX);
+        let delay = lane.mean_time.unwrap_or_default().saturating_sub(quickest.saturating_mul(2));
+        Some(Urgency { priority, delay: delay.min(MAX_DELAY) })
+    }
+
+    pub(super) fn push(
+        &mut self,
+        route: &Route,
+        priority: Priority,
+        waiters: usize,
+        item: T,
+        now: Duration,
+    ) -> Place {
+        let lane = self.arrive(route, now);
+        let rank = Rank { priority, waiters: Reverse(waiters), arrival: Reverse(self.arrivals) };
+        self.lanes.entry(lane.clone()).or_default().waiting.insert(rank, item);
+        self.len += 1;
+        Place { lane, rank }
+    }
+
+    /// Moves an item that still waits. It counts as new if it has gained a waiter.
+    pub(super) fn update(&mut self, place: &mut Place, waiters: usize) {
+        let Some(lane) = self.lanes.get_mut(&place.lane) else { return };
+        let Some(item) = lane.waiting.remove(&place.rank) else { return };
+        if waiters > place.rank.waiters.0 {
+            self.arrivals += 1;
+            place.rank.arrival = Reverse(self.arrivals);
+        }
+        place.rank.waiters = Reverse(waiters);
+        lane.waiting.insert(place.rank, item);
+    }
+
+    pub(super) fn remove(&mut self, place: &Place) -> Option<T> {
+        let item = self.lanes.get_mut(&place.lane)?.waiting.remove(&place.rank)?;
+        self.len -= 1;
+        Some(item)
+    }
+
+    fn next_lane(&self, now: Duration) -> Option<&LaneName> {
+        let unproven_lanes = self.lanes.values().filter(|lane| !lane.is_proven());
+        let running = unproven_lanes.map(|lane| lane.running).sum();
+        let unproven = Load { running, time: self.unproven.counted() };
+        let claims = self.ready_lanes(now).filter_map(|(name, lane)| {
+            let rank = *lane.waiting.keys().next()?;
+            let share = if lane.is_proven() { lane.load() } else { unproven };
+            Some(((rank.priority, share, lane.load(), rank), name))
+        });
+        claims.min_by_key(|(claim, _)| *claim).map(|(_, name)| name)
+    }
+
+    /// Takes out the item that is next, and counts it as running.
+    pub(super) fn pop(&mut self, now: Duration) -> Option<(T, Turn)> {
+        let name = self.next_lane(now)?.clone();
+        let lane = self.lanes.get_mut(&name)?;
+        let (_, item) = lane.waiting.pop_first()?;
+        lane.begin(now);
+        self.len -= 1;
+        let turn = Turn { lane: name, was_contested: self.len > lane.waiting.len() };
+        Some((item, turn))
+    }
+
+    /// Counts a compute as running that did not have to wait.
+    pub(super) fn begin(&mut self, route: &Route, now: Duration) -> Turn {
+        let lane = self.arrive(route, now);
+        self.lanes.entry(lane.clone()).or_default().begin(now);
+        Turn { lane, was_contested: false }
+    }
+
+    /// Notes that the turn's route is one that exists.
+    pub(super) fn note_value(&mut self, turn: &Turn, duration: Duration, now: Duration) {
+        if let Some(lane) = self.lanes.get_mut(&turn.lane) {
+            lane.has_given_value = true;
+            lane.last_progress = now;
+            lane.mean_time = Some((lane.mean_time.unwrap_or(duration) * 7 + duration) / 8);
+        }
+    }
+
+    pub(super) fn end(&mut self, turn: Turn, held: Duration) {
+        let Some(lane) = self.lanes.get_mut(&turn.lane) else { return };
+        lane.running -= 1;
+        if !turn.was_contested {
+            return;
+        }
+        // On a paused or coarse clock, a turn must still cost something.
+        let held = held.max(Duration::from_micros(100));
+        lane.usage.add(held);
+        if !lane.is_proven() {
+            self.unproven.add(held);
+        }
+        self.turns += 1;
+        if self.turns.is_multiple_of(HALF_LIFE) {
+            self.unproven.time /= 2;
+            for lane in self.lanes.values_mut() {
+                lane.usage.time /= 2;
+            }
+        }
+    }
+
+    /// Returns the lane for a new compute of the route.
+    fn arrive(&mut self, route: &Route, now: Duration) -> LaneName {
+        self.arrivals += 1;
+        let name = Some(route.name().clone());
+        let known = self.lanes.get(&name).map(|lane| lane.is_frequent);
+        let is_frequent =
+            known == Some(true) || route.is_declared() || self.note_rare(route.name());
+        if known.is_none() && !self.make_room(is_frequent, now) {
+            return None;
+        }
+        let lane = self.lanes.entry(name.clone()).or_default();
+        lane.is_frequent = is_frequent;
+        lane.has_given_value |= route.is_declared();
+        lane.last_arrival = now;
+        name
+    }
+
+    /// Returns whether the route has become frequent.
+    fn note_rare(&mut self, name: &Arc<str>) -> bool {
+        self.recent_rare.push_front(name.clone());
+        self.recent_rare.truncate(RECENT);
+        self.recent_rare.iter().filter(|recent| *recent == name).count() >= FREQUENT
+    }
+
+    fn make_room(&mut self, is_frequent: bool, now: Duration) -> bool {
+        let has_room = |lanes: &HashMap<LaneName, Lane<T>>| {
+            let rare = lanes.values().filter(|lane| !lane.is_frequent).count();
+            lanes.len() < MAX_LANES && (is_frequent || rare < MAX_RARE_LANES)
+        };
+        if !has_room(&self.lanes) {
+            let oldest = now.saturating_sub(FORGET_AFTER);
+            self.lanes.retain(|_, lane| {
+                !lane.is_idle() || lane.is_proven() && lane.last_arrival >= oldest
+            });
+        }
+        has_room(&self.lanes)
+    }
+}
+
+#[cfg(test)]
+mod tests;
