@@ -81,6 +81,9 @@ struct Flags {
     /// The most requests at the upstream at once, across all proxies; with `auto` they find it out
     #[arg(long, value_name = "N|auto", value_parser = parse_cap)]
     max_recomputes: Option<Cap>,
+    /// A response that is fetched within this time after a write is fetched again when it is over
+    #[arg(long, value_parser = parse_duration)]
+    replica_lag: Option<Duration>,
     /// POST and QUERY requests under this path are reads, keyed on their body; may be repeated
     #[arg(long, value_name = "PREFIX")]
     cache_post: Vec<String>,
@@ -151,6 +154,9 @@ async fn run(flags: Flags) -> anyhow::Result<()> {
         Some(Cap::Fixed(cap)) => cache = cache.max_recomputes(cap),
         Some(Cap::Auto) => cache = cache.adaptive_recomputes(true),
         None => {}
+    }
+    if let Some(lag) = flags.replica_lag {
+        cache = cache.replica_lag(lag);
     }
     let cache = cache.build()?;
     let policy = Policy::fresh_for(flags.ttl)

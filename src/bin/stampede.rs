@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use clap::error::ErrorKind;
 use clap::{Args, Parser, Subcommand};
+use humantime_serde::re::humantime::parse_duration;
 use tower_stampede::{Cache, Diagnosis, EntryState, Inspection, Invalidations, StoreBuilder};
 
 /// Looks into a tower-stampede cache, purges it, and checks its Redis.
@@ -21,6 +22,9 @@ struct Flags {
     redis: String,
     #[arg(long, value_name = "NS", env = "STAMPEDE_NAMESPACE")]
     namespace: String,
+    /// The service's replica_lag, so that a purge is covered by it
+    #[arg(long, value_name = "TIME", global = true, value_parser = parse_duration)]
+    replica_lag: Option<Duration>,
     #[command(flatten)]
     connection: Connection,
     #[command(subcommand)]
@@ -124,7 +128,11 @@ async fn run(flags: Flags) -> Report {
     let mut settings = serde_json::to_value(&flags.connection)?;
     settings["url"] = flags.redis.into();
     let store = serde_json::from_value::<StoreBuilder>(settings)?.build()?;
-    let cache = Cache::builder(&store, &flags.namespace).near_size(0).build()?;
+    let mut cache = Cache::builder(&store, &flags.namespace).near_size(0);
+    if let Some(lag) = flags.replica_lag {
+        cache = cache.replica_lag(lag);
+    }
+    let cache = cache.build()?;
     match flags.command {
         Command::Inspect { url, key, json } => {
             let found = match url {

@@ -5,6 +5,7 @@ use std::panic::resume_unwind;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::{Either, ready};
 use tokio::time::{Instant, timeout};
 use tracing::Span;
 
@@ -222,7 +223,11 @@ impl<'a, J: Job> Caller<'a, J> {
         Box::pin(self.after_flight(waited, stale, began.elapsed())).await
     }
 
-    async fn wait(&self, waiter: &Waiter, soft_timeout: Option<Duration>) -> Waited {
+    fn wait(
+        &self,
+        waiter: &Waiter,
+        soft_timeout: Option<Duration>,
+    ) -> impl Future<Output = Waited> {
         let Engine { near, limits, .. } = self.engine;
         let arrived = self.arrived;
         let wait = self.job.context.timeouts.wait;
@@ -236,9 +241,9 @@ impl<'a, J: Job> Caller<'a, J> {
         let is_going_round = self.has_waited && Instant::now() >= deadlines.hard + STORE_ALLOWANCE;
         let is_one_too_many = waiter.waiting_in_process > limits.max_waiters;
         if (is_going_round || is_one_too_many) && waiter.leave() {
-            return Waited::TimedOut;
+            return Either::Left(ready(Waited::TimedOut));
         }
-        waiter.wait(&deadlines, |stream| near.trust(stream, arrived)).await
+        Either::Right(waiter.wait(deadlines, |stream| near.trust(stream, self.arrived)))
     }
 
     async fn after_flight(

@@ -79,7 +79,7 @@ impl<V> From<Outcome> for Ending<V> {
             Outcome::Unshareable => Self::Unshareable,
             Outcome::Declined { gone } => Self::Declined { gone },
             Outcome::Oversize => Self::Oversize,
-            Outcome::Voided => Self::Voided,
+            Outcome::Voided | Outcome::HandedOver(_) => Self::Voided,
         }
     }
 }

@@ -145,6 +145,16 @@ pub(crate) enum Call {
     },
     Acquire(Acquire),
     Finish(Finish),
+    KeepVoided {
+        key: Key,
+        token: Token,
+        write: Write,
+    },
+    SetOutcome {
+        key: Key,
+        record: Bytes,
+        keep: Duration,
+    },
     /// Deletes the key's outcome record.
     ClearOutcome(Key),
     Renew {

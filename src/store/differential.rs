@@ -180,6 +180,9 @@ impl Side {
             }
             (10, _) => Call::Unlock { key: namespace.tags() + "lock", token: old_token },
             (11, _) if rng.bool() => Call::ClearOutcome(key),
+            (11, _) if rng.u8(..4) == 0 => {
+                Call::SetOutcome { key, record: Bytes::from_static(b"voided"), keep: LONG }
+            }
             (11, _) if rng.bool() => Call::Epoch {
                 key,
                 generation: generation.epoch_prefix(),

@@ -31,6 +31,12 @@ impl Digest {
         let hash = Sha256::digest(bytes);
         Self(std::array::from_fn(|index| hash[index]))
     }
+
+    pub(super) fn from_hex(hex: &str) -> Option<Self> {
+        let byte = |index: usize| u8::from_str_radix(hex.get(2 * index..2 * index + 2)?, 16).ok();
+        let bytes: Option<Vec<_>> = (0..Self::LEN).map(byte).collect();
+        Some(Self(bytes?.try_into().ok()?))
+    }
 }
 
 impl fmt::Display for Digest {
@@ -202,9 +208,7 @@ impl Key {
     /// The variant whose entry or lease has this name.
     pub(super) fn variant_of(&self, name: &str) -> Option<Digest> {
         let (kind, hex) = name.strip_prefix(&self.prefix())?.split_once(':')?;
-        let byte = |index: usize| u8::from_str_radix(hex.get(2 * index..2 * index + 2)?, 16).ok();
-        let bytes: Option<Vec<_>> = (0..Digest::LEN).map(byte).collect();
-        Some(Digest(bytes?.try_into().ok()?)).filter(|_| kind == "entry" || kind == "lease")
+        Digest::from_hex(hex).filter(|_| kind == "entry" || kind == "lease")
     }
 
     fn record(&self, kind: &str, which: Digest) -> String {

@@ -34,7 +34,7 @@ pub(crate) use self::hub::{Feed, Hub, Subscription, Watch};
 pub(crate) use self::invalidation::*;
 pub(crate) use self::keys::{Digest, Key, Namespace, lock_channel};
 pub use self::login::Login;
-pub(crate) use self::outcome::{Failure, Outcome};
+pub(crate) use self::outcome::{Failure, Handover, Outcome};
 pub(crate) use self::slots::*;
 use crate::Error;
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::Token;
+use super::{Digest, Token};
 use crate::policy::millis;
 
 /// How a compute failed, as far as those who waited for it may know.
@@ -35,11 +35,21 @@ pub(crate) enum Outcome {
     Oversize,
     /// The value was not stored, because one of its tags was invalidated during the compute.
     Voided,
+    /// The value was voided, and is kept for a moment for those who arrived before its compute.
+    HandedOver(Handover),
     /// The origin turned down that one request, which says little about the next.
     /// `gone` says that the old copy must not be served any more.
     Declined {
         gone: bool,
     },
+}
+
+/// Where a voided value is, and when its compute began.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Handover {
+    pub variant: Digest,
+    /// The value was stored at most this long after its compute began.
+    pub stored_after: Duration,
 }
 
 impl Outcome {
@@ -58,6 +68,10 @@ impl Outcome {
             Self::Unshareable => format!("{token} {linger} unshareable"),
             Self::Oversize => format!("{token} {linger} oversize"),
             Self::Voided => format!("{token} {linger} voided"),
+            // Earlier releases ignore the last two words.
+            Self::HandedOver(Handover { variant, stored_after }) => {
+                format!("{token} {linger} voided {variant} {}", millis(stored_after))
+            }
             Self::Declined { .. } => format!("{token} {linger} declined"),
         })
     }
@@ -77,7 +91,13 @@ impl Outcome {
             }),
             "unshareable" => Self::Unshareable,
             "oversize" => Self::Oversize,
-            "voided" => Self::Voided,
+            "voided" => match words.next() {
+                None => Self::Voided,
+                Some(variant) => Self::HandedOver(Handover {
+                    variant: Digest::from_hex(variant)?,
+                    stored_after: Duration::from_millis(words.next()?.parse().ok()?),
+                }),
+            },
             "declined" => Self::Declined { gone: false },
             _ => return None,
         };

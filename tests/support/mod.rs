@@ -3,6 +3,7 @@
 // Each binary uses a part of this.
 #![allow(dead_code, unused_imports)]
 
+mod chain;
 mod client;
 mod exercise;
 mod fleet;
@@ -20,6 +21,7 @@ mod wire;
 
 use std::time::Duration;
 
+pub use self::chain::{Chain, Row, Via, shown_by};
 pub use self::client::{Ask, Client, Herd, Reply, Server};
 pub use self::exercise::exercise;
 pub use self::fleet::{Fleet, Proxy, Upstream};
@@ -32,7 +34,7 @@ pub use self::redis_server::Redis;
 pub use self::relay::Relay;
 pub use self::site::{Site, User, World, defaults, numbered, sign_in};
 pub use self::topology::{Cluster, Sentinels};
-pub use self::values::{LASTING, count, count_tagged, until_waiting};
+pub use self::values::{LASTING, count, count_tagged, until_listening, until_waiting};
 pub use self::wire::Wire;
 
 /// How long a test waits for what must happen, before it fails.

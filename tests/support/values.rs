@@ -4,7 +4,7 @@ use futures_util::future::{FutureExt, LocalBoxFuture};
 use tokio_util::task::AbortOnDropHandle;
 use tower_stampede::{Cache, Computed, Policy};
 
-use super::{Gate, HOUR, soon, until};
+use super::{Gate, HOUR, Redis, soon, until};
 
 pub const LASTING: Policy = Policy::fresh_for(HOUR);
 
@@ -36,4 +36,9 @@ pub async fn until_waiting(caches: &[Cache], count: usize) {
         // On one thread, flights send their calls before this and hear back before it.
         let _ = cache.mark_stale("a key that nobody uses").await;
     }
+}
+
+/// Returns once at least so many stores hear the invalidations of the namespace `test`.
+pub async fn until_listening(redis: &Redis, stores: usize) {
+    until("they listen", async || redis.subscribers("stampede:1:test:invalidated") >= stores).await;
 }

@@ -19,6 +19,7 @@ struct State {
     held: usize,
     /// Messages with these bytes in them are lost.
     losing: Option<&'static str>,
+    is_holding_messages: bool,
     /// All that subscribers received.
     messages: String,
     /// The next reply with these bytes in it closes its connection instead of arriving.
@@ -26,6 +27,7 @@ struct State {
 }
 
 pub struct Wire {
+    pub url: String,
     pub store: Store,
     state: watch::Sender<State>,
     _task: AbortOnDropHandle<()>,
@@ -38,7 +40,8 @@ impl Wire {
 
     pub async fn to_port(port: u16) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let store = Redis::patient_store(&format!("redis://{}", listener.local_addr().unwrap()));
+        let url = format!("redis://{}", listener.local_addr().unwrap());
+        let store = Redis::patient_store(&url);
         let state = watch::Sender::new(State::default());
         let shared = state.clone();
         let task = tokio::spawn(async move {
@@ -47,7 +50,7 @@ impl Wire {
                 relays.spawn(relay(client, port, shared.clone()));
             }
         });
-        Self { store, state, _task: AbortOnDropHandle::new(task) }
+        Self { url, store, state, _task: AbortOnDropHandle::new(task) }
     }
 
     /// How often the client spoke again after a reply, subscriptions aside.
@@ -83,6 +86,14 @@ impl Wire {
 
     pub fn messages(&self) -> String {
         self.state.borrow().messages.clone()
+    }
+
+    pub fn hold_messages(&self) {
+        self.state.send_modify(|state| state.is_holding_messages = true);
+    }
+
+    pub fn release_messages(&self) {
+        self.state.send_modify(|state| state.is_holding_messages = false);
     }
 
     pub fn lose_messages(&self) {
@@ -131,6 +142,7 @@ async fn relay(
                 } else if state.borrow().losing.is_some_and(|it| contains(bytes, it)) && contains(bytes, "message") {
                     continue;
                 } else {
+                    state.subscribe().wait_for(|state| !state.is_holding_messages).await?;
                     state.send_modify(|state| state.messages += &String::from_utf8_lossy(bytes));
                 }
                 client.write_all(bytes).await?;

@@ -61,8 +61,6 @@ pub(super) enum Reply {
         epoch: Bytes,
         /// How long the lease lasts unless it is renewed.
         left: Duration,
-        /// How many of this process's own computes of the key were voided in a row.
-        voided_here: u8,
     },
     /// The entry is not the one that the flight last read.
     Changed,

@@ -78,13 +78,16 @@ impl Fill {
         let Flights { near, counters, .. } = &*self.flights;
         let plan = self.plan(ending, lease.is_some()).await;
         let sent = near.log.now();
-        let has_lease = lease.is_some();
+        let token = lease.as_ref().map(|lease| lease.token);
         let verdict = self.write(lease, &plan).await;
         let copies: Vec<_> =
             plan.entries.iter().map(|entry| self.copy(entry, &verdict, sent)).collect();
 
         if verdict == Verdict::Known(Validity::Invalidated) && !plan.stored().is_empty() {
             counters.count(Event::RefusedFill);
+            if let Some(token) = token.filter(|_| self.compute.is_some()) {
+                self.hand_over(&plan, token);
+            }
         }
         if plan.removes_entry() {
             near.remove_older(&self.target.name, near.log.now().sequence);
@@ -94,7 +97,7 @@ impl Fill {
                 near.insert(copy);
             }
         }
-        let is_recorded = has_lease && matches!(verdict, Verdict::Known(_));
+        let is_recorded = token.is_some() && matches!(verdict, Verdict::Known(_));
         let has_removed_entry = is_recorded && plan.removes_entry();
         let ending = match (plan.no_fill, copies.into_iter().next()) {
             (None | Some(Ending::Oversize), Some(value)) => Ending::Value(value),
@@ -279,7 +282,7 @@ impl Fill {
         let applies_for = match outcome {
             Outcome::Failed(_) => limits.retry_after,
             Outcome::Unshareable | Outcome::Oversize => limits.pass_for,
-            Outcome::Declined { .. } | Outcome::Voided => Duration::ZERO,
+            Outcome::Declined { .. } | Outcome::Voided | Outcome::HandedOver(_) => Duration::ZERO,
         };
         (outcome.encode(&token, limits.linger()), applies_for + limits.linger())
     }

@@ -18,7 +18,7 @@ use crate::store::{Outcome, Validity, epoch_validity};
 /// have led nowhere for this long count as waiting, or they could go on for ever.
 pub(crate) const STORE_ALLOWANCE: Duration = Duration::from_secs(2);
 
-/// Once this many computes in a row were voided, a flight no longer waits for other processes.
+/// Once this many computes in a row were voided and left no value, waiting for more may be in vain.
 const MAX_VOIDED: u8 = 2;
 
 /// How often the acquire script may report a new entry that a read then does not find.
@@ -81,13 +81,12 @@ struct OtherHolder {
 type Actions<V> = Vec<Action<V>>;
 
 impl Flight {
-    /// `voided` is how many of this process's computes of the key have just been voided in a row.
-    pub(super) fn new(limits: &Limits, demand: Demand, voided: u8, now: Instant) -> Self {
+    pub(super) fn new(limits: &Limits, demand: Demand, now: Instant) -> Self {
         Self {
             phase: Phase::Queued,
             slot: SlotState::Requested,
             demand: Some(demand),
-            seen: Seen { voided, ..Seen::default() },
+            seen: Seen::default(),
             limits: limits.clone(),
             refresh_deadline: now + limits.wait.max(limits.lease),
         }
@@ -115,10 +114,6 @@ impl Flight {
 
     pub(super) fn seen_outcome(&self) -> Bytes {
         self.seen.outcome.clone().unwrap_or_default()
-    }
-
-    pub(super) fn voided(&self) -> u8 {
-        self.seen.voided
     }
 
     /// When the flight needs [`Event::Deadline`].
@@ -224,10 +219,7 @@ impl Flight {
             }
             Reply::Free => self.queue(now),
             Reply::ShutDown => self.compute_without_lease(NoLease::ShutDown, now),
-            Reply::Busy { epoch, left, voided_here } => {
-                self.seen.voided = self.seen.voided.max(voided_here);
-                self.on_busy(epoch, left, now)
-            }
+            Reply::Busy { epoch, left } => self.on_busy(epoch, left, now),
             Reply::Changed => self.enter(Phase::Reading(ReadCause::Changed)),
             Reply::Ended { record, left, has_fallback } => {
                 let is_new = self.seen.outcome.replace(record.clone()).is_some();
@@ -257,7 +249,7 @@ impl Flight {
         if !self.is_refresh() && self.seen.is_oversize {
             return self.compute_without_lease(NoLease::Oversize, now);
         }
-        if !self.is_refresh() && self.seen.voided >= MAX_VOIDED {
+        if !self.is_refresh() && self.is_starved(now) {
             return self.compute_without_lease(NoLease::Voided, now);
         }
         if !self.is_wanted(now) {
@@ -287,6 +279,10 @@ impl Flight {
                 self.seen.voided = self.seen.voided.saturating_add(1);
                 return self.acquire(now);
             }
+            Outcome::HandedOver(handover) if is_new => {
+                self.seen.voided = 0;
+                return self.enter(Phase::Reading(ReadCause::HandedOver(handover)));
+            }
             Outcome::Oversize => {
                 self.seen.is_oversize = is_new || still_applies;
                 // A refresh would only be dropped again, so refreshes are spaced as after a failure.
@@ -313,7 +309,7 @@ impl Flight {
             self.seen.contradictions = 0;
             return self.acquire(now);
         }
-        if cause == ReadCause::Released {
+        if cause != ReadCause::Changed {
             return self.acquire(now);
         }
         self.seen.contradictions = self.seen.contradictions.saturating_add(1);
@@ -326,6 +322,12 @@ impl Flight {
         let mut actions = vec![Action::WarnOfContradiction];
         actions.extend(self.compute_without_lease(NoLease::Contradiction, now));
         actions
+    }
+
+    /// Half of `wait` leaves time for a compute of the flight's own.
+    fn is_starved(&self, now: Instant) -> bool {
+        let (Some(sent), Some(demand)) = (self.seen.attempts, self.demand) else { return false };
+        self.seen.voided >= MAX_VOIDED && now >= sent.first + demand.timeouts.wait / 2
     }
 
     /// A store that has only paused still has the holder's lease, so the flight waits for that lease

@@ -5,6 +5,7 @@
 
 mod event;
 mod fill;
+mod handover;
 mod holder;
 mod lease;
 mod machine;
@@ -129,7 +130,7 @@ impl Flights {
             return self.add_caller(flight, job);
         }
         let stale = miss.read.copy.clone();
-        let flight = Waiters::new(target, self.near.log.now(), stale, miss.turned_down);
+        let flight = Waiters::new(target, arrived.at, self.near.log.now(), stale, miss.turned_down);
         let waiter = flight.add_caller(job);
         self.start(by_key, &flight, miss.read);
         waiter
@@ -149,7 +150,8 @@ impl Flights {
         }
         // Making the job clones the user's service, which must not happen under the lock.
         let started = self.near.log.now();
-        let flight = Waiters::new(&copy.target, started, Some(copy.clone()), Some(copy.clone()));
+        let old = Some(copy.clone());
+        let flight = Waiters::new(&copy.target, started.at, started, old.clone(), old);
         flight.add_background_job(job());
         let by_key = self.by_key.lock();
         if !has_flight(&by_key) {

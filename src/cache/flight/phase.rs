@@ -17,9 +17,12 @@
 //! A flight also ends from `Acquiring`, when another process has left an outcome record, and from
 //! `Starting`, when no job is left or this process has the value already. It ends from `Queued`,
 //! `Waiting` and `Pausing` when nobody wants the value any more. `Reading` leads to `Starting` or
-//! `Queued` if the store contradicts itself. [`machine`](super::machine) has the transitions.
+//! `Queued` if the store contradicts itself, and `Acquiring` leads to `Reading` if the entry has changed
+//! or a voided value was handed over. [`machine`](super::machine) has the transitions.
 
 use tokio::time::Instant;
+
+use crate::store::Handover;
 
 /// What a flight waits for. A phase without a deadline of its own waits for a call to the store,
 /// and the store bounds every call.
@@ -64,6 +67,8 @@ pub(super) enum ReadCause {
     Released,
     /// The acquire script saw another entry than the flight's last read did.
     Changed,
+    /// Another process's value was voided, but may be good for the earliest waiters.
+    HandedOver(Handover),
 }
 
 /// What allows a compute to run. All but the lease are exceptions to "one recompute".
@@ -85,8 +90,8 @@ pub(crate) enum NoLease {
     /// Another process holds the lease, but the key's last value could not be stored. So waiting
     /// for that process would bring no value.
     Oversize,
-    /// Another process holds the lease, but invalidations have voided two computes in a row, and
-    /// no value has reached this flight.
+    /// Another process holds the lease, but half of `wait` has passed, and invalidations have voided
+    /// two computes in a row without a value being handed over. Released versions hand none over.
     Voided,
     /// Three times in a row, the acquire script saw a new entry that a read did not find.
     Contradiction,

@@ -11,11 +11,10 @@ use super::event::{Action, Event, Finding, Reply};
 use super::holder::Holder;
 use super::lease::{Attempt, Seen};
 use super::machine::Flight;
-use super::phase::{Permit, Phase};
+use super::phase::{Permit, Phase, ReadCause};
 use super::waiters::Waiters;
-use crate::cache::ending::{Ending, SharedEnding};
 use crate::cache::limit::{SlotNews, SlotRequest};
-use crate::cache::near::{EntryCopy, FillResult, Freshness, Marker, Moment, ReadResult};
+use crate::cache::near::{EntryCopy, FillResult, Freshness, Moment, ReadResult};
 use crate::cache::stats;
 use crate::store::{AcquireMode, AcquireReply, Subscription, Validity, Watch};
 
@@ -54,12 +53,11 @@ impl Task {
         turns: Arc<tokio::sync::Semaphore>,
     ) -> Option<Self> {
         let job = waiters.next_job()?;
-        let voided = flights.near.voided_count(waiters.target.key.variant);
         Some(Self {
             listening: Listening::Nothing,
             flights: flights.clone(),
             waiters: waiters.clone(),
-            machine: Flight::new(&flights.limits, job.demand, voided, waiters.started.at),
+            machine: Flight::new(&flights.limits, job.demand, waiters.started.at),
             slot: SlotRequest::new(turns, job.source, waiters.need(job.demand.priority)),
             holder: Holder::new(flights, waiters),
             last_read,
@@ -84,6 +82,11 @@ impl Task {
                 self.wait_idly(deadline).await
             }
             Phase::Acquiring => Box::pin(self.acquire()).await,
+            Phase::Reading(ReadCause::HandedOver(handover)) => {
+                let Waiters { target, first_arrival, .. } = &*self.waiters;
+                let read = self.flights.read_handed_over(target, handover, *first_arrival);
+                Box::pin(read).await.map_or(Event::Read(Finding::Unchanged), Event::Found)
+            }
             Phase::Reading(_) => Box::pin(self.read()).await,
             Phase::Starting(permit) => Box::pin(self.start(permit)).await,
             Phase::Computing { .. } | Phase::Streaming { .. } => {
@@ -96,7 +99,7 @@ impl Task {
                     Some(()) = OptionFuture::from(deadline.map(sleep_until)) => Event::Deadline,
                 }
             }
-            Phase::Filling | Phase::Ended => Event::Filled(Box::pin(self.fill()).await),
+            Phase::Filling | Phase::Ended => Event::Filled(Box::pin(self.holder.fill()).await),
         }
     }
 
@@ -238,10 +241,7 @@ impl Task {
                 let has_fallback = self.last_read.copy.as_ref().is_some_and(|it| it.is_fallback());
                 Reply::Ended { record, left, has_fallback }
             }
-            Ok(Attempt::NotWon(AcquireReply::Busy { epoch, left })) => {
-                let voided_here = flights.near.voided_count(target.key.variant);
-                Reply::Busy { epoch, left, voided_here }
-            }
+            Ok(Attempt::NotWon(AcquireReply::Busy { epoch, left })) => Reply::Busy { epoch, left },
             Ok(Attempt::NotWon(_)) if is_shut_down => Reply::ShutDown,
             Ok(Attempt::NotWon(_)) => Reply::Free,
             Err(error) if error.is_silence => Reply::Silent,
@@ -296,17 +296,6 @@ impl Task {
         // If the store answered without this copy, it no longer has the entry that it once confirmed.
         let is_current = own.fill == FillResult::Local || !answered;
         (is_fresh && is_new && is_current).then_some(own)
-    }
-
-    async fn fill(&mut self) -> SharedEnding {
-        let ending = self.holder.fill().await;
-        if matches!(&ending, Ending::Value(copy) if copy.fill == FillResult::Refused) {
-            let Flights { near, limits, .. } = &*self.flights;
-            let variant = self.waiters.target.key.variant;
-            let before = self.machine.voided().max(near.voided_count(variant));
-            near.set_marker(variant, Marker::Voided(before.saturating_add(1)), limits.linger());
-        }
-        ending
     }
 }
 

@@ -13,7 +13,7 @@ use crate::cache::limit::Priority;
 use crate::cache::near::Marker;
 use crate::cache::settings::Limits;
 use crate::cache::stats::FailureKind;
-use crate::store::{Failure, Outcome, Token};
+use crate::store::{Digest, Failure, Handover, Outcome, Token};
 
 type TestEvent = Event<()>;
 
@@ -22,6 +22,8 @@ const HOLD: Duration = Duration::from_secs(36);
 const STARTED: TestEvent = Event::Started { longest_hold: HOLD };
 const WON: TestEvent = Event::Replied(Reply::Won);
 const CHANGED: TestEvent = Event::Replied(Reply::Changed);
+const HANDED_OVER: Outcome =
+    Outcome::HandedOver(Handover { variant: Digest([7; Digest::LEN]), stored_after: LEASE });
 const VALUE: Action<()> = Action::Answer(Some(Ending::Value(())));
 const START_AGAIN: Action<()> = Action::Answer(None);
 
@@ -30,11 +32,7 @@ fn demand(priority: Priority) -> Demand {
 }
 
 fn busy(epoch: u8) -> TestEvent {
-    Event::Replied(Reply::Busy {
-        epoch: format!("a-{epoch}:0").into(),
-        left: LEASE,
-        voided_here: 0,
-    })
+    Event::Replied(Reply::Busy { epoch: format!("a-{epoch}:0").into(), left: LEASE })
 }
 
 fn ended(outcome: Outcome, applies_for: Duration) -> TestEvent {
@@ -44,7 +42,7 @@ fn ended(outcome: Outcome, applies_for: Duration) -> TestEvent {
 
 /// Returns the flight after those events, all at the time `now`, and the actions of the last.
 fn after(priority: Priority, events: &[TestEvent], now: Instant) -> (Flight, Vec<Action<()>>) {
-    let mut flight = Flight::new(&Limits::default(), demand(priority), 0, now);
+    let mut flight = Flight::new(&Limits::default(), demand(priority), now);
     let mut actions = Vec::new();
     for event in events {
         actions = flight.handle(event.clone(), now);
@@ -108,7 +106,6 @@ fn a_flight_that_waits_for_another_process_holds_no_slot() {
 fn each_compute_without_the_lease_names_its_reason() {
     use Event::*;
     let now = Instant::now();
-    let again = [LeaseInDoubt, SlotGranted];
     let contradiction = [CHANGED, Read(Finding::Unchanged), Deadline];
     let oversize = ended(Outcome::Oversize, LEASE);
     for (events, reason) in [
@@ -116,7 +113,6 @@ fn each_compute_without_the_lease_names_its_reason() {
         (vec![Replied(Reply::Silent)], NoLease::StoreDown),
         (vec![Replied(Reply::ShutDown)], NoLease::ShutDown),
         (vec![oversize, busy(1)], NoLease::Oversize),
-        ([&[busy(1)], &again[..], &[busy(2)], &again, &[busy(3)]].concat(), NoLease::Voided),
         ([&contradiction[..], &contradiction, &contradiction].concat(), NoLease::Contradiction),
     ] {
         check(&[&[SlotGranted], &events[..]].concat(), now, without_lease(reason), &[]);
@@ -125,14 +121,23 @@ fn each_compute_without_the_lease_names_its_reason() {
 }
 
 #[test]
-fn a_fill_between_two_voided_computes_keeps_the_flight_waiting() {
+fn only_a_long_run_of_voided_computes_that_leave_no_value_ends_the_wait_for_others() {
     use Event::*;
     let now = Instant::now();
-    let mut events = vec![SlotGranted, busy(1), LeaseInDoubt, busy(2)];
-    events.extend([LeaseReleased, Read(Finding::NewValue), SlotGranted, busy(3)]);
-    check(&events, now, Phase::Waiting { next_poll: now + LEASE / 2 }, &[Action::FreeSlot]);
-    events.extend([LeaseInDoubt, SlotGranted, busy(4)]);
-    check(&events, now, without_lease(NoLease::Voided), &[]);
+    let half_of_wait = Limits::default().wait / 2;
+    let fill = [LeaseReleased, Read(Finding::NewValue)];
+    let handover = [LeaseInDoubt, ended(HANDED_OVER, Duration::ZERO), Read(Finding::Unchanged)];
+    for (between, waited, goes_alone) in [
+        (&[LeaseInDoubt][..], half_of_wait, true),
+        (&[LeaseInDoubt], half_of_wait / 2, false),
+        (&fill, half_of_wait, false),
+        (&handover, half_of_wait, false),
+    ] {
+        let events = [&[SlotGranted, busy(1), LeaseInDoubt, busy(2)], between, &[SlotGranted]];
+        let (mut flight, _) = after(Priority::Miss, &events.concat(), now);
+        flight.handle(busy(3), now + waited);
+        assert_eq!(flight.phase() == without_lease(NoLease::Voided), goes_alone, "{between:?}");
+    }
 }
 
 #[test]
@@ -228,6 +233,7 @@ fn random_event(rng: &mut fastrand::Rng, flight: &Flight) -> TestEvent {
         Outcome::Unshareable,
         Outcome::Oversize,
         Outcome::Voided,
+        HANDED_OVER,
         Outcome::Declined { gone: false },
     ];
     let findings = [Finding::NewValue, Finding::NoValue, Finding::Unchanged, Finding::Unanswered];
@@ -310,7 +316,7 @@ fn from_any_events_a_flight_ends_answers_once_and_gives_everything_back() {
     for seed in 0..20_000 {
         let rng = &mut fastrand::Rng::with_seed(seed);
         let mut now = Instant::now();
-        let mut flight = Flight::new(&Limits::default(), demand(Priority::Miss), rng.u8(..3), now);
+        let mut flight = Flight::new(&Limits::default(), demand(Priority::Miss), now);
         let mut held = Holdings::default();
         for _ in 0..rng.usize(..120) {
             now += Duration::from_millis(rng.u64(..500));

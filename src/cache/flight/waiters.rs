@@ -24,6 +24,8 @@ use crate::store::Validity;
 /// The waiters of one flight.
 pub(super) struct Waiters {
     pub target: Arc<Target>,
+    /// When the first caller arrived. It may have waited in other flights since.
+    pub first_arrival: Instant,
     pub started: Moment,
     pub runner: Runner,
     /// The runtime of the flight's task.
@@ -100,12 +102,14 @@ pub(super) struct NextJob {
 impl Waiters {
     pub(super) fn new(
         target: &Arc<Target>,
+        first_arrival: Instant,
         started: Moment,
         stale: Option<Arc<EntryCopy>>,
         replaces: Option<Arc<EntryCopy>>,
     ) -> Arc<Self> {
         Arc::new(Self {
             target: target.clone(),
+            first_arrival,
             started,
             runner: Runner::default(),
             runtime: Handle::current().id(),
@@ -300,6 +304,12 @@ pub(crate) struct Deadlines {
     pub stall: Duration,
 }
 
+impl Deadlines {
+    fn next_after(&self, now: Instant) -> Option<Instant> {
+        self.soft.into_iter().chain([self.hard]).filter(|deadline| *deadline > now).min()
+    }
+}
+
 /// One caller's place in a flight. Dropping it takes the caller's job back.
 pub(crate) struct Waiter {
     waiters: Arc<Waiters>,
@@ -342,32 +352,34 @@ impl Waiter {
         });
     }
 
-    /// `trust` says whether this waiter may have a streaming value.
-    pub(crate) async fn wait(
+    /// `trust` says whether this waiter may have a streaming value. This is no `async fn`, whose future
+    /// would hold each argument twice.
+    pub(crate) fn wait(
         &self,
-        deadlines: &Deadlines,
+        deadlines: Deadlines,
         trust: impl Fn(&EntryCopy) -> Trust,
-    ) -> Waited {
+    ) -> impl Future<Output = Waited> {
         // A runtime that runs this caller runs its other tasks too.
         let mut stall_check: Option<BoxFuture<'_, ()>> = None;
         if self.waiters.runtime != Handle::current().id() {
             stall_check = Some(Box::pin(self.waiters.runner.stop_if_stalled(deadlines.stall)));
         }
-        loop {
-            let news = self.waiters.news.notified();
-            let now = Instant::now();
-            if let Some(waited) = self.look(deadlines, now, &trust) {
-                return waited;
-            }
-            let all = deadlines.soft.into_iter().chain([deadlines.hard]);
-            let next_deadline = all.filter(|deadline| *deadline > now).min();
-            tokio::select! {
-                biased;
-                () = news => {}
-                Some(()) = OptionFuture::from(stall_check.as_mut()) => {
-                    stall_check = None;
+        async move {
+            loop {
+                let news = self.waiters.news.notified();
+                let next_deadline = {
+                    let now = Instant::now();
+                    if let Some(waited) = self.look(&deadlines, now, &trust) {
+                        return waited;
+                    }
+                    deadlines.next_after(now)
+                };
+                tokio::select! {
+                    biased;
+                    () = news => {}
+                    Some(()) = OptionFuture::from(stall_check.as_mut()) => stall_check = None,
+                    Some(()) = OptionFuture::from(next_deadline.map(sleep_until)) => {}
                 }
-                () = sleep_until(next_deadline.unwrap_or(now)), if next_deadline.is_some() => {}
             }
         }
     }

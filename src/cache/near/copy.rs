@@ -68,7 +68,8 @@ pub(crate) enum FillResult {
     Confirmed,
     /// The store was unavailable or full, so only this process has the entry.
     Local,
-    /// An invalidation came during the compute, or the lease was lost.
+    /// An invalidation came during the compute, or the lease was lost. The copy is trusted only until
+    /// its compute began.
     Refused,
     /// The store has evicted the entry, or cannot say whether an invalidation was missed. The copy
     /// may only stand in for a failure.

@@ -93,8 +93,6 @@ pub(crate) enum Marker {
     HitForPass,
     /// The compute failed, so a stale copy is served with no new attempt.
     BackOff,
-    /// So many computes in a row were voided by invalidations.
-    Voided(u8),
 }
 
 pub(crate) struct NearCache {
@@ -217,14 +215,6 @@ impl NearCache {
             .get(&variant)
             .filter(|(_, end)| Instant::now() < *end)
             .map(|(marker, _)| marker)
-    }
-
-    /// How many of this process's computes of the key have just been voided in a row.
-    pub(crate) fn voided_count(&self, variant: Digest) -> u8 {
-        match self.marker(variant) {
-            Some(Marker::Voided(count)) => count,
-            _ => 0,
-        }
     }
 
     pub(crate) fn remove_marker(&self, variant: Digest) {

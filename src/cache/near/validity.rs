@@ -31,8 +31,12 @@ impl NearCache {
         if arrived.sequence < copy.validated_at {
             return Trust::Valid;
         }
+        if copy.fill == FillResult::Refused {
+            let came_before_compute = arrived.at < copy.trusted_until;
+            return if came_before_compute { Trust::Valid } else { Trust::Invalidated };
+        }
         let heard = self.log.since_copy(copy);
-        if heard == Validity::Invalidated || copy.fill == FillResult::Refused {
+        if heard == Validity::Invalidated {
             return Trust::Invalidated;
         }
         if heard == Validity::MarkedStale || self.is_below_floor(copy) {

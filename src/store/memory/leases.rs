@@ -7,7 +7,7 @@ use bytes::Bytes;
 use super::State;
 use crate::store::{
     Acquire, AcquireMode, AcquireReply, Digest, Finish, Generation, InUse, Invalidation, Key,
-    Namespace, StoreError, StoreErrorKind, Validity, epoch_validity, id_of,
+    Namespace, StoreError, StoreErrorKind, Validity, Write, epoch_validity, id_of,
 };
 
 impl State {
@@ -109,8 +109,7 @@ impl State {
             return Ok(if self.has_finished(&call) { validity } else { Validity::Invalidated });
         }
         self.leases.remove(&key.lease());
-        self.outbox.push((key.lease(), Bytes::from_static(b"released")));
-        self.outbox.push((key.namespace.releases(), key.variant.0.to_vec().into()));
+        self.announce_release(key);
         if validity == Validity::Invalidated {
             return Ok(validity);
         }
@@ -143,6 +142,18 @@ impl State {
             None => self.records.remove(&key.outcome()),
         }
         Ok(validity)
+    }
+
+    pub(super) fn announce_release(&mut self, key: &Key) {
+        self.outbox.push((key.lease(), Bytes::from_static(b"released")));
+        self.outbox.push((key.namespace.releases(), key.variant.0.to_vec().into()));
+    }
+
+    pub(super) fn keep_voided(&mut self, key: &Key, write: Write) {
+        let name = key.sibling(write.variant).entry();
+        if self.records.fits(&write.encoded) && self.records.get(&name).is_none() {
+            self.records.set(&name, write.encoded, write.keep);
+        }
     }
 
     pub(super) fn raise_revision(&mut self, key: &Key) {

@@ -113,6 +113,15 @@ impl State {
             Call::Diagnose(_) => Reply::Diagnosis(Diagnosis::default()),
             Call::Acquire(call) => Reply::Acquire(self.acquire(call)),
             Call::Finish(call) => Reply::Validity(self.finish(call)?),
+            Call::KeepVoided { key, write, .. } => {
+                self.keep_voided(&key, write);
+                Reply::Flag(true)
+            }
+            Call::SetOutcome { key, record, keep } => {
+                self.records.set(&key.outcome(), record, keep);
+                self.announce_release(&key);
+                Reply::Flag(true)
+            }
             Call::ClearOutcome(key) => {
                 self.records.remove(&key.outcome());
                 Reply::Flag(true)

@@ -8,7 +8,7 @@ use super::client::{Lane, Link};
 use super::downloads::Downloads;
 use super::script::{Eval, Script, script};
 use super::transfer::{self, PIECE, SMALL};
-use super::{dependencies, inspect, invalidations, slots};
+use super::{dependencies, handover, inspect, invalidations, slots};
 use crate::store::{
     Acquire, AcquireMode, AcquireReply, Call, Finish, Generation, Invalidation, Key, Reply,
     StoreError, StoreErrorKind, TagPosition, Token, Validity, id_of, lock_channel,
@@ -70,6 +70,11 @@ async fn run_other(link: &Link, call: &Call) -> Result<Reply, StoreError> {
             lane = finish_lane(call, is_uploaded);
             finish(call, is_uploaded)
         }
+        Call::KeepVoided { key, token, write } => {
+            handover::keep_voided(link, key, *token, write).await?;
+            return Ok(Reply::Flag(true));
+        }
+        Call::SetOutcome { key, record, keep } => handover::set_outcome(key, record.clone(), *keep),
         Call::Renew { key, owner, length } => {
             Eval::new(script!("renew"), key.clone()).bytes(owner.clone()).time(*length)
         }

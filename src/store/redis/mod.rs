@@ -4,6 +4,7 @@ mod client;
 mod commands;
 mod dependencies;
 mod downloads;
+mod handover;
 mod inspect;
 mod invalidations;
 mod script;
