@@ -40,7 +40,9 @@ pub(crate) struct CacheIdentity {
 
 #[derive(Default)]
 struct Reads {
+    /// What is noted of each read, for the compute's entry or for its parent.
     follows: Follows,
+    entry_follows: Follows,
     inputs: Inputs,
     /// For each cache that the compute has read.
     first_reads: Vec<FirstRead>,
@@ -63,18 +65,13 @@ impl RunningCompute {
     pub(super) fn new(context: &JobContext, variant: Digest, permit: Permit) -> Arc<Self> {
         let borrowable = context.slot_source.parent.as_ref();
         let cache = CacheIdentity::clone(&context.cache);
-        let mut follows =
-            if cache.tracks_dependencies { Follows::TagsAndKeys } else { Follows::Nothing };
+        let own = if cache.tracks_dependencies { Follows::TagsAndKeys } else { Follows::Nothing };
+        // If the result is not stored, the compute is a mere part of its parent.
+        let of_parent = context.parent.as_ref().map(|parent| parent.follows(&cache));
+        let follows = own.max(of_parent.unwrap_or_default());
         let slot = match permit {
             Permit::Lease | Permit::NoLease(_) => Some(ParentSlot::new(borrowable)),
-            // Such a compute stores nothing and has no slot, so it is a mere part of its parent.
-            Permit::Alone(_) => {
-                follows = context
-                    .parent
-                    .as_ref()
-                    .map_or(Follows::Nothing, |parent| parent.follows(&cache));
-                borrowable.cloned()
-            }
+            Permit::Alone(_) => borrowable.cloned(),
         };
         Arc::new(Self {
             cache,
@@ -85,7 +82,7 @@ impl RunningCompute {
                 || context.parent.as_ref().is_some_and(|parent| parent.is_refresh),
             #[cfg(test)]
             permit,
-            reads: Mutex::new(Reads { follows, ..Reads::default() }),
+            reads: Mutex::new(Reads { follows, entry_follows: own, ..Reads::default() }),
         })
     }
 
@@ -134,6 +131,14 @@ impl RunningCompute {
 
     pub(super) fn inputs(&self) -> Inputs {
         self.reads.lock().inputs.clone()
+    }
+
+    /// The part of the inputs that the compute's own entry takes over.
+    pub(super) fn inputs_of_entry(&self) -> Inputs {
+        let reads = self.reads.lock();
+        let mut inputs = Inputs::default();
+        inputs.add(&reads.inputs, reads.entry_follows);
+        inputs
     }
 
     /// Adds inputs that come from that cache.
@@ -206,6 +211,7 @@ impl Engine {
         {
             let mut reads = running.reads.lock();
             reads.follows = reads.follows.max(Follows::Tags);
+            reads.entry_follows = reads.entry_follows.max(Follows::Tags);
         }
     }
 }

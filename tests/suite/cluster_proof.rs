@@ -46,20 +46,15 @@ async fn invalidate_each(cache: &Cache) {
 #[tokio::test]
 async fn warm_keys_cost_at_most_forty_commands_a_second() {
     let cluster = Cluster::start().await;
-    let store = Store::open(&cluster.url()).unwrap();
-    let cache = Cache::builder(&store, "test").lease(HOUR).build().unwrap();
+    let cache = Cache::new(&Store::open(&cluster.url()).unwrap(), "test").unwrap();
     let gate = Gate::default();
     let all = async || {
-        for key in 0..1000 {
-            count_tagged(&cache, &key.to_string(), &["row"], &gate).await;
+        for keys in Vec::from_iter(0..1000).chunks(50) {
+            let read = |key: &u32| count_tagged(&cache, &key.to_string(), &["row"], &gate);
+            join_all(keys.iter().map(read)).await;
         }
     };
-    until("the proof holds", async || {
-        all().await;
-        cache.stats().has_proof
-    })
-    .await;
-    outlast(secs(1)).await;
+    proven(&cache, &gate).await;
     all().await;
     outlast(secs(1)).await;
 

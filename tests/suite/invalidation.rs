@@ -268,7 +268,9 @@ async fn a_tag_costs_the_same_however_many_entries_have_it() {
         futures_util::future::join_all(fills).await;
         let commands = redis.monitor();
         cache.invalidate_tag("row").await.unwrap();
-        costs.push(commands().iter().filter(|line| !line.contains("PING")).count());
+        let commands = commands();
+        assert!(commands.len() < 30, "{:#?}", &commands[..30]);
+        costs.push(commands.iter().filter(|line| !line.contains("PING")).count());
         assert_eq!(world.cache_with(|it| it.near_size(0)).get("9").await, None::<usize>);
     }
     assert!(costs[0] == costs[1] && costs[0] <= 10, "{costs:?}");

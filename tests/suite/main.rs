@@ -64,3 +64,4 @@ mod tls;
 mod topologies;
 mod twemproxy;
 mod values;
+mod write_recipes;

@@ -76,7 +76,7 @@ impl Fill {
     }
 
     pub(super) fn inputs(&self) -> Inputs {
-        self.compute.as_ref().map(|compute| compute.inputs()).unwrap_or_default()
+        self.compute.as_ref().map(|compute| compute.inputs_of_entry()).unwrap_or_default()
     }
 
     pub(super) fn head(&self, draft: &Draft, inputs: &Inputs) -> Head {
