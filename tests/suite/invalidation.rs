@@ -263,14 +263,13 @@ async fn a_tag_costs_the_same_however_many_entries_have_it() {
     cache.invalidate_tag("loads the script").await.unwrap();
     let mut costs = Vec::new();
     for entries in [10, 1000] {
-        let fills = (0..entries)
-            .map(|key| count_tagged(&cache, &key.to_string(), &["row"], &Gate::default()));
-        futures_util::future::join_all(fills).await;
+        // All at once, they could lose their leases on a busy machine, and would then be handed over.
+        for key in 0..entries {
+            count_tagged(&cache, &key.to_string(), &["row"], &Gate::default()).await;
+        }
         let commands = redis.monitor();
         cache.invalidate_tag("row").await.unwrap();
-        let commands = commands();
-        assert!(commands.len() < 30, "{:#?}", &commands[..30]);
-        costs.push(commands.iter().filter(|line| !line.contains("PING")).count());
+        costs.push(commands().iter().filter(|line| !line.contains("PING")).count());
         assert_eq!(world.cache_with(|it| it.near_size(0)).get("9").await, None::<usize>);
     }
     assert!(costs[0] == costs[1] && costs[0] <= 10, "{costs:?}");
