@@ -319,3 +319,82 @@ async fn a_batch_waits_for_the_keys_that_the_others_batch_holds() {
     })
     .await;
 }
+
+fn tracking(redis: &Redis) -> tower_stampede::Cache {
+    let cache = tower_stampede::Cache::builder(&redis.store(), "test");
+    cache.near_ttl(HOUR).track_dependencies(true).build().unwrap()
+}
+
+#[tokio::test]
+async fn a_released_purge_reaches_what_was_built_from_its_key_and_catch_up_sees_it() {
+    let redis = Redis::start().await;
+    let new = tracking(&redis);
+    let gate = Gate::default();
+    let outer = async || {
+        let inner = new.clone();
+        let gate = gate.clone();
+        let compute = async move || Ok::<_, ()>(count_tagged_inline(&inner, gate).await);
+        new.get_or_compute("outer", LASTING, compute).await.unwrap()
+    };
+    // Like the tool, these have no near cache.
+    let first = open_first(&redis, secs(0));
+    let second = open_second(&redis, secs(0));
+    for old in [&first as &dyn Version, &second] {
+        for how in ["key", "tag"] {
+            let before = outer().await;
+            old.invalidate(how).await;
+            new.catch_up().await.unwrap();
+            assert_eq!(outer().await, before + 1, "{how}");
+        }
+    }
+    // They would not check its dependencies.
+    assert_eq!(first.get::<usize>("outer").await, None);
+    assert_eq!(second.get::<usize>("outer").await, None);
+    assert_eq!(second.get("key").await, Some(gate.calls()));
+}
+
+/// Reads `key` in the caller's own task, so that a compute around it sees the read.
+async fn count_tagged_inline(cache: &tower_stampede::Cache, gate: Gate) -> usize {
+    let compute = async move || {
+        Ok::<_, ()>(tower_stampede::Computed::new(LASTING, gate.pass().await).tag("row"))
+    };
+    cache.get_or_compute_with("key", compute).await.unwrap()
+}
+
+#[tokio::test]
+async fn a_released_process_on_a_cluster_ends_the_proof_and_each_hears_the_other() {
+    let cluster = Cluster::start().await;
+    let url = cluster.url();
+    let new = tower_stampede::Cache::new(&tower_stampede::Store::open(&url).unwrap(), "test");
+    let new = new.unwrap();
+    let gate = Gate::default();
+    new.value("key", &gate).await;
+    until("the proof holds", async || new.stats().has_proof).await;
+    let old = second_release::Cache::new(&second_release::Store::open(&url).unwrap(), "test");
+    let old = old.unwrap();
+    assert_eq!(old.value("key", &gate).await, 1);
+    until("the proof ends", async || !new.stats().has_proof).await;
+    for how in ["key", "tag"] {
+        for [writer, reader] in [[&old as &dyn Version, &new], [&new, &old]] {
+            let before = gate.calls();
+            until("it has a copy", async || reader.value("key", &gate).await == before).await;
+            writer.invalidate(how).await;
+            until(how, async || reader.value("key", &gate).await == before + 1).await;
+        }
+    }
+}
+
+#[tokio::test]
+async fn the_waiters_of_a_voided_compute_get_a_later_value_from_either_version() {
+    both_ways(HOUR, async |first, second| {
+        let gate = Gate::closed();
+        let holder = first.value("key", &gate);
+        gate.reached(1).await;
+        let waiter = second.value("key", &gate);
+        until("it waits", async || second.waiters() == 1).await;
+        first.invalidate("tag").await;
+        gate.open();
+        assert_eq!((holder.await, waiter.await), (1, 2));
+    })
+    .await;
+}
