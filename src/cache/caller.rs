@@ -350,9 +350,6 @@ impl<'a, J: Job> Caller<'a, J> {
                 }
             }
             Output::Ended(Ending::Value(draft)) => {
-                if let Some(running) = self.job.context.running.get() {
-                    running.add_own_tags(&draft.tags);
-                }
                 // The answers can be shared again, so hit-for-pass ends early.
                 if draft.lifetime.is_shareable() && self.setbacks == 0 {
                     near.remove_marker(key.variant);

@@ -109,14 +109,20 @@ impl<J: Job> AnyJob for SharedJob<J> {
         });
         let is_shared = !matches!(permit, Permit::Alone(_));
         let input = ComputeInput { target, copy: replaces, is_shared };
-        let for_pump = running.clone();
+        let this_compute = running.clone();
         let run = async move {
             let mut output = self.compute(input).await;
+            // Its caller may not get the value from an entry, which would have brought these tags.
+            match &output {
+                Output::Ended(Ending::Value(draft)) => this_compute.add_own_tags(&draft.tags),
+                Output::Streaming(stream) => this_compute.add_own_tags(&stream.head.tags),
+                Output::Ended(_) => {}
+            }
             self.finished.notify_one();
             if let Output::Streaming(stream) = &mut output
                 && let Some(pump) = stream.pump.take()
             {
-                tokio::spawn(for_pump.around(pump).in_current_span());
+                tokio::spawn(this_compute.around(pump).in_current_span());
             }
             output
         };

@@ -62,7 +62,9 @@ impl Engine {
             };
             (is_allowed && copy.freshness(now) <= oldest) || (is_index(copy) && copy.is_fallback())
         };
-        let running = RunningCompute::current();
+        // A compute may look at the value that it replaces. As an input, that would keep it stale for ever.
+        let running = RunningCompute::current()
+            .filter(|running| !running.is_of(&self.identity, target.key.variant));
         if let Some(running) = &running {
             running.begin_read(self);
         }
@@ -150,10 +152,11 @@ impl Engine {
         target: &Target,
         running: Option<&RunningCompute>,
     ) -> Option<Box<Inputs>> {
-        if running?.follows(&self.identity) != Follows::TagsAndKeys {
+        let running = running?;
+        if running.follows(&self.identity) != Follows::TagsAndKeys {
             return None;
         }
-        let horizon = self.limits.horizon(self.limits.compute_timeout);
+        let horizon = self.limits.horizon(running.longest_timeout);
         let mut inputs = Box::new(Inputs::default());
         match Box::pin(self.flights.epoch(&target.key, horizon)).await {
             Some(epoch) => inputs.add_resource(target.key.resource, &epoch),

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use tokio::time::Instant;
 
 use super::near::EntryCopy;
-use crate::store::{Dependency, Digest, epoch_tag, is_epoch_tag};
+use crate::store::{Dependency, Digest, Head, epoch_tag, is_epoch_tag};
 
 /// An entry that was built from more keys and URLs than this is not stored.
 pub(crate) const MAX_DEPENDENCIES: usize = 4096;
@@ -57,6 +57,14 @@ impl Inputs {
             for dependency in copy.target.dependencies(head) {
                 inputs.add_dependency(dependency);
             }
+        }
+        inputs
+    }
+
+    pub(super) fn of_dependencies(head: &Head) -> Self {
+        let mut inputs = Self::default();
+        for dependency in &head.dependencies {
+            inputs.add_dependency(*dependency);
         }
         inputs
     }

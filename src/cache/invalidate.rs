@@ -8,6 +8,7 @@ use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
 use tokio::runtime::{self, Handle};
 use tokio::task::JoinHandle;
+use tokio::time::timeout;
 
 use super::near::{NearCache, Queued};
 use super::settings::Limits;
@@ -25,13 +26,17 @@ const MAX_UNDER_WAY: usize = 2 * MAX_PER_CALL;
 
 const REPLAY_PAUSE: Duration = Duration::from_millis(100);
 
+/// Other processes, and other handles of the cache, may allow their computes more time than the writer.
+const SHORTEST_WRITE_MEMORY: Duration = Duration::from_secs(5 * 60);
+
 pub(crate) struct Invalidator {
     store: Store,
     namespace: Namespace,
     near: Arc<NearCache>,
     counters: Arc<Counters>,
-    /// With `replica_lag`, how long the store remembers that something was written.
-    write_memory: Option<Duration>,
+    /// How long after the lag the store remembers a write, since a compute asks only when it ends.
+    write_memory: Duration,
+    replica_lag: Option<Duration>,
     replay: Mutex<Replay>,
 }
 
@@ -91,10 +96,8 @@ impl Invalidator {
             namespace: namespace.clone(),
             near: near.clone(),
             counters: counters.clone(),
-            // A compute asks about the writes before it when it ends.
-            write_memory: limits
-                .replica_lag
-                .map(|lag| lag + limits.longest_hold(limits.compute_timeout)),
+            write_memory: limits.longest_hold(limits.compute_timeout).max(SHORTEST_WRITE_MEMORY),
+            replica_lag: limits.replica_lag,
             replay: Mutex::default(),
         });
         let weak = Arc::downgrade(&invalidator);
@@ -145,17 +148,25 @@ impl Invalidator {
     /// Tells the store, for `replica_lag`, that these are about to be invalidated. This goes first,
     /// so that it holds if this process dies just after the invalidation.
     pub(super) async fn note_writes(&self, all: &[Invalidation]) {
-        let Some(keep) = self.write_memory else { return };
+        let Some(lag) = self.replica_lag else { return };
         let is_write = |what: &&Invalidation| !matches!(what, Invalidation::Removed(_));
         let written: Vec<_> = all.iter().filter(is_write).map(|what| what.digest()).collect();
-        if !written.is_empty() {
-            // A failure must not hold the invalidation up. A fill that cannot read the record either
-            // assumes a write.
-            let _ = self
-                .store
-                .ask(Call::NoteWrites { namespace: self.namespace.clone(), written, keep })
-                .await;
+        if written.is_empty() {
+            return;
         }
+        let keep = lag + self.write_memory;
+        let call = Call::NoteWrites { namespace: self.namespace.clone(), written, keep };
+        if self.store.ask(call.clone()).await.is_ok() || self.store.is_one_server() {
+            return;
+        }
+        // On a cluster only the record's shard may be down, and that must not hold the invalidation up. Until it is
+        // back, fills cannot read the record either, and assume a write.
+        let store = self.store.clone();
+        tokio::spawn(timeout(lag, async move {
+            while store.ask(call.clone()).await.is_err() {
+                tokio::time::sleep(REPLAY_PAUSE).await;
+            }
+        }));
     }
 
     pub(super) fn guard(self: &Arc<Self>, all: Vec<Outgoing>) -> Unconfirmed<'_> {

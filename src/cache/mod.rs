@@ -17,6 +17,7 @@ mod name;
 mod near;
 mod nesting;
 mod rejected;
+mod revalidation;
 mod settings;
 #[cfg(test)]
 mod simulation;

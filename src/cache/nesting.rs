@@ -1,6 +1,7 @@
 //! A compute, as the calls that are nested inside it see it.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
@@ -10,7 +11,7 @@ use super::flight::Permit;
 use super::inputs::{Follows, Inputs};
 use super::limit::ParentSlot;
 use super::near::{EntryCopy, Moment};
-use crate::store::{Digest, Namespace, Store};
+use crate::store::{Digest, Namespace, Store, is_epoch_tag};
 
 pub(crate) struct RunningCompute {
     cache: CacheIdentity,
@@ -21,6 +22,8 @@ pub(crate) struct RunningCompute {
     /// This compute, or one around it, replaces a value that is still being served. It can therefore
     /// afford to wait for inputs that are marked stale.
     pub is_refresh: bool,
+    /// The longest time-out of this compute and those around it. What they read has to last that long.
+    pub longest_timeout: Duration,
     /// Why the compute may run. The simulation checks that the reason is true.
     #[cfg(test)]
     #[allow(dead_code)]
@@ -73,8 +76,10 @@ impl RunningCompute {
             Permit::Lease | Permit::NoLease(_) => Some(ParentSlot::new(borrowable)),
             Permit::Alone(_) => borrowable.cloned(),
         };
+        let parent_timeout = context.parent.as_ref().map(|parent| parent.longest_timeout);
         Arc::new(Self {
             cache,
+            longest_timeout: context.timeouts.compute.max(parent_timeout.unwrap_or_default()),
             variant,
             parent: context.parent.clone(),
             slot,
@@ -109,6 +114,10 @@ impl RunningCompute {
     /// Whether this or an enclosing compute is of that very key, so that a call would wait for itself.
     pub(super) fn computes(&self, cache_id: usize, variant: Digest) -> bool {
         self.enclosing(cache_id).any(|compute| compute.variant == variant)
+    }
+
+    pub(super) fn is_of(&self, cache: &CacheIdentity, variant: Digest) -> bool {
+        self.variant == variant && self.cache.shares_entries_with(cache)
     }
 
     /// This compute and those around it that belong to that cache, the nearest first.
@@ -147,9 +156,9 @@ impl RunningCompute {
         self.reads.lock().inputs.add(inputs, follows);
     }
 
-    /// Adds the tags of a result that is not stored, for the compute around this one.
+    /// Adds the tags of this compute's result, for the compute around this one.
     pub(super) fn add_own_tags(&self, tags: &[Digest]) {
-        self.reads.lock().inputs.tags.extend(tags);
+        self.reads.lock().inputs.tags.extend(tags.iter().filter(|tag| !is_epoch_tag(tag)));
     }
 
     pub(super) fn note_read(&self, engine: &Engine, copy: &EntryCopy) {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use bytes::Bytes;
-use http::header::{CONTENT_LENGTH, ETAG};
+use http::header::{CONTENT_LENGTH, ETAG, LAST_MODIFIED};
 use http::response::Parts;
 use http::{Method, Request, Response, StatusCode};
 use http_body::Body;
@@ -116,6 +116,9 @@ pub(super) async fn compute<S: Inner<B>, B: Send + 'static>(
             return (Err(error), Ending::Failed(FailureKind::Error, Failure::ERROR).into());
         }
     };
+    if let Some(copy) = input.copy.as_ref().filter(|_| revalidation == Revalidation::Confirmed) {
+        options.engine.note_revalidated(copy);
+    }
     let has_fallback = input.copy.as_ref().is_some_and(|copy| copy.is_fallback());
     let context = Context {
         policy: options.policy,
@@ -198,6 +201,8 @@ async fn forward<S: Inner<B>, B>(
         && !conditional::has_conditions(headers)
         && let Some(Stored { head: Some(head), .. }) = Stored::decode(&copy.content.entry)
         && head.status.is_success()
+        && (head.headers.contains_key(ETAG) || head.headers.contains_key(LAST_MODIFIED))
+        && Box::pin(options.engine.may_revalidate(copy)).await
         && conditional::add_validators(headers, &head.headers)
     {
         revalidated = Some(StoredResponse { head, body: copy.content.entry.body.clone() });

@@ -13,6 +13,8 @@ crate::on_both_stores!(
     a_key_that_was_absent_or_failed_is_a_dependency,
     a_page_that_a_page_fetches_is_a_dependency,
     a_result_outlives_the_entry_that_it_was_built_from,
+    a_page_that_is_revalidated_keeps_its_dependencies,
+    the_tags_of_an_inner_page_that_streams_are_followed,
     nothing_is_followed_without_the_setting_or_into_a_spawned_task,
     a_result_with_too_many_dependencies_is_returned_and_not_stored,
 );
@@ -236,4 +238,88 @@ async fn a_result_of_200_values_is_read_in_two_round_trips_and_then_hit_in_none(
     outlast(ms(100)).await;
     assert_eq!(wire.round_trips_of(read(&remote)).await, 2);
     assert_eq!(wire.round_trips_of(read(&near)).await, 0);
+}
+
+async fn a_page_that_is_revalidated_keeps_its_dependencies(world: World) {
+    let policy = Policy::fresh_for(ms(500)).stale_while_revalidate(HOUR);
+    let chain = Chain::new(&world.cache_with(tracking), Via::Values);
+    let revalidations = Gate::default();
+    let server = chain.serve_with_constant_etag(policy, &revalidations);
+    assert_eq!(shown_by(&server).await, 0);
+    for way in ["key", "stale key", "stale tag"] {
+        let before = revalidations.calls();
+        until("it is revalidated twice", async || {
+            shown_by(&server).await;
+            revalidations.calls() >= before + 2
+        })
+        .await;
+        let new = write(&chain.cache, &chain, way).await;
+        until(way, async || shown_by(&server).await == new).await;
+    }
+}
+
+async fn the_tags_of_an_inner_page_that_streams_are_followed(world: World) {
+    use axum::body::{Body, to_bytes};
+    use tower::ServiceExt;
+    let cache = world.cache_with(tracking);
+    let calls = Gate::default();
+    let body_gate = Gate::default();
+    let chunks = body_gate.clone();
+    let part = axum::Router::new().fallback(async move || {
+        let text = calls.pass().await.to_string();
+        let chunk = async move {
+            chunks.pass().await;
+            std::io::Result::Ok(text)
+        };
+        ([("cache-groups", "row")], Body::from_stream(futures_util::stream::once(chunk)))
+    });
+    let part = part.layer(Site::layer(&cache));
+    let page = axum::Router::new().fallback(async move || {
+        body_gate.close();
+        let request = http::Request::get("http://shop.example/part").body(Body::empty());
+        let body = part.oneshot(request.unwrap()).await.unwrap().into_body();
+        body_gate.open();
+        to_bytes(body, usize::MAX).await.unwrap()
+    });
+    let server = Server::start(page.layer(Site::layer(&cache)));
+    for round in 1..3 {
+        assert_eq!(shown_by(&server).await, round);
+        cache.invalidate_tag("row").await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn the_epochs_of_inputs_last_as_long_as_the_compute_may() {
+    let redis = Redis::start().await;
+    let cache = tracking(Cache::builder(&redis.store(), "test")).build().unwrap();
+    let patient = cache.with_compute_timeout(HOUR).unwrap();
+    let gate = Gate::closed();
+    let held = gate.clone();
+    let compute = async move || {
+        cache.get::<u8>("absent").await;
+        let brief = Policy::fresh_for(BRIEF);
+        cache.get_or_compute("brief", brief, async || Ok::<_, ()>(1)).await.unwrap();
+        Ok::<_, ()>(held.pass().await)
+    };
+    let _outer =
+        tokio::spawn(async move { patient.get_or_compute("outer", LASTING, compute).await });
+    gate.reached(1).await;
+    let seconds_left = |key: &String| redis.ask::<u64>(&format!("TTL {key}"));
+    let left = Vec::from_iter(redis.keys("*:epoch").iter().map(seconds_left));
+    assert!(left.len() == 3 && left.iter().all(|seconds| *seconds > 3500), "{left:?}");
+}
+
+#[tokio::test]
+async fn an_evicted_epoch_costs_a_few_computes_and_no_loop() {
+    let redis = Redis::start().await;
+    let cache = tracking(Cache::builder(&redis.store(), "test")).near_ttl(HOUR).build().unwrap();
+    until_listening(&redis, 1).await;
+    cache.catch_up().await.unwrap();
+    let chain = Chain::new(&cache, Via::Values);
+    chain.read(0).await;
+    redis.run(&format!("DEL {}", redis.keys("*:epoch")[0]));
+    for _ in 0..10 {
+        chain.read(1).await;
+    }
+    assert_eq!(chain.upper_computes.calls(), 2);
 }

@@ -10,6 +10,8 @@ crate::on_both_stores!(
     a_page_of_stale_inputs_is_refreshed_until_it_has_the_new_row,
     a_result_of_stale_inputs_is_shared_with_its_waiters,
     a_result_of_another_namespaces_stale_input_is_not_fresh,
+    a_computes_own_old_value_does_not_keep_it_stale,
+    a_304_does_not_renew_a_page_that_was_built_from_a_stale_input,
     inherited_tags_pass_through_a_compute_that_a_caller_runs_for_itself,
 );
 
@@ -142,4 +144,47 @@ async fn the_reads_of_a_compute_are_near_hits_after_one_heartbeat() {
     let round_trips = wire.round_trips_of(cache.get_or_compute("sum", LASTING, sum)).await;
     assert_eq!(cache.stats().near_hits, 50);
     assert!(round_trips <= 5, "{round_trips}");
+}
+
+async fn a_computes_own_old_value_does_not_keep_it_stale(world: World) {
+    let cache = world.cache_with(|cache| cache.track_dependencies(true));
+    cache.set("total", LASTING.stale_while_revalidate(HOUR), 1_u8).await.unwrap();
+    let inner = cache.clone();
+    let add_one = async move || {
+        let old: u8 = inner.get("total").await.ok_or(())?;
+        Ok::<_, ()>(tower_stampede::Computed::new(LASTING, old + 1))
+    };
+    assert_eq!(cache.refresh("total", add_one).await, Ok(2));
+    let found = cache.inspect("total").await.unwrap();
+    assert_eq!(found[0].state, tower_stampede::EntryState::Fresh);
+}
+
+async fn a_304_does_not_renew_a_page_that_was_built_from_a_stale_input(world: World) {
+    let chain = Chain::new(&world.cache(), Via::Values);
+    let server = chain.serve_with_constant_etag(chain.policy, &Gate::default());
+    chain.read(0).await;
+    chain.row.write();
+    chain.cache.mark_tag_stale("row").await.unwrap();
+    until("it has the new row", async || shown_by(&server).await == 1).await;
+}
+
+#[tokio::test]
+async fn a_304_does_not_renew_a_page_whose_invalidation_is_still_on_its_way() {
+    let redis = Redis::start().await;
+    let wire = Wire::to(&redis).await;
+    let late = Cache::builder(&wire.store, "test").near_ttl(HOUR).build().unwrap();
+    until_listening(&redis, 1).await;
+    let chain = Chain::new(&late, Via::Values).tagged_throughout();
+    let policy = tower_stampede::Policy::fresh_for(ms(200)).stale_while_revalidate(HOUR);
+    let revalidations = Gate::default();
+    let server = chain.serve_with_constant_etag(policy, &revalidations);
+    shown_by(&server).await;
+    wire.hold_messages();
+    chain.row.write();
+    Cache::new(&redis.store(), "test").unwrap().invalidate_tag("row").await.unwrap();
+    until("it has the new row", async || {
+        assert_eq!(revalidations.calls(), 0);
+        shown_by(&server).await == 1
+    })
+    .await;
 }

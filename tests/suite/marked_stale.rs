@@ -9,6 +9,7 @@ crate::on_both_stores!(
     without_stale_if_error_a_failure_is_returned,
     a_soft_time_out_gives_the_old_value,
     a_result_of_a_fallback_is_not_fresh,
+    a_request_after_the_mark_does_not_join_a_body_from_before_it,
     a_copy_that_has_only_expired_is_still_served_at_once,
 );
 
@@ -78,4 +79,32 @@ async fn a_copy_that_has_only_expired_is_still_served_at_once(world: World) {
     chain.row.queries.close();
     outlast(BRIEF).await;
     assert_eq!(chain.read(0).await, 0);
+}
+
+async fn a_request_after_the_mark_does_not_join_a_body_from_before_it(world: World) {
+    let chunks = Gate::closed();
+    let held = chunks.clone();
+    let site = world.site_with(strict, Site::layer, move |call, _| {
+        let held = held.clone();
+        let chunk = async move {
+            held.pass().await;
+            std::io::Result::Ok(call.to_string())
+        };
+        (
+            [("cache-groups", "row")],
+            axum::body::Body::from_stream(futures_util::stream::once(chunk)),
+        )
+    });
+    for (path, new) in [("/url", "2"), ("/tag", "4")] {
+        chunks.close();
+        let _early = site.get(path).stream().await.unwrap();
+        match path {
+            "/url" => site.caches[0].mark_url_stale("http://shop.example/url").await.unwrap(),
+            _ => site.caches[0].mark_tag_stale("row").await.unwrap(),
+        }
+        let late = site.get(path).spawn();
+        site.waiting(1).await;
+        chunks.open();
+        assert_eq!(late.await.unwrap().text(), new);
+    }
 }

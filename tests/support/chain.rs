@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 
-use axum::http::StatusCode;
+use axum::http::{HeaderMap, StatusCode};
 use axum::response::IntoResponse;
 use axum::{Extension, Router};
 use futures_util::future::BoxFuture;
@@ -121,10 +121,6 @@ impl Chain {
 
     /// Serves a page that shows that level.
     pub fn serve(&self, level: usize) -> Server {
-        self.serve_with(level, |layer| layer)
-    }
-
-    pub fn serve_with(&self, level: usize, options: fn(StampedeLayer) -> StampedeLayer) -> Server {
         let chain = self.clone();
         let handler = async move || {
             let Ok(value) = chain.try_read(level).await else {
@@ -133,8 +129,26 @@ impl Chain {
             chain.upper_computes.pass().await;
             (Extension(Tags::new(chain.upper_tags)), value.to_string()).into_response()
         };
-        let layer = options(StampedeLayer::new(&self.cache, self.policy));
+        let layer = StampedeLayer::new(&self.cache, self.policy);
         Server::start(Router::new().fallback(handler).layer(layer))
+    }
+
+    /// Serves `level 0`, with a validator that knows nothing of the row.
+    pub fn serve_with_constant_etag(&self, policy: Policy, revalidations: &Gate) -> Server {
+        let chain = self.clone();
+        let revalidations = revalidations.clone();
+        let handler = async move |headers: HeaderMap| {
+            let etag = [("etag", "\"1\"")];
+            if headers.contains_key("if-none-match") {
+                revalidations.pass().await;
+                return (StatusCode::NOT_MODIFIED, etag).into_response();
+            }
+            let tags = Extension(Tags::new(chain.upper_tags));
+            (tags, etag, chain.read(0).await.to_string()).into_response()
+        };
+        Server::start(
+            Router::new().fallback(handler).layer(StampedeLayer::new(&self.cache, policy)),
+        )
     }
 }
 

@@ -151,9 +151,16 @@ impl Fill {
     pub(super) async fn confirm(&self, copy: &EntryCopy) -> Arc<EntryCopy> {
         let near = &self.flights.near;
         let sent = near.log.now();
-        let is_invalidated = near.is_invalidated(copy)
-            || self.check_without_lease(copy.head()).await == Verdict::Known(Validity::Invalidated);
-        if is_invalidated {
+        // Some callers wait for a new value rather than take one that is marked stale. So after a soft
+        // invalidation too, newcomers wait for the fill, and can then decide.
+        let heard = near.log.since(copy.validated_at, &copy.target, Some(copy.head()));
+        let is_outdated = copy.fill == FillResult::Refused
+            || heard != Validity::Current
+            || matches!(
+                self.check_without_lease(copy.head()).await,
+                Verdict::Known(Validity::MarkedStale | Validity::Invalidated)
+            );
+        if is_outdated {
             return Arc::new(EntryCopy { fill: FillResult::Refused, ..copy.clone() });
         }
         Arc::new(EntryCopy { validated_at: sent.sequence, ..copy.clone() })
@@ -239,7 +246,8 @@ impl Fill {
         let outcome = plan.no_fill.as_ref().and_then(Ending::outcome);
         let limits = &self.flights.limits;
         let epoch_margin = if limits.track_dependencies {
-            limits.horizon(limits.compute_timeout)
+            let longest = self.compute.as_ref().map(|compute| compute.longest_timeout);
+            limits.horizon(limits.compute_timeout.max(longest.unwrap_or_default()))
         } else {
             Duration::ZERO
         };
@@ -301,6 +309,10 @@ impl Fill {
             return Verdict::Known(unsent);
         }
         match near.check_dependencies(target, head, head.lifetime.kept + limits.lease).await {
+            Ok(Validity::Invalidated) if heard != Validity::Invalidated => {
+                near.forget_ended_dependencies(head).await;
+                Verdict::Known(Validity::Invalidated)
+            }
             Ok(checked) => Verdict::Known(unsent.max(checked)),
             Err(error) => Verdict::Failed(error),
         }

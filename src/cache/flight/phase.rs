@@ -1,7 +1,7 @@
 //! The phases of a flight, and every way to compute without the lease.
 //!
 //! ```text
-//!             ┌────────── the lease is free, but there is no slot ─────────┐
+//!             ┌─────────── it could compute, but has no slot ──────────────┐
 //!             ▼                                                            │
 //!  start ─► Queued ── a slot, or time to look at the lease ─────────► Acquiring ◄──────────┐
 //!                                                                      │  │  │  │          │
@@ -74,18 +74,18 @@ pub(super) enum ReadCause {
 /// What allows a compute to run. All but the lease are exceptions to "one recompute".
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Permit {
-    /// The flight holds the key's lease, so no other process computes.
+    /// The flight has won the key's lease. No other process computes until that is voided or expires.
     Lease,
     /// The flight computes once for its own process, and has a slot.
     NoLease(NoLease),
-    /// One caller computes for itself, in no flight and with no slot.
+    /// One caller computes for itself, in no flight. It takes a slot only as a key of a batch.
     Alone(Alone),
 }
 
 /// Why a flight computes without the lease. Nothing is stored in the store.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum NoLease {
-    /// The store did not answer the request for the lease, or refused it.
+    /// The store did not answer the request for the lease or refused it, or left reads unanswered.
     StoreDown,
     /// Another process holds the lease, but the key's last value could not be stored. So waiting
     /// for that process would bring no value.

@@ -11,7 +11,9 @@ use tokio::time::Instant;
 use super::generation::Known;
 use super::{Age, Content, EntryCopy, FillResult, Freshness, NearCache};
 use crate::cache::name::Target;
-use crate::store::{Call, Dependency, Entry, Found, Generation, Head, StoreError, Validity, id_of};
+use crate::store::{
+    Call, Dependency, Entry, Found, Generation, Head, Invalidation, StoreError, Validity, id_of,
+};
 
 /// A fresh copy beyond this size is confirmed by its id, and not downloaded again.
 const LARGE: usize = 512;
@@ -190,24 +192,37 @@ impl NearCache {
         if dependencies.is_empty() && head.tags.is_empty() {
             return Ok(Validity::Current);
         }
-        let both = try_join(self.check_epochs(&dependencies, keep), self.check_tags(head, keep));
+        let both =
+            try_join(self.check_each_epoch(&dependencies, keep), self.check_tags(head, keep));
         let (of_epochs, of_tags) = Box::pin(both).await?;
-        Ok(of_epochs.max(of_tags))
+        Ok(of_epochs.into_iter().fold(of_tags, Validity::max))
     }
 
-    async fn check_epochs(
+    /// An epoch that Redis evicts ends with no message. Unless the near copies under it go too, every
+    /// compute that reads them would be voided.
+    pub(crate) async fn forget_ended_dependencies(&self, head: &Head) {
+        let Ok(each) = self.check_each_epoch(&head.dependencies, Duration::ZERO).await else {
+            return;
+        };
+        for (dependency, validity) in head.dependencies.iter().zip(each) {
+            if validity == Validity::Invalidated {
+                self.log.record(Invalidation::Resource(dependency.resource));
+            }
+        }
+    }
+
+    async fn check_each_epoch(
         &self,
         all: &[Dependency],
         keep: Duration,
-    ) -> Result<Validity, StoreError> {
+    ) -> Result<Vec<Validity>, StoreError> {
         if all.is_empty() {
-            return Ok(Validity::Current);
+            return Ok(Vec::new());
         }
         let resources = all.iter().map(|dependency| dependency.resource).collect();
         let call = Call::Epochs { namespace: self.namespace.clone(), resources, keep };
         let epochs: Vec<Bytes> = self.store.send(call).await?;
-        let each = all.iter().zip(&epochs).map(|(dependency, epoch)| dependency.validity(epoch));
-        Ok(each.max().unwrap_or(Validity::Current))
+        Ok(all.iter().zip(&epochs).map(|(dependency, epoch)| dependency.validity(epoch)).collect())
     }
 
     async fn check_tags(&self, head: &Head, keep: Duration) -> Result<Validity, StoreError> {

@@ -1,0 +1,35 @@
+//! When the origin may be asked whether an old copy is still good, and what its yes carries over.
+
+use std::time::Duration;
+
+use super::engine::Engine;
+use super::inputs::Inputs;
+use super::near::EntryCopy;
+use super::nesting::RunningCompute;
+use crate::store::Validity;
+
+impl Engine {
+    /// An origin's validator seldom covers the cached values that the copy was built from. So its
+    /// yes must not renew a copy whose inputs are in doubt, nor one that an invalidation has ended.
+    /// The store is asked, since the message of that invalidation may still be on its way.
+    pub(crate) async fn may_revalidate(&self, copy: &EntryCopy) -> bool {
+        let head = copy.head();
+        if head.is_provisional {
+            return false;
+        }
+        let known = if copy.marked_stale { Validity::MarkedStale } else { Validity::Current };
+        let checked = self.near.check_dependencies(&copy.target, head, Duration::ZERO).await;
+        match checked.unwrap_or(known) {
+            Validity::Current => true,
+            Validity::MarkedStale => head.dependencies.is_empty(),
+            Validity::Invalidated => false,
+        }
+    }
+
+    /// The running compute has renewed `copy`, perhaps without reading its inputs again.
+    pub(crate) fn note_revalidated(&self, copy: &EntryCopy) {
+        if let Some(running) = RunningCompute::current() {
+            running.add_inputs(&self.identity, &Inputs::of_dependencies(copy.head()));
+        }
+    }
+}
