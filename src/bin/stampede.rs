@@ -161,36 +161,38 @@ fn stored(found: &[Inspection]) -> usize {
     found.iter().filter(|variant| variant.state != EntryState::Missing).count()
 }
 
-fn describe(found: &[Inspection]) -> Vec<String> {
+fn describe(all: &[Inspection]) -> Vec<String> {
     let seconds = |time: Duration| format!("{:.1}s", time.as_secs_f64());
-    let line = |it: &Inspection| {
-        let entry = match it.state {
+    let line = |found: &Inspection| {
+        let entry = match found.state {
             EntryState::Missing => "not stored".to_owned(),
             state => {
-                let [age, fresh_for, kept_for] = [it.age, it.fresh_for, it.kept_for].map(seconds);
+                let [age, fresh_for, kept_for] =
+                    [found.age, found.fresh_for, found.kept_for].map(seconds);
                 let state = format!("{state:?}").to_lowercase();
                 format!(
                     "{state}, age {age}, fresh for {fresh_for}, kept for {kept_for}, {} bytes",
-                    it.size
+                    found.size
                 )
             }
         };
-        let lease = it
+        let lease = found
             .lease_holder
             .as_ref()
             .map_or("no lease".to_owned(), |holder| format!("lease held by {holder}"));
-        format!("{}  {entry}, {lease}", it.variant)
+        format!("{}  {entry}, {lease}", found.variant)
     };
-    if found.is_empty() {
+    if all.is_empty() {
         vec!["nothing is stored".to_owned()]
     } else {
-        found.iter().map(line).collect()
+        all.iter().map(line).collect()
     }
 }
 
 async fn invalidate(cache: &Cache, soft: bool, Targets { url, key, tag }: Targets) -> Report {
     let done = if soft { "marked stale" } else { "invalidated" };
-    let (mut all, mut lines) = (Invalidations::new(), Vec::new());
+    let mut all = Invalidations::new();
+    let mut lines = Vec::new();
     // Without the right to SCAN, the purge must still go out.
     let held = |found: Result<Vec<Inspection>, _>| match found.map(|found| stored(&found)) {
         Ok(0) => "nothing was stored".to_owned(),
@@ -237,7 +239,7 @@ async fn check(cache: &Cache) -> Report {
     if found
         .eviction_policy
         .as_deref()
-        .is_some_and(|it| it == "volatile-ttl" || it.ends_with("random"))
+        .is_some_and(|policy| policy == "volatile-ttl" || policy.ends_with("random"))
     {
         lines
             .push("warning: this policy evicts leases; use noeviction or an LRU policy".to_owned());

@@ -104,8 +104,8 @@ impl Inspection {
             Some(Freshness::Expired) => EntryState::Expired,
             None => EntryState::Missing,
         };
-        let (age, lifetime) =
-            copy.map(|copy| (copy.age(now), copy.head().lifetime)).unwrap_or_default();
+        let lifetime = copy.map(|copy| copy.head().lifetime).unwrap_or_default();
+        let age = copy.map(|copy| copy.age(now)).unwrap_or_default();
         let age = Duration::from_millis(crate::policy::millis(age));
         Self {
             variant: variant.to_string(),

@@ -96,7 +96,8 @@ impl ReleaseGuard {
 impl Drop for ReleaseGuard {
     fn drop(&mut self) {
         let Some(release) = self.release.take() else { return };
-        let (mut store, renewal) = (self.store.clone(), self.renewal.take());
+        let mut store = self.store.clone();
+        let renewal = self.renewal.take();
         // A frozen Redis runs the unanswered call when it thaws, so the release has to outwait it.
         Handle::try_current().unwrap_or_else(|_| self.runtime.clone()).spawn(async move {
             let _renewal = renewal;

@@ -67,8 +67,11 @@ impl Side {
 
     /// Makes one call, and returns its reply without the parts that each store chooses itself.
     async fn step(&mut self, rng: &mut fastrand::Rng, tokens: &[Token], step: usize) -> String {
-        let (key, namespace, token) = (self.key(rng), self.namespace.clone(), tokens[step]);
-        let (tag, old_token) = (Digest::of([rng.u8(..3)]), tokens[rng.usize(..5)]);
+        let key = self.key(rng);
+        let namespace = self.namespace.clone();
+        let token = tokens[step];
+        let tag = Digest::of([rng.u8(..3)]);
+        let old_token = tokens[rng.usize(..5)];
         let lease = self.leases.iter().rev().nth(rng.usize(..3)).cloned();
         let read_generation =
             Call::Generation { namespace: namespace.clone(), keep: Duration::ZERO };
@@ -161,10 +164,8 @@ impl Side {
                 adaptive: self.adaptive(rng, tokens, step),
             }),
             (9 | 14.., _) => {
-                let (rank, asking) = (
-                    rng.choice([Rank::Miss, Rank::Refresh]).unwrap(),
-                    vec![old_token, tokens[5 + rng.usize(..2)]],
-                );
+                let rank = rng.choice([Rank::Miss, Rank::Refresh]).unwrap();
+                let asking = vec![old_token, tokens[5 + rng.usize(..2)]];
                 Call::TakeSlots(TakeSlots {
                     namespace,
                     tokens: asking,
@@ -213,7 +214,7 @@ impl Side {
             (Reply::Found(Found { epoch, stored, .. }), _) => {
                 let valid = |entry: Entry| {
                     Some((entry.head.validity(&epoch), entry.body))
-                        .filter(|it| it.0 != Validity::Invalidated)
+                        .filter(|(validity, _)| *validity != Validity::Invalidated)
                 };
                 format!("found {:?}", Entry::decode(stored).and_then(valid))
             }
@@ -262,8 +263,8 @@ async fn the_memory_store_replies_as_redis_does() {
     for seed in 0..100 {
         let tokens: Vec<_> = (0..150).map(|_| Token::new()).collect();
         let mut sides = [Store::memory(), redis.clone()].map(|store| {
-            let ((leases, positions, last_outcome), namespace) =
-                (Default::default(), Namespace::new(&seed.to_string()).unwrap());
+            let (leases, positions, last_outcome) = Default::default();
+            let namespace = Namespace::new(&seed.to_string()).unwrap();
             (
                 Side { store, namespace, leases, positions, last_outcome, last_review: None },
                 fastrand::Rng::with_seed(seed),
@@ -280,7 +281,7 @@ async fn the_memory_store_replies_as_redis_does() {
             kinds.insert(
                 reply
                     .chars()
-                    .take_while(|it| !it.is_ascii_digit() && *it != '"')
+                    .take_while(|letter| !letter.is_ascii_digit() && *letter != '"')
                     .collect::<String>(),
             );
         }

@@ -45,8 +45,10 @@ impl Generation {
     }
 
     pub(crate) fn id(&self) -> Option<GenerationId> {
-        let digest = self.exists().then(|| Digest::of(&self.0))?;
-        digest.0.first_chunk().copied()
+        if !self.exists() {
+            return None;
+        }
+        Digest::of(&self.0).0.first_chunk().copied()
     }
 
     /// Whether the entry is of this generation. An entry that names a record ends with that record,

@@ -87,7 +87,8 @@ impl Namespace {
 
     /// A new channel for one cache. Nothing is sent on it, but its name says which process has which id.
     pub(crate) fn heartbeat_channel(&self) -> String {
-        let (start, token) = (self.heartbeat_prefix(&format!("{:08x}", *PROCESS_ID)), Token::new());
+        let start = self.heartbeat_prefix(&format!("{:08x}", *PROCESS_ID));
+        let token = Token::new();
         format!("{start}{token}:{}", process_name())
     }
 

@@ -44,6 +44,7 @@ pub(super) struct Seen {
 }
 
 /// What came of asking for the lease.
+#[expect(clippy::large_enum_variant, reason = "it is taken apart at once, and mostly won")]
 pub(super) enum Attempt {
     Won(Lease, Baseline),
     NotWon(AcquireReply),

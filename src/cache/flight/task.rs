@@ -2,6 +2,7 @@
 //! carries out the machine's actions.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::OptionFuture;
 use tokio::time::{Instant, sleep_until};
@@ -228,17 +229,17 @@ impl Task {
             outcome: self.machine.seen_outcome(),
             holder: self.machine.has_seen_holder(),
         };
-        let timeouts = self.machine.demand().map_or(flights.limits.timeouts(), |it| it.timeouts);
         let target = &self.waiters.target;
         self.asked = flights.near.log.now();
-        Event::Replied(match flights.try_lease(target, mode, seen, timeouts.compute).await {
+        Event::Replied(match flights.try_lease(target, mode, seen, self.compute_timeout()).await {
             Ok(Attempt::Won(lease, baseline)) => {
                 self.holder.hold(lease, baseline);
                 Reply::Won
             }
             Ok(Attempt::NotWon(AcquireReply::Changed)) => Reply::Changed,
             Ok(Attempt::NotWon(AcquireReply::Ended { record, left })) => {
-                let has_fallback = self.last_read.copy.as_ref().is_some_and(|it| it.is_fallback());
+                let has_fallback =
+                    self.last_read.copy.as_ref().is_some_and(|copy| copy.is_fallback());
                 Reply::Ended { record, left, has_fallback }
             }
             Ok(Attempt::NotWon(AcquireReply::Busy { epoch, left })) => Reply::Busy { epoch, left },
@@ -247,6 +248,11 @@ impl Task {
             Err(error) if error.is_silence => Reply::Silent,
             Err(_) => Reply::Down,
         })
+    }
+
+    fn compute_timeout(&self) -> Duration {
+        let of_job = self.machine.demand().map(|demand| demand.timeouts.compute);
+        of_job.unwrap_or(self.flights.limits.compute_timeout)
     }
 
     async fn read(&mut self) -> TaskEvent {
@@ -277,9 +283,7 @@ impl Task {
         self.listening = Listening::Nothing;
         if let Permit::NoLease(reason) = permit {
             if reason.has_working_store() {
-                let demand = self.machine.demand();
-                let timeouts = demand.map_or(self.flights.limits.timeouts(), |it| it.timeouts);
-                self.holder.take_baseline(timeouts.compute).await;
+                self.holder.take_baseline(self.compute_timeout()).await;
             } else if let Some(copy) = self.local_answer() {
                 return Event::Found(copy);
             }

@@ -229,7 +229,7 @@ impl Coherence {
     fn settle(&self, state: &mut State) {
         let counters = &state.counters;
         let has_heard =
-            |count: &Count| counters.get(&count.counter()).is_some_and(|it| it.has(*count));
+            |count: &Count| counters.get(&count.counter()).is_some_and(|heard| heard.has(*count));
         while let Some(beat) =
             state.pending.pop_front_if(|beat| beat.reply.counts.iter().all(has_heard))
         {

@@ -51,7 +51,7 @@ fn decode_once<T: DeserializeOwned + Send + Sync + 'static>(
         engine.near.reweigh(copy);
     }
     // Another caller may have asked for the same key as another type.
-    decoded.clone().and_then(|it| it.downcast().ok()).or_else(|| decode(copy).map(Arc::new))
+    decoded.clone().and_then(|value| value.downcast().ok()).or_else(|| decode(copy).map(Arc::new))
 }
 
 /// A value, and the failure that it stands in for if it is stale.

@@ -114,7 +114,9 @@ mod tests {
     fn case_quotes_spacing_order_and_lines_make_no_difference() {
         for seed in 0..2000 {
             let rng = &mut fastrand::Rng::with_seed(seed);
-            let (max_age, window, private) = (rng.u64(..100_000), rng.u64(..100), rng.bool());
+            let max_age = rng.u64(..100_000);
+            let window = rng.u64(..100);
+            let private = rng.bool();
             let mut directives = vec![
                 ("max-age", Some(max_age.to_string())),
                 ("stale-if-error", Some(window.to_string())),

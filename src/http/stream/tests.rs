@@ -104,7 +104,8 @@ fn concurrent_writes_keep_to_the_limit_on_disk() {
 fn with_the_disk_full_stalled_clients_do_not_cost_a_wait_each() {
     with_on_disk(4 * GIB, async {
         let offsets = [0, 0, 1, 2, 3, 4, 5, 6, 7].map(|count| count * MIB);
-        let ([fast, stalled @ ..], began) = (share(40 * MIB, offsets).await, Instant::now());
+        let [fast, stalled @ ..] = share(40 * MIB, offsets).await;
+        let began = Instant::now();
         assert_eq!(fast.finish(AT_ONCE).await, Some(40 * MIB));
         assert!(began.elapsed() < 3 * Limits::default().max_body_time, "{:?}", began.elapsed());
         for client in stalled {

@@ -180,7 +180,7 @@ impl State {
         }
         let list = self.records.value(&variant_list(key, epoch));
         let listed =
-            list.as_chunks().0.iter().map(|it| Digest(*it)).filter(|it| *it != key.variant);
+            list.as_chunks().0.iter().copied().map(Digest).filter(|other| *other != key.variant);
         let rank = |variant| {
             let other = key.sibling(variant);
             let time_left = self.records.get(&other.entry()).map(|(_, left)| left);
@@ -198,7 +198,7 @@ impl State {
         let list = others.into_iter().map(|(_, variant)| variant).chain([key.variant]);
         self.records.set_for_at_least(
             &variant_list(key, epoch),
-            list.flat_map(|it| it.0).collect(),
+            list.flat_map(|variant| variant.0).collect(),
             keep,
         );
     }

@@ -38,10 +38,9 @@ impl Backend for Memory {
     fn call(&self, call: Call) -> BoxFuture<'_, Result<Reply, StoreError>> {
         let mut state = self.state.lock();
         let reply = state.apply(call);
-        state
-            .outbox
-            .drain(..)
-            .for_each(|(channel, message)| self.hub.deliver(&channel, &message, Some(0)));
+        for (channel, message) in state.outbox.drain(..) {
+            self.hub.deliver(&channel, &message, Some(0));
+        }
         Box::pin(std::future::ready(reply))
     }
 
@@ -152,7 +151,7 @@ impl State {
             Call::CheckTags { namespace, position, tags, .. } => {
                 let record = self.tags.get(&namespace);
                 Reply::Validity(
-                    record.map_or(Validity::Invalidated, |it| it.validity(position, &tags)),
+                    record.map_or(Validity::Invalidated, |record| record.validity(position, &tags)),
                 )
             }
             Call::TakeSlots(call) => {

@@ -61,7 +61,8 @@ impl Records {
         self.remove(name);
         self.uses += 1;
         self.size += size_of(name, &value);
-        let (name, expiry) = (Arc::<str>::from(name), (Instant::now() + keep, self.uses));
+        let name = Arc::<str>::from(name);
+        let expiry = (Instant::now() + keep, self.uses);
         self.by_expiry.insert(expiry, name.clone());
         self.by_use.insert(self.uses, name.clone());
         self.by_name.insert(name, Record { value, expiry, last_use: self.uses });

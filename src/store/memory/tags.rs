@@ -36,8 +36,9 @@ impl Tags {
 
     pub(super) fn validity(&self, position: TagPosition, tags: &[Digest]) -> Validity {
         let any = |kind: fn(Digest) -> Invalidation| {
-            tags.iter()
-                .any(|tag| self.stamps.get(&kind(*tag)).is_some_and(|it| *it > position.sequence))
+            tags.iter().any(|tag| {
+                self.stamps.get(&kind(*tag)).is_some_and(|stamp| *stamp > position.sequence)
+            })
         };
         if position.record != self.position().record
             || position.sequence < self.floor
