@@ -92,8 +92,11 @@ async fn no_stack_gives_one_kind_of_request_the_answer_of_another() {
         |cache| optional(cache).credentials(Credentials::Separate),
         |cache| per_tenant(optional(cache)),
     ];
-    let others: [Make; 4] = [
+    let others: [Make; 5] = [
         Site::layer,
+        |cache| {
+            Site::layer(cache).credentials(Credentials::Shared).key_header(http::header::ACCEPT)
+        },
         |cache| Site::layer(cache).credentials(Credentials::Shared),
         |cache| per_tenant(Site::layer(cache)),
         optional,
@@ -101,7 +104,7 @@ async fn no_stack_gives_one_kind_of_request_the_answer_of_another() {
     let mut stacks = Vec::new();
     for optional in optionals {
         stacks.extend(others.map(|other| [other, optional]));
-        stacks.push([optional, Site::layer]);
+        stacks.extend(others.map(|other| [optional, other]));
     }
     for (index, [outer, inner]) in stacks.into_iter().enumerate() {
         let world = World::new(false, Default::default()).await;

@@ -68,6 +68,19 @@ mod graphql {
     }
 
     #[tokio::test]
+    async fn a_mutation_whose_client_hangs_up_still_invalidates() {
+        let site = site(&World::new(false, Default::default()).await);
+        let cached = send(&site, QUERY).await.body;
+        site.gate.close();
+        let mutation = send(&site, r#"{"query":"mutation{write}"}"#).spawn();
+        site.gate.reached(2).await;
+        drop(mutation);
+        outlast(BRIEF).await;
+        site.gate.open();
+        until("it is invalidated", async || send(&site, QUERY).await.body != cached).await;
+    }
+
+    #[tokio::test]
     async fn no_read_invalidates_and_a_subscription_streams() {
         let site = site(&World::new(false, Default::default()).await);
         let cached = send(&site, QUERY).await.body;

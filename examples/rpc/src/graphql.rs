@@ -29,6 +29,7 @@ type Shop = Schema<Query, Mutation, Feed>;
 pub fn router(layer: StampedeLayer, catalog: Catalog) -> Router {
     let layer = layer
         .invalidate_on_write(false)
+        .finish_writes(true)
         .key_header(ACCEPT)
         .store_if(|_, body, _| has_no_errors(body))
         .body_reads(|request| request.uri.path() == "/graphql")

@@ -204,6 +204,16 @@ impl RequestKey {
         if outer.iter().any(OuterLayer::refused) {
             return Err(Event::BypassDeclined);
         }
+        let has_user = options.per_user() && !identity.is_anonymous;
+        // Whatever this layer waives, an outer layer's anonymous requests share with nobody else.
+        if !has_user && !outer.iter().any(OuterLayer::knows_user) {
+            if outer.iter().any(OuterLayer::has_seen_stranger) {
+                return Err(Event::BypassCredentials);
+            }
+            if outer.iter().any(|layer| layer.identity.is_anonymous) {
+                name.push(b'A', b"");
+            }
+        }
         let inherited = outer.iter().flat_map(|layer| &layer.identity.parts);
         for (index, part) in (0_u32..).zip(inherited) {
             if let Some(part) = part {
@@ -215,7 +225,6 @@ impl RequestKey {
             push_body(&mut name, request)?;
         }
         name.end_family();
-        let has_user = options.per_user() && !identity.is_anonymous;
         let private = separate || has_user || outer.iter().any(OuterLayer::knows_user);
         Ok(Self { name, private, resource_layer })
     }

@@ -6,7 +6,7 @@ use http::request::Parts;
 use http::{Extensions, HeaderName, Method};
 use tokio_util::sync::CancellationToken;
 
-use super::{HeaderLine, Identity, suspect_lines};
+use super::{HeaderLine, Identity, lacks_user, suspect_lines};
 use crate::http::options::credentials::{CredentialRules, Credentials};
 use crate::http::options::query::QueryRules;
 use crate::http::options::{Options, PartKind};
@@ -221,6 +221,13 @@ impl OuterLayer {
     /// Whether this layer's key says which user asks.
     pub(crate) fn knows_user(&self) -> bool {
         self.options.per_user() && self.identity.parts.iter().all(Option::is_some)
+    }
+
+    /// Whether this layer shares anonymous requests' entry, and has seen credentials but no user.
+    pub(crate) fn has_seen_stranger(&self) -> bool {
+        self.options.share_anonymous
+            && !self.identity.is_anonymous
+            && lacks_user(&self.options, &self.identity.parts)
     }
 
     /// Whether the key says who asks so well that credentials do not matter.

@@ -27,7 +27,10 @@ fn surrogate_key(tag: &str) -> String {
 async fn set_surrogate_key(mut response: Response) -> Response {
     let names = response.extensions().get::<Tags>().into_iter().flat_map(Tags::names);
     let keys: Vec<_> = names.map(surrogate_key).collect();
-    if let Ok(keys) = HeaderValue::try_from(keys.join(" ")) {
+    // A 304 need not name its tags again, and an empty header would replace the stored one.
+    if !keys.is_empty()
+        && let Ok(keys) = HeaderValue::try_from(keys.join(" "))
+    {
         response.headers_mut().insert("surrogate-key", keys);
     }
     response
