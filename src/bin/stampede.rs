@@ -133,6 +133,7 @@ async fn run(flags: Flags) -> Report {
         cache = cache.replica_lag(lag);
     }
     let cache = cache.build()?;
+    warn_if_empty(&cache, &flags.namespace).await;
     match flags.command {
         Command::Inspect { url, key, json } => {
             let found = match url {
@@ -155,6 +156,19 @@ async fn run(flags: Flags) -> Report {
             Ok((lines.unwrap_or_else(none), 0))
         }
     }
+}
+
+/// Every command succeeds on a misspelt namespace. If Redis fails, the command itself will say so.
+async fn warn_if_empty(cache: &Cache, namespace: &str) {
+    let Ok(Diagnosis { other_namespaces: Some(others), .. }) = cache.diagnose().await else {
+        return;
+    };
+    let others = if others.is_empty() {
+        "nor has any other".to_owned()
+    } else {
+        format!("these have: {}", others.join(", "))
+    };
+    eprintln!("warning: the namespace {namespace} has no keys; {others}");
 }
 
 fn stored(found: &[Inspection]) -> usize {

@@ -18,7 +18,7 @@ use super::name::Target;
 use super::near::EntryCopy;
 use super::nesting::{CacheIdentity, RunningCompute};
 use super::settings::Timeouts;
-use super::stats::Counters;
+use super::stats::{Counters, Findings};
 
 /// A job that its caller and a flight can both reach.
 pub(crate) struct SharedJob<J: Job> {
@@ -38,11 +38,19 @@ pub(crate) struct JobContext {
     pub slot_source: SlotSource,
     pub timeouts: Timeouts,
     pub counters: Arc<Counters>,
+    /// Made when the job computes, since most jobs only wait.
+    pub findings: OnceLock<Arc<Findings>>,
     pub span: Span,
     /// The job replaces a value that is still being served.
     pub is_refresh: bool,
     /// Set when the job is started.
     pub running: OnceLock<Arc<RunningCompute>>,
+}
+
+impl JobContext {
+    pub(crate) fn findings(&self) -> &Arc<Findings> {
+        self.findings.get_or_init(Arc::default)
+    }
 }
 
 /// A [`SharedJob`] of any type.
@@ -108,7 +116,8 @@ impl<J: Job> AnyJob for SharedJob<J> {
             tracing::info_span!("compute", namespace, key = %key.variant, ?permit).or_current()
         });
         let is_shared = !matches!(permit, Permit::Alone(_));
-        let input = ComputeInput { target, copy: replaces, is_shared };
+        let findings = self.context.findings().clone();
+        let input = ComputeInput { findings, target, copy: replaces, is_shared };
         let this_compute = running.clone();
         let run = async move {
             let mut output = self.compute(input).await;

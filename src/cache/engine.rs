@@ -1,8 +1,10 @@
 //! What all of a cache's handles share.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::time::timeout;
 
 use super::flight::Flights;
@@ -23,6 +25,8 @@ pub(crate) struct Engine {
     pub counters: Arc<Counters>,
     pub invalidator: Arc<Invalidator>,
     pub(super) identity: Arc<CacheIdentity>,
+    /// The counters of each name that a layer or a handle has been given.
+    names: Arc<Mutex<BTreeMap<String, Arc<Counters>>>>,
     pub(super) store: Store,
     pub(super) near: Arc<NearCache>,
     pub(super) flights: Arc<Flights>,
@@ -40,7 +44,17 @@ impl Engine {
             store: store.clone(),
             tracks_dependencies: limits.track_dependencies,
         });
-        Ok(Self { identity, namespace, limits, counters, invalidator, store, near, flights })
+        Ok(Self {
+            identity,
+            namespace,
+            limits,
+            counters,
+            invalidator,
+            names: Arc::default(),
+            store,
+            near,
+            flights,
+        })
     }
 
     pub(crate) fn shares_entries_with(&self, other: &Self) -> bool {
@@ -49,7 +63,20 @@ impl Engine {
 
     /// The same cache, with a label of its own on its metrics.
     pub(crate) fn named(&self, layer: String) -> Self {
-        Self { counters: Arc::new(self.counters.named(layer)), ..self.clone() }
+        let mut names = self.names.lock();
+        let counters = names
+            .entry(layer)
+            .or_insert_with_key(|layer| Arc::new(self.counters.named(layer.clone())));
+        Self { counters: counters.clone(), ..self.clone() }
+    }
+
+    /// The counters of the first name for which `is_wanted` holds.
+    pub(crate) fn find_name(&self, is_wanted: impl Fn(&str) -> bool) -> Option<Arc<Counters>> {
+        self.names
+            .lock()
+            .iter()
+            .find(|(name, _)| is_wanted(name))
+            .map(|(_, counters)| counters.clone())
     }
 
     /// The route of a value: this handle's name, or else the start of the value's key.

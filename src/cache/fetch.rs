@@ -1,6 +1,6 @@
 //! The ways into the engine: a near hit, a read that never computes, a refresh, and [`Engine::fetch`].
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use futures_util::future::BoxFuture;
 use tokio::time::Instant;
@@ -128,7 +128,8 @@ impl Engine {
             Source::Near => Event::NearHit,
             Source::Store | Source::Fallback => Event::Hit,
         };
-        self.counters.count_at(event, now);
+        let inner_layer = copy.content.counters.get().and_then(Option::as_ref);
+        inner_layer.unwrap_or(&self.counters).count_at(event, now);
     }
 
     /// Returns the near copy if the caller, who may run inside a compute, need not ask the store.
@@ -190,6 +191,7 @@ impl Engine {
             span,
             is_refresh: job.is_refresh(),
             running: Default::default(),
+            findings: OnceLock::new(),
         }
     }
 }

@@ -10,6 +10,7 @@ use super::ending::Ending;
 use super::limit::{BatchKey, Route};
 use super::name::Target;
 use super::near::{EntryCopy, LiveBody};
+use super::stats::Findings;
 use crate::policy::Lifetime;
 use crate::store::{Digest, Failure};
 
@@ -129,6 +130,7 @@ pub(crate) struct ComputeInput {
     pub copy: Option<Arc<EntryCopy>>,
     /// Otherwise the compute is for its own caller alone, and nothing is stored.
     pub is_shared: bool,
+    pub findings: Arc<Findings>,
 }
 
 /// What a job's compute returns to the engine.

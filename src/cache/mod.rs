@@ -40,7 +40,7 @@ pub(crate) use self::near::{EntryCopy, Freshness};
 pub use self::settings::{CacheBuilder, Settings};
 pub(crate) use self::settings::{Limits, Timeouts};
 pub use self::stats::Stats;
-pub(crate) use self::stats::{Event, FailureKind};
+pub(crate) use self::stats::{Event, FailureKind, Findings};
 pub use self::values::Computed;
 use crate::error::{Error, SHORTEST, check_duration};
 use crate::store::{Call, Diagnosis, Digest, Invalidation, Namespace, Store};
@@ -113,6 +113,15 @@ impl Cache {
     pub fn with_compute_timeout(&self, compute_timeout: Duration) -> Result<Self, Error> {
         check_duration("compute_timeout", compute_timeout, SHORTEST)?;
         Ok(self.with_timeouts(Timeouts { compute: compute_timeout, ..self.timeouts }))
+    }
+
+    /// A handle of the same cache whose metrics and log lines have this name as their `layer` label.
+    /// The name is also the route of its values.
+    ///
+    /// The cache keeps each name's counters for good, so use a few fixed names.
+    #[must_use]
+    pub fn with_name(&self, name: impl Into<String>) -> Self {
+        Self { engine: Arc::new(self.engine.named(name.into())), timeouts: self.timeouts }
     }
 
     fn with_timeouts(&self, timeouts: Timeouts) -> Self {

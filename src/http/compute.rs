@@ -31,7 +31,7 @@ pub(super) struct Forwarded<B> {
     response: Response<ResponseBody<B>>,
     forward: Forward,
     /// Whether the response is stored, or the reason why not. `None` if it was never to be shared.
-    stored: Option<Result<(), &'static str>>,
+    stored: Option<Result<(), Event>>,
 }
 
 impl<B> Forwarded<B> {
@@ -47,13 +47,13 @@ impl<B> Forwarded<B> {
         let Self { mut response, forward, stored } = self;
         let status = match stored {
             Some(Ok(())) if unstored == Some(Unstored::Voided) => {
-                status::computed(forward, Err("voided"))
+                status::computed(forward, Err(Event::UnstoredVoided))
             }
             Some(Ok(())) if unstored == Some(Unstored::Oversize) => {
-                status::computed(forward, Err("stream"))
+                status::computed(forward, Err(Event::UnstoredStream))
             }
             Some(Ok(())) if unstored == Some(Unstored::Rejected) => {
-                status::computed(forward, Err("rejected"))
+                status::computed(forward, Err(Event::UnstoredRejected))
             }
             Some(stored) => status::computed(forward, stored),
             None if forward == Forward::Revalidated => status::REVALIDATED,
@@ -84,8 +84,7 @@ struct StoredResponse {
 
 /// Why a response is not stored.
 struct Refusal {
-    /// The word for `Cache-Status`.
-    why: &'static str,
+    why: Event,
     /// What it means for the waiters.
     outcome: Outcome,
 }
@@ -109,6 +108,7 @@ pub(super) async fn compute<S: Inner<B>, B: Send + 'static>(
             request.headers_mut().remove(name);
         }
     }
+    request.extensions_mut().insert(input.findings.clone());
     let asked_at = SystemTime::now();
     let (response, revalidation) = match forward(&options, inner, request, &input).await {
         Ok(forwarded) => forwarded,
@@ -156,11 +156,12 @@ pub(super) async fn compute<S: Inner<B>, B: Send + 'static>(
     let storable = match judge(&head, &context, revalidation, &input) {
         Ok(storable) => storable,
         Err(Refusal { why, outcome }) => {
+            input.findings.refuse(why);
             return (forwarded(head, body, Err(why)), Output::Ended(outcome.into()));
         }
     };
     key.select(&storable.vary, &request_headers);
-    let entry = PendingEntry::new(&options, &key, &mut head, storable, &context);
+    let entry = PendingEntry::new(&options, &key, &mut head, storable, &context, &input.findings);
     if !input.is_shared {
         return (
             forwarded(head, body, Ok(())),
@@ -172,11 +173,11 @@ pub(super) async fn compute<S: Inner<B>, B: Send + 'static>(
     let (OwnBody { body, generated_etag }, output) =
         entry.read_body(Box::pin(body), promised, &options).await;
     let stored = match output {
-        Output::Ended(Ending::Failed(FailureKind::Status, _)) => Err("rejected"),
-        Output::Ended(Ending::Failed(..)) => Err("broken"),
-        Output::Ended(Ending::Declined { .. }) => Err("rejected"),
-        Output::Ended(Ending::Unshareable) => Err("stream"),
-        _ if is_too_large => Err("stream"),
+        Output::Ended(Ending::Failed(FailureKind::Status, _)) => Err(Event::UnstoredRejected),
+        Output::Ended(Ending::Failed(..)) => Err(Event::UnstoredBroken),
+        Output::Ended(Ending::Declined { .. }) => Err(Event::UnstoredRejected),
+        Output::Ended(Ending::Unshareable) => Err(Event::UnstoredStream),
+        _ if is_too_large => Err(Event::UnstoredStream),
         _ => Ok(()),
     };
     if let Some(etag) = generated_etag.filter(|_| stored.is_ok()) {
@@ -240,10 +241,13 @@ fn judge(
     input: &ComputeInput,
 ) -> Result<Storable, Refusal> {
     if revalidation == Revalidation::Mismatched {
-        return Err(Refusal { why: "validator", outcome: Outcome::Declined { gone: true } });
+        return Err(Refusal {
+            why: Event::UnstoredValidator,
+            outcome: Outcome::Declined { gone: true },
+        });
     }
     if let Some(outcome) = grpc::error_in_head(&head.headers) {
-        return Err(Refusal { why: "rejected", outcome });
+        return Err(Refusal { why: Event::UnstoredRejected, outcome });
     }
     let refusal =
         |why| Refusal { why, outcome: rules::outcome_if_unstored(head.status, &head.headers) };
@@ -251,7 +255,7 @@ fn judge(
     let key = &input.target.key;
     // Error pages seldom carry `Vary`. Stored without it, this one would be served for all variants.
     if key.variant != key.family && storable.vary.is_empty() && head.status.as_u16() >= 400 {
-        return Err(refusal("vary"));
+        return Err(refusal(Event::UnstoredVary));
     }
     // A 304 need not name the tags again.
     if let Some(copy) = input.copy.as_ref().filter(|_| revalidation == Revalidation::Confirmed) {

@@ -19,9 +19,9 @@ use super::options::{Options, StoreIf};
 use super::rules::etag::{self, WantsEtag};
 use super::rules::grpc::{self, is_grpc};
 use super::rules::{Context, Storable, fields};
-use super::stored::{GENERATED_ETAG, ResponseHead, Stored};
+use super::stored::{GENERATED_ETAG, INNER_LAYER, ResponseHead, Stored, layer_id};
 use super::stream::{Collected, Pump, WholeBody};
-use crate::cache::{Draft, Ending, FailureKind, Output, Stream, Target};
+use crate::cache::{Draft, Ending, FailureKind, Findings, Output, Stream, Target};
 use crate::store::Failure;
 
 /// The body broke off, or reports an error.
@@ -58,6 +58,7 @@ impl PendingEntry {
         response: &mut Parts,
         storable: Storable,
         context: &Context,
+        findings: &Findings,
     ) -> Self {
         let mut omitted = response.extensions.get::<Omitted>().cloned().unwrap_or_default().0;
         omitted.extend_from_slice(&options.omitted);
@@ -69,7 +70,7 @@ impl PendingEntry {
             let _ = response.headers.try_insert(DATE, now);
         }
         let mut headers = response.headers.clone();
-        for name in omitted.iter().chain([&AGE, &GENERATED_ETAG]) {
+        for name in omitted.iter().chain([&AGE, &GENERATED_ETAG, &INNER_LAYER]) {
             headers.remove(name);
         }
         let wants_etag = options.generate_etags || response.extensions.get::<WantsEtag>().is_some();
@@ -77,12 +78,16 @@ impl PendingEntry {
         if !has_origins_etag {
             headers.remove(ETAG);
         }
+        let own_counters = &options.engine.counters;
+        let counters = findings.counters(own_counters);
+        let inner_name = counters.name().filter(|name| Some(*name) != own_counters.name());
         let head = ResponseHead {
             status: response.status,
             age: storable.age,
             policy: response.extensions.get().copied(),
             headers,
             generated_etag: None,
+            inner_layer: inner_name.and_then(layer_id),
             trailers: None,
         };
         let judged =

@@ -276,12 +276,14 @@ impl<S: Inner<B>, B: Send + 'static> Job for PendingRequest<S, B> {
         let (inner, request) = self.take_request(role);
         let options = self.options.clone();
         let key = self.key.clone();
+        let findings = input.findings.clone();
         let mut compute =
             Box::pin(compute::compute(options, key, inner, request, input, handover.clone()));
         Box::pin(async move {
             tokio::select! {
                 biased;
                 () = handover.cancelled() => {
+                    findings.refuse(Event::UnstoredNested);
                     let rest = compute.map(|(forwarded, _)| forwarded).boxed();
                     (Progress::TakenOver(rest), Ending::Unshareable.into())
                 }

@@ -39,6 +39,7 @@ impl StampedeLayer {
     }
 
     /// Gives this layer's metrics and log lines a `layer` label, so that routes can be told apart.
+    /// The label also applies if a layer around this one stores the responses.
     pub fn name(self, name: impl Into<String>) -> Self {
         self.with(|options| options.engine = Arc::new(options.engine.named(name.into())))
     }

@@ -22,7 +22,7 @@ use super::rules::etag::{self, WantsEtag};
 use super::rules::request::{is_plain_read, is_plain_read_with_body, switches_protocol};
 use super::tags::call_tagged;
 use super::{CacheStatus, ResponseBody, ResponseFuture, status, write};
-use crate::cache::{Event, Source};
+use crate::cache::{Event, Findings, Source};
 
 /// The service that a [`StampedeLayer`](super::StampedeLayer) makes.
 ///
@@ -125,6 +125,9 @@ impl<S: Clone> Stampede<S> {
         let taken_over = (is_computing && nesting.is_finer()).then(|| nesting::take_over(outer));
         let answer = match nesting {
             Nesting::Covered => {
+                if let Some(findings) = request.extensions.get::<Arc<Findings>>() {
+                    findings.passed_through(&options.engine.counters);
+                }
                 nesting::enter(&mut request, &options, identity, Role::Passing);
                 let options = options.clone();
                 let inner = self.inner.clone();

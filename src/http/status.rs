@@ -95,7 +95,7 @@ pub(super) enum Forward {
 }
 
 /// The status of the holder's own response, which was stored or else returns the reason.
-pub(super) fn computed(forward: Forward, stored: Result<(), &'static str>) -> HeaderValue {
+pub(super) fn computed(forward: Forward, stored: Result<(), Event>) -> HeaderValue {
     let forward = match forward {
         Forward::Miss => "miss",
         Forward::Stale => "stale",
@@ -103,7 +103,7 @@ pub(super) fn computed(forward: Forward, stored: Result<(), &'static str>) -> He
     };
     let text = match stored {
         Ok(()) => format!("stampede; fwd={forward}; stored"),
-        Err(why) => format!("stampede; fwd={forward}; detail={why}"),
+        Err(why) => format!("stampede; fwd={forward}; detail={}", why.label()),
     };
     HeaderValue::try_from(text).unwrap_or(status!("fwd=miss"))
 }

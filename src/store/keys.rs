@@ -65,6 +65,17 @@ impl Namespace {
         &self.0
     }
 
+    /// A pattern for the records of all resources, in every namespace.
+    pub(super) fn any_record() -> String {
+        format!("{PREFIX}:*:{{*}}:*")
+    }
+
+    /// The namespace in the name of a resource's record.
+    pub(super) fn of_record(name: &[u8]) -> Option<Self> {
+        let rest = str::from_utf8(name).ok()?.strip_prefix(PREFIX)?.strip_prefix(':')?;
+        Self::new(rest.split_once(":{")?.0).ok()
+    }
+
     /// The channel that carries invalidations, with their counts.
     pub(crate) fn announcements(&self) -> String {
         format!("{PREFIX}:{}:invalidated:counted", self.0)

@@ -145,6 +145,9 @@ pub struct Diagnosis {
     pub round_trip: Duration,
     /// The commands and channels that were refused. The cache works without them, though less well.
     pub missing: Vec<String>,
+    /// If Redis has no entry of this namespace, as when it is misspelt, the namespaces that have
+    /// some. It is also `None` if `SCAN` is refused, or if a million keys did not settle the matter.
+    pub other_namespaces: Option<Vec<String>>,
     /// The limit that `adaptive_recomputes` has found for the namespace, if a process has it on.
     pub recompute_limit: Option<usize>,
     /// What that limit takes to be each route's duration on an origin that is not overloaded.

@@ -92,3 +92,16 @@ async fn the_proxy_retries_a_read_and_no_write_on_a_connection_that_was_closed()
     }
     assert_eq!(gate.calls(), 5);
 }
+
+#[tokio::test]
+async fn a_tmpdir_that_cannot_be_written_is_logged_and_a_lone_slow_client_is_served() {
+    const LEN: usize = 32 << 20;
+    let upstream = Server::start(Router::new().fallback(async || vec![b'x'; LEN]));
+    let folder = tempfile::tempdir().unwrap();
+    let mut command = example("proxy");
+    command.env("TMPDIR", folder.path().join("missing"));
+    let mut proxy = Proxy::start_with(command, &upstream, "--max-body 20000000").await;
+    let slow = proxy.client.get("/").stream().await.unwrap();
+    assert!(proxy.process.printed("check TMPDIR").await.contains("missing"));
+    assert_eq!(soon(slow.collect()).await.unwrap().to_bytes().len(), LEN);
+}

@@ -40,6 +40,7 @@ mod large_values;
 mod lock;
 mod logins;
 mod marked_stale;
+mod misses;
 mod nesting;
 mod observability;
 mod outages;

@@ -207,7 +207,7 @@ impl<'a, J: Job> Caller<'a, J> {
         }
         match output {
             Output::Ended(Ending::Failed(kind, failure)) => {
-                counters.count_failure(kind, failure, &key);
+                self.job.context.findings().counters(counters).count_failure(kind, failure, &key);
                 let error = FetchError::HolderFailed(failure);
                 if let Some(output) = self.fallback(copy, error, Whose::Own).await {
                     return Ok(output);
@@ -228,7 +228,7 @@ impl<'a, J: Job> Caller<'a, J> {
 
     /// Returns what this caller's own compute left, or raises its panic again.
     fn finish(&self, event: Event, unstored: Option<Unstored>) -> Fetched<J> {
-        self.engine.counters.count(event);
+        self.job.context.findings().counters(&self.engine.counters).count(event);
         self.note_absence();
         let computed = *self.job.computed.lock().take().ok_or(FetchError::TimedOut)?;
         let computed = computed.unwrap_or_else(|panic| resume_unwind(panic));

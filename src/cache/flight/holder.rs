@@ -14,12 +14,13 @@ use super::lease::{Baseline, Lease};
 use super::phase::Permit;
 use super::task::TaskEvent;
 use super::waiters::Waiters;
+use crate::cache::Route;
 use crate::cache::ending::{Ending, SharedEnding};
 use crate::cache::job::{Draft, Output, Stream};
 use crate::cache::limit::{HeldSlot, SlotSource};
 use crate::cache::near::{EntryCopy, FillResult, Moment};
 use crate::cache::nesting::RunningCompute;
-use crate::cache::stats::{Counters, FailureKind, Level, Raised, Timer};
+use crate::cache::stats::{Counters, FailureKind, Findings, Level, Raised, Timer};
 use crate::store::{Failure, Invalidation, Validity};
 
 pub(super) struct Holder {
@@ -40,6 +41,8 @@ struct Compute {
     counters: Arc<Counters>,
     /// Has what the compute reads.
     nested: Option<Arc<RunningCompute>>,
+    findings: Arc<Findings>,
+    route: Route,
     running: Raised,
     stage: Stage,
     /// Resolves when the origin no longer works on a streaming body.
@@ -94,6 +97,8 @@ impl Holder {
         let replaces = replaces.filter(|copy| !self.is_invalidated(copy));
         let counters = job.context().counters.clone();
         let timeout = job.context().timeouts.compute;
+        let findings = job.context().findings().clone();
+        let route = job.route(&self.waiters.target);
         let running = counters.raise(Level::Computes);
         // In a task of its own, a compute that blocks its thread cannot keep the lease for ever.
         let task =
@@ -104,6 +109,8 @@ impl Holder {
             replaces,
             counters,
             nested: job.context().running.get().cloned(),
+            findings,
+            route,
             running,
             stage: Stage::Running(task),
             origin_idle: None,
@@ -171,6 +178,8 @@ impl Holder {
             began,
             timeout,
             counters,
+            findings,
+            route,
             running,
             stage,
             origin_idle,
@@ -180,6 +189,7 @@ impl Holder {
         } = *compute;
         let Stage::Ended(ending) = stage else { return Ending::TIMED_OUT };
         let target = self.waiters.target.clone();
+        let counters = findings.counters(&counters);
         if let Ending::Failed(kind, failure) = ending {
             counters.count_failure(kind, failure, &target.key);
         }
@@ -201,6 +211,9 @@ impl Holder {
         let fill = Fill { flights: self.flights.clone(), target, baseline, began, compute: nested };
         let leave_fleet = OptionFuture::from(slot.as_mut().map(HeldSlot::leave_fleet));
         let (filled, _) = join(fill.finish(self.lease.take(), ending), leave_fleet).await;
+        if let Some(reason) = findings.why_unstored(&filled.ending, self.flights.limits.max_body) {
+            counters.count_unstored(reason, &route);
+        }
         if filled.has_removed_entry && replaces.is_some() {
             // Other processes would take the entry for evicted, and keep their copies as fallbacks.
             let _ = self.flights.invalidator.send(&[Invalidation::Removed(variant)]).await;

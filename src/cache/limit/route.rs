@@ -35,20 +35,20 @@ impl Route {
         }
     }
 
-    pub(super) fn name(&self) -> &Arc<str> {
+    pub(crate) fn name(&self) -> &Arc<str> {
         &self.name
     }
 
     /// The name under which a compute of so many keys is reported. A batch takes longer the larger
     /// it is, so batches of about one size have a usual duration of their own.
-    pub(super) fn name_for(&self, keys: usize) -> Arc<str> {
+    pub(crate) fn name_for(&self, keys: usize) -> Arc<str> {
         if keys <= 1 {
             return self.name.clone();
         }
         format!("{} (up to {} keys)", self.name, keys.next_power_of_two()).into()
     }
 
-    pub(super) fn is_declared(&self) -> bool {
+    pub(crate) fn is_declared(&self) -> bool {
         self.is_declared
     }
 }

@@ -8,6 +8,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use crate::cache::name::Target;
+use crate::cache::stats::Counters;
 use crate::error::LONGEST;
 use crate::store::{Entry, Head};
 
@@ -24,6 +25,8 @@ pub(crate) struct Content {
     pub decoded: OnceLock<Option<Arc<dyn Any + Send + Sync>>>,
     /// The last heartbeat that told the store of a hit on this entry, or zero.
     pub(super) named_in_round: AtomicU64,
+    /// Where hits count, if the entry names an inner layer.
+    pub counters: OnceLock<Option<Arc<Counters>>>,
 }
 
 impl Content {
@@ -34,6 +37,7 @@ impl Content {
             parsed: OnceLock::new(),
             decoded: OnceLock::new(),
             named_in_round: AtomicU64::new(0),
+            counters: OnceLock::new(),
         })
     }
 

@@ -12,10 +12,22 @@ use super::Stats;
 use super::events::{Event, FailureKind, Level, METRICS, Metric, Timer};
 #[cfg(feature = "metrics")]
 use super::report::Reporter;
+use crate::cache::Route;
 use crate::store::{Failure, Health, Key, Namespace, Scope, Store};
 
 /// The shortest time between two log lines about one kind of failure.
 const FAILURE_LOG_PAUSE: Duration = Duration::from_secs(10);
+
+/// How many remarks about routes are remembered, and so logged. Routes that a client may have
+/// invented have a bound of their own, so that they cannot silence the others.
+const MAX_REMARKS: usize = 1000;
+
+/// Something that is logged once for each route.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Remark {
+    route: Arc<str>,
+    subject: &'static str,
+}
 
 /// What all of a cache's layers count together.
 #[derive(Default)]
@@ -29,6 +41,8 @@ struct Totals {
     too_many_dependencies_logged_at: Mutex<Option<Instant>>,
     /// The types that were logged as unreadable.
     unreadable: Mutex<BTreeSet<&'static str>>,
+    declared_remarks: Mutex<BTreeSet<Remark>>,
+    other_remarks: Mutex<BTreeSet<Remark>>,
 }
 
 const STRIPES: usize = 16;
@@ -151,6 +165,35 @@ impl Counters {
         );
     }
 
+    pub(crate) fn count_unstored(&self, reason: Event, route: &Route) {
+        self.count(reason);
+        if self.totals.is_first_remark(route, reason.label()) {
+            tracing::info!(
+                namespace = self.namespace.as_str(),
+                layer = self.layer,
+                route = &**route.name(),
+                reason = reason.label(),
+                "a compute was not stored; this is logged once for each route and reason"
+            );
+        }
+    }
+
+    /// The keys themselves are left out, as they are everywhere in the log.
+    pub(crate) fn log_unasked_keys(&self, keys: usize, route: &Route) {
+        if self.totals.is_first_remark(route, "unasked keys") {
+            tracing::warn!(
+                namespace = self.namespace.as_str(),
+                route = &**route.name(),
+                keys,
+                "a batch's closure returned keys that it was not given, and they are ignored"
+            );
+        }
+    }
+
+    pub(super) fn is_of_same_cache(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.totals, &other.totals)
+    }
+
     pub(crate) fn set_backlog(&self, len: usize) {
         self.totals.backlog.store(len, Relaxed);
         #[cfg(feature = "metrics")]
@@ -210,6 +253,7 @@ impl Counters {
             computed: totals.of(Event::Computed),
             bypassed: totals.by_label(Metric::Bypass),
             failed_computes: totals.by_label(Metric::Failure),
+            unstored_computes: totals.by_label(Metric::Unstored),
             pending_invalidations: totals.backlog.load(Relaxed),
             refused: totals.of(Event::Refused),
             computes: computes.count.load(Relaxed),
@@ -233,6 +277,14 @@ impl Counters {
 }
 
 impl Totals {
+    fn is_first_remark(&self, route: &Route, subject: &'static str) -> bool {
+        let remarks =
+            if route.is_declared() { &self.declared_remarks } else { &self.other_remarks };
+        let mut remarks = remarks.lock();
+        remarks.len() < MAX_REMARKS
+            && remarks.insert(Remark { route: route.name().clone(), subject })
+    }
+
     fn of(&self, event: Event) -> u64 {
         self.at(event as usize)
     }

@@ -9,6 +9,8 @@ pub(super) enum Metric {
     Bypass(&'static str),
     /// `stampede_failed_computes_total`, with this `kind`.
     Failure(&'static str),
+    /// `stampede_unstored_computes_total`, with this `reason`, which is the word in `Cache-Status`.
+    Unstored(&'static str),
     /// A counter of its own, for the whole namespace.
     Own { name: &'static str, help: &'static str },
 }
@@ -17,7 +19,10 @@ impl Metric {
     /// What tells the event from the others of its variant.
     pub(super) fn label(self) -> &'static str {
         match self {
-            Self::Outcome(label) | Self::Bypass(label) | Self::Failure(label) => label,
+            Self::Outcome(label)
+            | Self::Bypass(label)
+            | Self::Failure(label)
+            | Self::Unstored(label) => label,
             Self::Own { name, .. } => name,
         }
     }
@@ -55,6 +60,21 @@ events! {
     FailedTimeout: Failure("timeout"),
     FailedStatus: Failure("status"),
     FailedBody: Failure("body"),
+    UnstoredNoStore: Unstored("no-store"),
+    UnstoredPrivate: Unstored("private"),
+    UnstoredNested: Unstored("nested"),
+    UnstoredSetCookie: Unstored("set-cookie"),
+    UnstoredVary: Unstored("vary"),
+    UnstoredStatus: Unstored("status"),
+    UnstoredNoLifetime: Unstored("no-lifetime"),
+    UnstoredStale: Unstored("stale"),
+    UnstoredStream: Unstored("stream"),
+    UnstoredBroken: Unstored("broken"),
+    UnstoredRejected: Unstored("rejected"),
+    UnstoredCacheGroups: Unstored("cache-groups"),
+    UnstoredValidator: Unstored("validator"),
+    UnstoredVoided: Unstored("voided"),
+    UnstoredTimeout: Unstored("timeout"),
     Takeover: Own {
         name: "stampede_takeovers_total",
         help: "Leases taken after waiting for a holder that left no value.",
@@ -79,6 +99,10 @@ events! {
 
 impl Event {
     pub(super) const COUNT: usize = METRICS.len();
+
+    pub(crate) fn label(self) -> &'static str {
+        METRICS[self as usize].label()
+    }
 }
 
 /// How a compute failed.

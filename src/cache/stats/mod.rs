@@ -4,6 +4,7 @@
 
 mod counters;
 mod events;
+mod findings;
 #[cfg(feature = "metrics")]
 mod report;
 
@@ -12,6 +13,7 @@ use std::time::Duration;
 
 pub(crate) use self::counters::{Counters, Raised};
 pub(crate) use self::events::{Event, FailureKind, Level, Timer};
+pub(crate) use self::findings::Findings;
 
 /// A cache's counts in this process since it was built. Each request has one outcome: a near hit,
 /// a hit, stale, collapsed, computed, bypassed or refused.
@@ -34,6 +36,8 @@ pub struct Stats {
     pub refused: u64,
     /// Computes that failed, by kind, also if a stale copy hid the failure.
     pub failed_computes: BTreeMap<&'static str, u64>,
+    /// Computes of holders whose result was not stored, by the reason that `Cache-Status` gives.
+    pub unstored_computes: BTreeMap<&'static str, u64>,
     /// Invalidations that the store has yet to take.
     pub pending_invalidations: usize,
     /// Computes that have ended, background refreshes included.

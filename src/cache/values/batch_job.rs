@@ -138,7 +138,11 @@ impl<T, E> Batch<T, E> {
         let claim = self.slot.claim();
         let engine = &self.cache.engine;
         if engine.limits.enabled {
-            let need = Need { priority: Priority::Miss, route, waiters: watch::channel(1).1 };
+            let need = Need {
+                priority: Priority::Miss,
+                route: route.clone(),
+                waiters: watch::channel(1).1,
+            };
             tokio::select! {
                 biased;
                 () = claim.granted(&engine.flights.limiter, self.parent.as_ref(), &need) => {}
@@ -179,6 +183,9 @@ impl<T, E> Batch<T, E> {
                 ended,
                 inputs: inputs.clone(),
             });
+        }
+        if !values.is_empty() {
+            engine.counters.log_unasked_keys(values.len(), &route);
         }
     }
 }

@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 
 use super::codec;
 use crate::cache::nesting::RunningCompute;
-use crate::cache::{ComputeInput, Draft, Ending, Engine, Target};
+use crate::cache::{ComputeInput, Draft, Ending, Engine, Event, Target};
 use crate::store::Digest;
 use crate::{Error, Policy};
 
@@ -79,8 +79,10 @@ impl<T: Serialize + DeserializeOwned + 'static> Computed<T> {
             }
             Ok(Some(_)) => engine.counters.count_unreadable::<T>(),
             Err(error) if input.is_shared => warn(error),
-            Ok(None) | Err(_) => {}
+            Ok(None) => input.findings.refuse(Event::UnstoredNoLifetime),
+            Err(_) => {}
         }
+        input.findings.refuse(Event::UnstoredRejected);
         if let Some(running) = RunningCompute::current() {
             running.add_own_tags(&self.tags);
         }

@@ -17,6 +17,7 @@ use self::control::Control;
 use self::fields::{content_type_starts_with, date, members, number};
 use super::tags;
 use crate::Policy;
+use crate::cache::Event;
 use crate::policy::Lifetime;
 use crate::store::{Digest, Failure, Outcome};
 
@@ -50,8 +51,8 @@ pub(super) struct Storable {
     pub tags: Vec<Digest>,
 }
 
-/// Returns how to store the response, or a word for why not.
-pub(super) fn judge(response: &Parts, context: &Context) -> Result<Storable, &'static str> {
+/// Returns how to store the response, or why not.
+pub(super) fn judge(response: &Parts, context: &Context) -> Result<Storable, Event> {
     let headers = &response.headers;
     let targeted =
         context.control_header.as_ref().and_then(|name| Control::targeted(headers, name));
@@ -59,27 +60,27 @@ pub(super) fn judge(response: &Parts, context: &Context) -> Result<Storable, &'s
     if let Some(why) = forbidden(response, &control, context) {
         return Err(why);
     }
-    let vary = vary(headers).ok_or("vary")?;
+    let vary = vary(headers).ok_or(Event::UnstoredVary)?;
     // An entry that its tags cannot reach would survive their invalidation.
-    let tags = tags::of_response(response).ok_or("cache-groups")?;
+    let tags = tags::of_response(response).ok_or(Event::UnstoredCacheGroups)?;
 
     let own_policy = response.extensions.get::<Policy>();
     let policy = own_policy.unwrap_or(&context.policy);
     let Aged { lifetime, age } =
-        lifetime(response, &control, policy, context).ok_or("no-lifetime")?;
+        lifetime(response, &control, policy, context).ok_or(Event::UnstoredNoLifetime)?;
     let lifetime = if has_validator(response) {
         lifetime.kept_at_least(lifetime.fresh.saturating_add(KEPT_FOR_REVALIDATION))
     } else {
         lifetime
     };
     if lifetime.kept.is_zero() {
-        return Err("stale");
+        return Err(Event::UnstoredStale);
     }
     Ok(Storable { lifetime, age, early_refresh: policy.early_refresh, vary, tags })
 }
 
-/// Returns a word for why the response may not be stored, whatever its lifetime.
-fn forbidden(response: &Parts, control: &Control, context: &Context) -> Option<&'static str> {
+/// Returns why the response may not be stored, whatever its lifetime.
+fn forbidden(response: &Parts, control: &Control, context: &Context) -> Option<Event> {
     let status = response.status;
     let headers = &response.headers;
     let is_incomplete = status.is_informational() || matches!(status.as_u16(), 206 | 304);
@@ -90,17 +91,17 @@ fn forbidden(response: &Parts, control: &Control, context: &Context) -> Option<&
         || (grpc::is_grpc(headers) && !context.has_body);
 
     if is_incomplete || is_not_understood || (is_failure(status) && context.has_fallback) {
-        Some("status")
+        Some(Event::UnstoredStatus)
     } else if control.no_store {
-        Some("no-store")
+        Some(Event::UnstoredNoStore)
     } else if control.private && !context.private {
-        Some("private")
+        Some(Event::UnstoredPrivate)
     } else if context.is_taken_over {
-        Some("nested")
+        Some(Event::UnstoredNested)
     } else if headers.contains_key(SET_COOKIE) {
-        Some("set-cookie")
+        Some(Event::UnstoredSetCookie)
     } else if is_stream {
-        Some("stream")
+        Some(Event::UnstoredStream)
     } else {
         None
     }

@@ -33,7 +33,7 @@ fn response(status: u16, headers: &str) -> Parts {
 /// The seconds for which it is fresh, servable, and good in place of an error.
 fn ends(status: u16, headers: &str, context: &Context) -> Result<[u64; 3], &'static str> {
     let Lifetime { fresh, servable, on_error, .. } =
-        judge(&response(status, headers), context)?.lifetime;
+        judge(&response(status, headers), context).map_err(Event::label)?.lifetime;
     Ok([fresh, servable, on_error].map(|end| end.as_secs()))
 }
 

@@ -1,5 +1,7 @@
 //! The calls for operators, which no request needs.
 
+use std::collections::BTreeSet;
+
 use bytes::Bytes;
 use redis::{FromRedisValue, InfoDict, RedisResult, Value};
 use tokio::time::Instant;
@@ -102,7 +104,38 @@ pub(super) async fn diagnose(link: &Link, namespace: &Namespace) -> Result<Diagn
     }
     diagnosis.missing.sort();
     diagnosis.missing.dedup();
+    diagnosis.other_namespaces = other_namespaces(link, namespace).await;
     Ok(diagnosis)
+}
+
+/// Returns `None` as soon as `namespace` has a record, and if the scan fails or gets too long.
+///
+/// Only the records of resources count, because a purge of a misspelt namespace leaves others.
+async fn other_namespaces(link: &Link, namespace: &Namespace) -> Option<Vec<String>> {
+    let mut others = BTreeSet::new();
+    let mut scans_left = 1000_u32;
+    for node in link.primaries().await.ok()? {
+        let connection = node.connect_apart().await.ok()?;
+        let mut cursor = 0;
+        loop {
+            scans_left = scans_left.checked_sub(1)?;
+            let mut scan = redis::cmd("SCAN");
+            scan.arg(cursor).arg("MATCH").arg(Namespace::any_record()).arg("COUNT").arg(1000);
+            let (next, names): (u64, Vec<Vec<u8>>) =
+                answer(link, connection.query(&scan)).await.ok()?;
+            for found in names.iter().filter_map(|name| Namespace::of_record(name)) {
+                if found == *namespace {
+                    return None;
+                }
+                others.insert(found.as_str().to_owned());
+            }
+            if next == 0 {
+                break;
+            }
+            cursor = next;
+        }
+    }
+    Some(others.into_iter().collect())
 }
 
 /// Tries what the probe leaves out, because the crate works without it, though less well.
