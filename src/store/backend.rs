@@ -20,6 +20,16 @@ pub(crate) const MAX_TAG_STAMPS: usize = 100_000;
 pub(crate) trait Backend: Send + Sync + 'static {
     fn call(&self, call: Call) -> BoxFuture<'_, Result<Reply, StoreError>>;
 
+    /// Whether it pays to hold the call back for [`call_merged`](Self::call_merged).
+    fn can_merge(&self, _: &Call) -> bool {
+        false
+    }
+
+    /// Makes calls of one kind and one namespace together. Each succeeds or fails by itself.
+    fn call_merged<'a>(&'a self, calls: Vec<&'a Call>) -> BoxFuture<'a, Vec<MergedReply>> {
+        Box::pin(std::future::ready(vec![None; calls.len()]))
+    }
+
     fn hub(&self) -> &Arc<Hub>;
 
     /// A number that changes whenever the store has connected anew.
@@ -36,6 +46,9 @@ pub(crate) trait Backend: Send + Sync + 'static {
         Health::Healthy
     }
 }
+
+/// `None` if the call was not made, and has to be sent alone.
+pub(crate) type MergedReply = Option<Result<Reply, StoreError>>;
 
 /// The part of a store that a question about its health is for. In a cluster, each shard has its own.
 #[derive(Clone, Copy)]
@@ -246,6 +259,16 @@ pub(crate) struct Finish {
     pub max_variants: usize,
     pub remove_entry: bool,
     pub outcome: Option<(Bytes, Duration)>,
+    /// Only for one server, where it saves a call.
+    pub generation: Option<GenerationCheck>,
+}
+
+/// Makes a fill void unless the namespace still has this generation.
+#[derive(Clone, Debug)]
+pub(crate) struct GenerationCheck {
+    pub expected: Generation,
+    /// How long its record must last. Zero leaves it as it is.
+    pub keep: Duration,
 }
 
 impl Finish {
@@ -260,6 +283,7 @@ impl Finish {
             max_variants: 0,
             remove_entry: false,
             outcome: None,
+            generation: None,
         }
     }
 }

@@ -113,7 +113,10 @@ impl Side {
                     keep,
                 }));
                 let outcome = writes.is_empty().then(|| (step.to_string().into(), LONG));
+                let expected = if rng.u8(..8) == 0 { Generation::first() } else { generation };
+                let is_checked = rng.bool() && expected.exists();
                 let finish = Call::Finish(Finish {
+                    generation: is_checked.then_some(GenerationCheck { expected, keep: LONG }),
                     key,
                     token,
                     epoch,

@@ -7,6 +7,7 @@ mod adaptive;
 mod announcements;
 mod anonymous;
 mod avalanche;
+mod batch_commands;
 mod batches;
 mod body_reads;
 mod broken_reads;

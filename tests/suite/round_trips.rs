@@ -26,13 +26,18 @@ async fn a_miss_takes_three_and_a_hit_one() {
 }
 
 #[tokio::test]
-async fn a_miss_sends_six_commands() {
+async fn a_miss_sends_five_commands_and_its_scripts_run_ten() {
     let (redis, _wire, cache) = wired(0).await;
+    count(&cache, "starts the namespace's records", &Gate::default()).await;
     let commands = redis.monitor();
     count(&cache, "key", &Gate::default()).await;
-    let mut sent = commands();
-    sent.retain(|line| !line.contains(" lua]") && !line.contains("PING"));
-    assert_eq!(sent.len(), 6, "three for the read, the lease, the fill, the generation: {sent:#?}");
+    let mut all = commands();
+    all.retain(|line| !line.contains("PING"));
+    let sent = all.iter().filter(|line| !line.contains(" lua]")).count();
+    assert_eq!(sent, 5, "three for the read, the lease, the fill: {all:#?}");
+    // Redis 6.2 needs one more to extend the epoch.
+    let in_scripts = if redis.info("redis_version").starts_with("6.") { 11 } else { 10 };
+    assert_eq!(all.len() - sent, in_scripts, "{all:#?}");
 }
 
 #[tokio::test]

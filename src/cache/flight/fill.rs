@@ -218,26 +218,43 @@ impl Fill {
                 self.release_without_fill(lease, baseline, &checked).await;
                 return checked;
             }
-            Verdict::Known(checked) => {
-                let written = self.flights.store.send::<Validity>(finish.clone());
-                match join(written, self.check_cleared(head)).await {
-                    (Ok(written), cleared) => Verdict::Known(written.max(checked).max(cleared)),
-                    (Err(error), _) => Verdict::Failed(error),
-                }
-            }
+            Verdict::Known(checked) => match self.send(finish.clone(), head).await {
+                Ok(written) => Verdict::Known(written.max(checked)),
+                Err(error) => Verdict::Failed(error),
+            },
             Verdict::Failed(_) => checked,
         };
         match &verdict {
             // If Redis has only paused, other processes still wait for this fill. It is safe to send
             // late, since it needs the lease, and readers check the tags.
-            Verdict::Failed(error) if error.is_silence => lease.release.replace(finish),
+            Verdict::Failed(error) if error.is_silence => {
+                lease.release.replace(Call::Finish(finish));
+            }
             Verdict::Failed(_) => {}
             Verdict::Known(_) | Verdict::NoBaseline => lease.release.disarm(),
         }
         verdict
     }
 
-    fn finish_call(&self, token: Token, baseline: &Baseline, plan: &Plan) -> Call {
+    /// Sends the fill, and finds out whether the namespace was cleared during the compute.
+    async fn send(&self, mut finish: Finish, head: Option<&Head>) -> Result<Validity, StoreError> {
+        let Flights { store, near, .. } = &*self.flights;
+        let check = head.and_then(|head| near.generation_check(head));
+        finish.generation = check.clone();
+        let sent = near.log.now();
+        let written = store.send::<Validity>(Call::Finish(finish));
+        let Some(check) = check else {
+            let (written, cleared) = join(written, self.check_cleared(head)).await;
+            return Ok(written?.max(cleared));
+        };
+        let written = written.await?;
+        if written != Validity::Invalidated {
+            near.note_generation(check.expected, sent, check.keep);
+        }
+        Ok(written)
+    }
+
+    fn finish_call(&self, token: Token, baseline: &Baseline, plan: &Plan) -> Finish {
         let write = |PlannedEntry { target, content }: &PlannedEntry| Write {
             variant: target.key.variant,
             encoded: content.entry.encoded.clone(),
@@ -251,7 +268,7 @@ impl Fill {
         } else {
             Duration::ZERO
         };
-        Call::Finish(Finish {
+        Finish {
             key: self.target.key.clone(),
             token,
             epoch: baseline.epoch.clone(),
@@ -260,7 +277,8 @@ impl Fill {
             max_variants: limits.max_variants,
             remove_entry: plan.removes_entry(),
             outcome: outcome.map(|outcome| self.record(outcome, token)),
-        })
+            generation: None,
+        }
     }
 
     /// Tells the other processes why there is no fill.

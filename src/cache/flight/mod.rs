@@ -39,7 +39,7 @@ use super::name::Target;
 use super::near::{EntryCopy, Moment, NearCache, ReadResult};
 use super::settings::Limits;
 use super::stats::Counters;
-use crate::store::{Digest, Namespace, Store, Subscription, Validity};
+use crate::store::{Digest, Member, Namespace, Store, Subscription, Validity};
 
 /// One compute may be for the callers from before an invalidation, and one for those after it. The
 /// callers after further invalidations gather in a third flight, which waits for its turn.
@@ -196,7 +196,9 @@ impl Flights {
         let Some(task) = Task::new(self, flight, read, turns) else {
             return self.end(flight, None);
         };
-        flight.runner.spawn(task.run().instrument(tracing::debug_span!("flight", key = %variant)));
+        let batch = flight.next_job().and_then(|job| job.source.batch);
+        let run = Member::scope(batch.map(|key| key.calls), task.run());
+        flight.runner.spawn(run.instrument(tracing::debug_span!("flight", key = %variant)));
     }
 
     /// The flight is unlisted first, so that a caller's next request cannot join it again.

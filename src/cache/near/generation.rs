@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::{Moment, NearCache};
-use crate::store::{Call, Generation, Invalidation};
+use crate::store::{Call, Generation, GenerationCheck, Head, Invalidation};
 
 #[derive(Default)]
 pub(super) struct KnownGeneration(Mutex<Option<Known>>);
@@ -42,6 +42,14 @@ impl NearCache {
             return self.known_generation();
         };
         Some(self.note_generation(Generation(value), asked, extension))
+    }
+
+    /// Lets the fill of this entry check the generation and make it last, if the store can do that.
+    pub(crate) fn generation_check(&self, head: &Head) -> Option<GenerationCheck> {
+        let expected = self.known_generation()?.generation;
+        let is_of_entry = expected.exists() && expected.admits(head);
+        let keep = self.generation_extension(head.lifetime.kept);
+        (is_of_entry && self.store.is_one_server()).then_some(GenerationCheck { expected, keep })
     }
 
     fn known_generation(&self) -> Option<Known> {

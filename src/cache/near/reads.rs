@@ -12,7 +12,8 @@ use super::generation::Known;
 use super::{Age, Content, EntryCopy, FillResult, Freshness, NearCache};
 use crate::cache::name::Target;
 use crate::store::{
-    Call, Dependency, Entry, Found, Generation, Head, Invalidation, StoreError, Validity, id_of,
+    Call, Dependency, Entry, Found, Generation, Head, Invalidation, Member, NextCall, StoreError,
+    Validity, id_of,
 };
 
 /// A fresh copy beyond this size is confirmed by its id, and not downloaded again.
@@ -44,10 +45,11 @@ impl NearCache {
         let near = self.clone();
         let variant = target.key.variant;
         let target = target.clone();
+        let next_call = NextCall::of_this_task();
         let read = move || {
             let near = near.clone();
             let target = target.clone();
-            async move { near.read(&target).await }
+            Member::scope(next_call.take(), async move { near.read(&target).await })
         };
         self.reads.call(variant, read).await.unwrap_or_default()
     }

@@ -8,8 +8,9 @@ use serde::de::DeserializeOwned;
 
 use super::Computed;
 use super::batch_job::{Batch, KeyResult, Load};
-use crate::cache::caller::Caller;
-use crate::cache::{Cache, FetchError, Name};
+use crate::cache::caller::{Caller, Step};
+use crate::cache::{Cache, FetchError, Job, Name};
+use crate::store::Member;
 use crate::{ComputeError, Error, Policy};
 
 impl Cache {
@@ -88,6 +89,12 @@ impl Cache {
     }
 }
 
+struct LookedUp<'a, J: Job> {
+    caller: Box<Caller<'a, J>>,
+    step: Step,
+    calls: Member,
+}
+
 async fn fetch_all<T, E>(
     cache: &Cache,
     keys: Vec<String>,
@@ -99,17 +106,30 @@ where
 {
     let engine = &cache.engine;
     let batch = Batch::new(cache, load);
+    // Every key has its job before the first is looked up, so the first call waits for the others.
     let look_up = |key: &String| {
         let target = Name::of_value(key).target(&engine.namespace);
-        let mut caller = Caller::new(engine, target, batch.job(key), cache.timeouts);
+        let job = batch.job(key);
+        let calls = job.calls();
+        let mut caller = Caller::new(engine, target, job, cache.timeouts);
         async move {
-            let step = caller.next_step().await;
-            (caller, step)
+            let step = Member::scope(Some(calls.clone()), caller.next_step()).await;
+            if !matches!(step, Step::Wait(_)) {
+                calls.expect_no_call();
+            }
+            LookedUp { caller, step, calls }
         }
     };
     let looked_up = join_all(keys.iter().map(look_up).collect::<Vec<_>>()).await;
-    batch.plan_refresh(looked_up.iter().map(|(_, step)| step.servable_copy()));
-    let results = join_all(looked_up.into_iter().map(|(caller, step)| caller.resume(step))).await;
+    batch.plan_refresh(looked_up.iter().map(|key| key.step.servable_copy()));
+    let resume = |LookedUp { caller, step, calls }| {
+        // A key that is served may start a refresh. If it does not, its job ends, and so does the wait.
+        if matches!(step, Step::Serve(..)) {
+            calls.expect_call();
+        }
+        Caller::resume(caller, step)
+    };
+    let results = join_all(looked_up.into_iter().map(resume).collect::<Vec<_>>()).await;
 
     // Only the first key's compute knows that the closure ran out of time.
     if results.iter().any(|result| matches!(result, Err(FetchError::TimedOut))) {

@@ -20,7 +20,7 @@ use crate::cache::nesting::RunningCompute;
 use crate::cache::{
     Cache, ComputeInput, Ending, EntryCopy, Job, Output, Read, Source, Target, Unstored,
 };
-use crate::store::Answer;
+use crate::store::{Answer, Member};
 use crate::{ComputeError, Error};
 
 /// How long the keys that are won wait for the rest of their batch. This bound matters only if the
@@ -53,6 +53,7 @@ pub(super) enum KeyResult<T> {
 struct Won<T> {
     key: String,
     reply: oneshot::Sender<Loaded<T>>,
+    calls: Member,
 }
 
 /// What one run of the closure gives each of its keys.
@@ -165,6 +166,9 @@ impl<T, E> Batch<T, E> {
             Err(_) => Answer::Failure,
         };
         claim.report(answer, began.elapsed(), won.len());
+        for won in &won {
+            won.calls.expect_call();
+        }
         let mut values = match loaded {
             Ok(values) => values,
             Err(error) => {
@@ -176,7 +180,7 @@ impl<T, E> Batch<T, E> {
         let ended = Instant::now();
         let inputs =
             Arc::new(RunningCompute::current().map(|running| running.inputs()).unwrap_or_default());
-        for Won { key, reply } in won {
+        for Won { key, reply, .. } in won {
             let _ = reply.send(Loaded {
                 computed: values.remove(&key),
                 jitter,
@@ -196,6 +200,12 @@ pub(super) struct KeyJob<T, E> {
     share: BatchKey,
 }
 
+impl<T, E> KeyJob<T, E> {
+    pub(super) fn calls(&self) -> Member {
+        self.share.calls.clone()
+    }
+}
+
 impl<T, E> Job for KeyJob<T, E>
 where
     T: Serialize + DeserializeOwned + Send + 'static,
@@ -213,7 +223,7 @@ where
         let (reply, loaded) = oneshot::channel();
         let is_first = {
             let mut won = batch.won.lock();
-            won.push(Won { key: self.key.clone(), reply });
+            won.push(Won { key: self.key.clone(), reply, calls: self.share.calls.clone() });
             won.len() == 1
         };
         self.share.settle();

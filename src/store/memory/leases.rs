@@ -29,7 +29,9 @@ impl State {
         if call.mode == AcquireMode::Force {
             self.records.remove(&key.epoch());
             self.announce(&key.namespace, vec![Invalidation::Resource(key.resource)]);
-        } else if id_of(&self.records.value(&key.entry())) != call.seen_entry {
+        } else if !self.records.value(&key.epoch()).is_empty()
+            && id_of(&self.records.value(&key.entry())) != call.seen_entry
+        {
             return AcquireReply::Changed;
         } else if let Some((record, left)) = self.records.get(&key.outcome())
             && record != call.seen_outcome
@@ -104,7 +106,14 @@ impl State {
     pub(super) fn finish(&mut self, call: Finish) -> Result<Validity, StoreError> {
         let key = &call.key;
         let epoch = self.records.value(&key.epoch());
-        let validity = epoch_validity(&call.epoch, &epoch);
+        let mut validity = epoch_validity(&call.epoch, &epoch);
+        if let Some(check) = &call.generation {
+            if self.keep_generation(&key.namespace, Duration::ZERO) == check.expected {
+                self.keep_generation(&key.namespace, check.keep);
+            } else {
+                validity = Validity::Invalidated;
+            }
+        }
         if !self.leases.value(&key.lease()).starts_with(&call.token.with_epoch(b"")) {
             return Ok(if self.has_finished(&call) { validity } else { Validity::Invalidated });
         }

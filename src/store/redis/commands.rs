@@ -6,12 +6,11 @@ use redis::Value::{self, Array, BulkString as Text, Int};
 
 use super::client::{Lane, Link};
 use super::downloads::Downloads;
-use super::script::{Eval, Script, script};
-use super::transfer::{self, PIECE, SMALL};
-use super::{dependencies, handover, inspect, invalidations, slots};
+use super::script::{Eval, script};
+use super::{dependencies, handover, inspect, invalidations, leases, merged, slots, transfer};
 use crate::store::{
-    Acquire, AcquireMode, AcquireReply, Call, Finish, Generation, Invalidation, Key, Reply,
-    StoreError, StoreErrorKind, TagPosition, Token, Validity, id_of, lock_channel,
+    Acquire, AcquireMode, AcquireReply, Call, Generation, Invalidation, Reply, StoreError,
+    StoreErrorKind, TagPosition, Token, Validity, lock_channel,
 };
 
 pub(super) async fn run(
@@ -29,12 +28,12 @@ pub(super) async fn run(
 }
 
 async fn run_other(link: &Link, call: &Call) -> Result<Reply, StoreError> {
-    let mut lane = Lane::Control;
     let eval = match call {
         Call::Read { .. } => return Err(StoreError::odd_reply()),
         Call::Probe => return link.probe().await.map(|()| Reply::Flag(true)),
         Call::ClearOutcome(key) => {
-            link.send(&key.outcome(), lane, redis::pipe().cmd("DEL").arg(key.outcome())).await?;
+            link.send(&key.outcome(), Lane::Control, redis::pipe().cmd("DEL").arg(key.outcome()))
+                .await?;
             return Ok(Reply::Flag(true));
         }
         Call::Generation { namespace, keep } if keep.is_zero() => {
@@ -60,15 +59,15 @@ async fn run_other(link: &Link, call: &Call) -> Result<Reply, StoreError> {
             .text(Token::new())
             .time(*keep)
             .bytes(generation.clone()),
-        Call::Acquire(call) if link.is_one_server().await? => {
-            let namespace = &call.key.namespace;
-            acquire(call).keys([namespace.generation(), namespace.counter(), namespace.tags()])
+        Call::Acquire(acquire) => {
+            let eval = leases::acquire(link, &[acquire]).await?;
+            let reply = merged::run_alone(link, Lane::Control, eval, call).await?;
+            count_if_forced(link, acquire).await?;
+            return Ok(reply);
         }
-        Call::Acquire(call) => acquire(call),
-        Call::Finish(call) => {
-            let is_uploaded = upload_if_large(link, call).await?;
-            lane = finish_lane(call, is_uploaded);
-            finish(call, is_uploaded)
+        Call::Finish(finish) => {
+            let fill = leases::Fill::prepare(link, finish).await?;
+            return merged::run_alone(link, fill.lane(), leases::finish(link, &[fill]), call).await;
         }
         Call::KeepVoided { key, token, write } => {
             handover::keep_voided(link, key, *token, write).await?;
@@ -93,12 +92,9 @@ async fn run_other(link: &Link, call: &Call) -> Result<Reply, StoreError> {
         Call::TagPosition { namespace, keep } => {
             Eval::new(script!("tag_position"), namespace.tags()).text(new_record_id()).time(*keep)
         }
-        Call::CheckTags { namespace, position, tags, keep } => {
-            Eval::new(script!("check_tags"), namespace.tags())
-                .text(position.record)
-                .text(position.sequence)
-                .time(*keep)
-                .texts(tags)
+        Call::CheckTags { .. } => {
+            return merged::run_alone(link, Lane::Control, merged::check_tags(&[call])?, call)
+                .await;
         }
         Call::TakeSlots(call) => slots::take(call),
         Call::FreeSlot(call) => slots::free(call),
@@ -112,18 +108,8 @@ async fn run_other(link: &Link, call: &Call) -> Result<Reply, StoreError> {
             Eval::new(script!("unlock"), key.clone()).text(token).bytes(lock_channel(key))
         }
     };
-    let returned = eval.run(link, lane).await?;
+    let returned = eval.run(link, Lane::Control).await?;
     let reply = reply(call, returned.value).ok_or_else(StoreError::odd_reply)?;
-    if let Call::Acquire(Acquire { key, mode: AcquireMode::Force, .. }) = call
-        && link.is_cluster()
-    {
-        let what = Invalidation::Resource(key.resource);
-        // The lease is held by now, so a failure must make the caller release it.
-        let in_doubt = |error| StoreError { kind: StoreErrorKind::Unanswered, ..error };
-        invalidations::count_on_cluster(link, &key.namespace, vec![what])
-            .await
-            .map_err(in_doubt)?;
-    }
     let is_failed_unlock = matches!(call, Call::Unlock { .. }) && reply == Reply::Flag(false);
     if is_failed_unlock && returned.was_resent {
         return Ok(Reply::Unsure);
@@ -131,89 +117,26 @@ async fn run_other(link: &Link, call: &Call) -> Result<Reply, StoreError> {
     Ok(reply)
 }
 
-/// Sends a large value ahead of its fill. Returns whether the value is now in the upload key.
-async fn upload_if_large(link: &Link, call: &Finish) -> Result<bool, StoreError> {
-    match call.writes.first() {
-        Some(value) if value.encoded.len() > PIECE => {
-            transfer::upload(link, &call.key.upload(call.token), &value.encoded).await
-        }
-        _ => Ok(false),
+/// On a cluster, the script that forces a lease cannot count its invalidation.
+async fn count_if_forced(link: &Link, call: &Acquire) -> Result<(), StoreError> {
+    if call.mode == AcquireMode::Force && link.is_cluster() {
+        let what = Invalidation::Resource(call.key.resource);
+        // The lease is held by now, so a failure must make the caller release it.
+        let in_doubt = |error| StoreError { kind: StoreErrorKind::Unanswered, ..error };
+        invalidations::count_on_cluster(link, &call.key.namespace, vec![what])
+            .await
+            .map_err(in_doubt)?;
     }
-}
-
-fn finish_lane(call: &Finish, is_uploaded: bool) -> Lane {
-    match call.writes.first() {
-        Some(value) if value.encoded.len() > SMALL && !is_uploaded => Lane::Bulk,
-        Some(_) => Lane::Values,
-        None => Lane::Control,
-    }
+    Ok(())
 }
 
 /// Lua's numbers are exact up to 53 bits.
-fn new_record_id() -> u64 {
+pub(super) fn new_record_id() -> u64 {
     (uuid::Uuid::new_v4().as_u64_pair().1 & ((1 << 52) - 1)) + 1
 }
 
-fn on_records(script: &'static Script, key: &Key) -> Eval {
-    Eval::new(script, key.epoch()).keys([key.entry(), key.lease(), key.outcome()])
-}
-
-fn acquire(call: &Acquire) -> Eval {
-    let mode = match call.mode {
-        AcquireMode::Check => "check",
-        AcquireMode::Take => "take",
-        AcquireMode::Force => "force",
-    };
-    on_records(script!("acquire"), &call.key)
-        .text(call.token)
-        .bytes(mode)
-        .bytes(call.seen_entry.clone())
-        .bytes(call.seen_outcome.clone())
-        .time(call.lease)
-        .time(call.horizon)
-        .bytes(call.key.namespace.channel())
-        .bytes(Invalidation::Resource(call.key.resource).message())
-        .bytes(call.generation.0.clone())
-        .text(new_record_id())
-        .bytes(call.key.namespace.announcements())
-        .text(u8::from(call.is_generation_confirmed))
-        .bytes(Generation::first().0)
-        .time(call.keep_generation)
-}
-
-fn finish(call: &Finish, is_uploaded: bool) -> Eval {
-    let key = &call.key;
-    let (outcome, outcome_keep) = call.outcome.clone().unwrap_or_default();
-    // The family's own entry does not count as a variant.
-    let counted_variant = match call.writes.first() {
-        Some(value) if value.variant != key.family => value.variant.to_string(),
-        _ => String::new(),
-    };
-    let mut eval = on_records(script!("finish"), key)
-        .keys([key.variants(), key.upload(call.token)])
-        .text(call.token)
-        .bytes(call.epoch.clone())
-        .text(u8::from(call.remove_entry))
-        .bytes(outcome)
-        .time(outcome_keep)
-        .bytes(counted_variant)
-        .text(call.max_variants)
-        .bytes(key.namespace.releases())
-        .bytes(key.variant.0.to_vec())
-        .time(call.epoch_margin);
-    for (index, write) in call.writes.iter().enumerate() {
-        let bytes = if index == 0 && is_uploaded {
-            [id_of(&write.encoded), write.encoded.len().to_string().into()].concat().into()
-        } else {
-            write.encoded.clone()
-        };
-        eval = eval.keys([key.sibling(write.variant).entry()]).bytes(bytes).time(write.keep);
-    }
-    eval
-}
-
 /// Returns `None` for a reply of a form that the call never has.
-fn reply(call: &Call, value: Value) -> Option<Reply> {
+pub(super) fn reply(call: &Call, value: Value) -> Option<Reply> {
     match (call, value) {
         (Call::Finish(_) | Call::CheckTags { .. }, Int(code)) => {
             validity(code).map(Reply::Validity)

@@ -50,6 +50,11 @@ impl Eval {
         Self { script, keys: vec![first_key], args: Vec::new() }
     }
 
+    /// The first key has yet to be added.
+    pub(super) fn without_keys(script: &'static Script) -> Self {
+        Self { script, keys: Vec::new(), args: Vec::new() }
+    }
+
     pub(super) fn keys(mut self, keys: impl IntoIterator<Item = String>) -> Self {
         self.keys.extend(keys);
         self

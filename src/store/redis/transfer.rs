@@ -55,12 +55,15 @@ pub(super) async fn read(
     if stored.len() == SMALL && Entry::may_be_longer(&stored) {
         stored = Box::pin(read_large(link, downloads, &entry, stored)).await?;
     }
-    // A record without an expiry is not ours, and counts as run out.
-    let left = match left {
+    Ok(Found { epoch, stored, generation, left: time_left(left) })
+}
+
+/// Converts a PTTL. A record without an expiry is not ours, and counts as run out.
+pub(super) fn time_left(millis: i64) -> Option<Duration> {
+    match millis {
         -2 => None,
         millis => Some(Duration::from_millis(millis.try_into().unwrap_or(0))),
-    };
-    Ok(Found { epoch, stored, generation, left })
+    }
 }
 
 pub(super) async fn get(link: &Link, key: &str) -> Result<Bytes, StoreError> {
@@ -181,7 +184,7 @@ async fn upload_parts(
 }
 
 /// A key of the wrong type is junk, and counts as absent.
-fn bytes(link: &Link, value: Option<Value>) -> Result<Bytes, StoreError> {
+pub(super) fn bytes(link: &Link, value: Option<Value>) -> Result<Bytes, StoreError> {
     match value {
         Some(Value::BulkString(bytes)) => Ok(bytes.into()),
         Some(Value::ServerError(error)) if error.code() == "WRONGTYPE" => Ok(Bytes::new()),

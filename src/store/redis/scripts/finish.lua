@@ -1,93 +1,173 @@
--- Releases the lease if it holds the token. If it is not void either, stores what the compute left.
--- KEYS: epoch, entry, lease, outcome, variants, upload, then one entry for each write
--- ARGV: token, epoch ('' to release only), '1' to remove the entry, outcome ('' for none), its ms,
---       the written variant ('' if it does not count), max variants, the channel of all releases,
---       its message, ms that the epoch outlasts the entry,
---       then bytes and ms for each write (only the id and the length, if the bytes are in the upload)
--- Replies: 0 if the lease was void or lost, 1 if it was good, 2 if it was marked stale
-local token, epoch, variant = ARGV[1], ARGV[2], ARGV[6]
-local current, lease = unpack(redis.call('MGET', KEYS[1], KEYS[3]))
-local epoch_id = id_of(epoch)
-local validity = (current == epoch and 1) or (epoch_id and id_of(current) == epoch_id and 2) or 0
-
-if not lease or string.sub(lease, 1, #token) ~= token then
-  -- If this call was sent twice, the first run has released the lease. What it stored shows that.
-  redis.pcall('UNLINK', KEYS[6])
-  if validity == 0 then
-    return 0
-  elseif KEYS[7] then
-    return read('GETRANGE', KEYS[7], 0, 19) == string.sub(ARGV[11], 1, 20) and validity or 0
+-- For each call: releases the lease if it holds the token. If the lease is not void either, stores
+-- what the compute left.
+-- KEYS: for each call its epoch, entry, lease, outcome, variants and upload, and one entry for each
+--       write; then the generation, if any call names one
+-- ARGV: the channel of all releases, '1' on one server, ms that the generation must last or 0;
+--       then for each call: token, epoch ('' to release only), generation ('' not to check it),
+--       '1' to remove the entry, outcome ('' for none), its ms, the written variant ('' if it does
+--       not count), max variants, the message of its release, ms that the epoch outlasts the entry,
+--       the number of writes, and bytes and ms for each write (only the id and the length, if the
+--       bytes are in the upload)
+-- Replies, for each call: 0 if the lease was void or lost, 1 if it was good, 2 if it was marked
+--       stale, or {'error', text}
+local next_key, next_arg = cursor(KEYS), cursor(ARGV)
+local shared = next_arg.fields('releases', 'is_one_server', 'keep_generation')
+local calls, names = {}, {}
+while next_arg.has_more() do
+  local call = next_arg.fields('token', 'epoch', 'generation', 'removes_entry', 'outcome',
+    'outcome_millis', 'variant', 'max_variants', 'message', 'margin', 'write_count')
+  call.keys = next_key.fields('epoch', 'entry', 'lease', 'outcome', 'variants', 'upload')
+  call.writes = {}
+  for index = 1, call.write_count do
+    call.writes[index] = next_arg.fields('bytes', 'millis')
+    call.writes[index].key = next_key.one()
   end
-  return read('GET', KEYS[4]) == ARGV[4] and validity or 0
+  table.insert(calls, call)
+  append(names, call.keys.epoch, call.keys.lease)
+end
+local generation_key = next_key.one()
+append(names, generation_key)
+local records = get_all(names)
+
+-- These are deleted last, since a full Redis lets a script store anything after its first write.
+local obsolete = {}
+local released = {}
+local is_generation_used = false
+
+local function write_entry(call, write, millis)
+  if #write.bytes > 40 then
+    redis.call('SET', write.key, write.bytes, 'PX', millis)
+    return
+  end
+  local last = string.sub(write.bytes, 21) - 1
+  if redis.call('GETRANGE', call.keys.upload, last, last) == '' then
+    error({err = 'ERR a part of a large value was lost during its upload'})
+  end
+  redis.call('RENAME', call.keys.upload, write.key)
+  redis.call('PEXPIRE', write.key, millis)
 end
 
-local function store()
-  for index = 7, #KEYS do
-    local bytes, millis = ARGV[2 * index - 3], ARGV[2 * index - 2]
-    if index > 7 then
-      millis = digits(math.max(tonumber(millis), redis.call('PTTL', KEYS[index])))
-    end
-    if #bytes > 40 then
-      redis.call('SET', KEYS[index], bytes, 'PX', millis)
-    else
-      local last = string.sub(bytes, 21) - 1
-      if redis.call('GETRANGE', KEYS[6], last, last) == '' then
-        error({err = 'ERR a part of a large value was lost during its upload'})
-      end
-      redis.call('RENAME', KEYS[6], KEYS[index])
-      redis.call('PEXPIRE', KEYS[index], millis)
-    end
-    keep_at_least(KEYS[1], digits(millis + ARGV[10]))
-  end
-  if ARGV[3] == '1' then
-    redis.call('DEL', KEYS[2])
-  end
-  if ARGV[4] == '' then
-    redis.call('DEL', KEYS[4])
+-- Like `keep_at_least`, in one command where Redis is 7 or later. That command is always a write.
+local function extend(key, millis)
+  if redis.REDIS_VERSION_NUM then
+    redis.call('PEXPIRE', key, millis, 'GT')
   else
-    redis.call('SET', KEYS[4], ARGV[4], 'PX', ARGV[5])
+    keep_at_least(key, millis)
+  end
+end
+
+local function store(call)
+  local keys = call.keys
+  for index, write in ipairs(call.writes) do
+    local millis = write.millis
+    if index > 1 then
+      millis = digits(math.max(tonumber(millis), redis.call('PTTL', write.key)))
+    end
+    write_entry(call, write, millis)
+    extend(keys.epoch, digits(millis + call.margin))
+  end
+  if call.removes_entry == '1' then
+    redis.call('DEL', keys.entry)
+  end
+  if call.outcome == '' then
+    append(obsolete, keys.outcome)
+  else
+    redis.call('SET', keys.outcome, call.outcome, 'PX', call.outcome_millis)
   end
 end
 
 -- Makes room for the written variant: those that expire first are deleted, and those in use go last.
 -- The set also names the epoch's id, with an infinite score, so that an invalidation empties it.
-local function count_variant()
+local function count_variant(call)
+  local list, variant, value = call.keys.variants, call.variant, call.writes[1]
+  local epoch_id = id_of(call.epoch)
   local millis = math.floor(now() / 1000)
-  local is_of_this_epoch, old_score = unpack(read('ZMSCORE', KEYS[5], epoch_id, variant) or {})
+  local is_of_this_epoch, old_score = unpack(read('ZMSCORE', list, epoch_id, variant) or {})
   if not is_of_this_epoch then
-    redis.call('DEL', KEYS[5])
+    redis.call('DEL', list)
   end
   local was_in_use = tonumber(old_score or 0) >= IN_USE
-  redis.call('ZREM', KEYS[5], variant)
-  local surplus = redis.call('ZCARD', KEYS[5]) - ARGV[7]
+  redis.call('ZREM', list, variant)
+  local surplus = redis.call('ZCARD', list) - call.max_variants
   if surplus > 0 then
-    surplus = surplus - redis.call('ZREMRANGEBYSCORE', KEYS[5], digits(IN_USE), digits(IN_USE + millis))
+    surplus = surplus - redis.call('ZREMRANGEBYSCORE', list, digits(IN_USE), digits(IN_USE + millis))
   end
   if surplus > 0 then
-    local prefix = string.sub(KEYS[7], 1, -#variant - 1)
-    for _, old in ipairs(redis.call('ZRANGEBYSCORE', KEYS[5], '-inf', '(+inf', 'LIMIT', 0, surplus)) do
-      redis.call('ZREM', KEYS[5], old)
+    local prefix = string.sub(value.key, 1, -#variant - 1)
+    for _, old in ipairs(redis.call('ZRANGEBYSCORE', list, '-inf', '(+inf', 'LIMIT', 0, surplus)) do
+      redis.call('ZREM', list, old)
       redis.call('UNLINK', prefix .. old)
     end
   end
-  local score = digits(millis + ARGV[12] + (was_in_use and IN_USE or 0))
-  redis.call('ZADD', KEYS[5], '+inf', epoch_id, score, variant)
-  keep_at_least(KEYS[5], ARGV[12])
+  local score = digits(millis + value.millis + (was_in_use and IN_USE or 0))
+  redis.call('ZADD', list, '+inf', epoch_id, score, variant)
+  keep_at_least(list, value.millis)
 end
 
--- A full Redis refuses the SET, and the lease must still go.
-local stored, refusal = pcall(function()
+local function validity_of(call)
+  if call.generation ~= '' then
+    if records[generation_key] ~= call.generation then
+      return 0
+    end
+    is_generation_used = true
+  end
+  local current, epoch_id = records[call.keys.epoch], id_of(call.epoch)
+  return (current == call.epoch and 1) or (epoch_id and id_of(current) == epoch_id and 2) or 0
+end
+
+-- If a call was sent twice, the first run has released the lease. What that run stored shows it.
+local function has_run_before(call)
+  local value = call.writes[1]
+  if value then
+    return read('GETRANGE', value.key, 0, 19) == string.sub(value.bytes, 1, 20)
+  end
+  return read('GET', call.keys.outcome) == call.outcome
+end
+
+local function finish(call)
+  local validity = validity_of(call)
+  local lease = records[call.keys.lease]
+  append(obsolete, call.keys.upload)
+  if not lease or string.sub(lease, 1, #call.token) ~= call.token then
+    return validity > 0 and has_run_before(call) and validity or 0
+  end
+  -- A full Redis refuses the SET, and the lease must still go.
+  append(obsolete, call.keys.lease)
+  table.insert(released, call)
   if validity > 0 then
-    store()
-    if variant ~= '' then
-      count_variant()
+    store(call)
+    if call.variant ~= '' then
+      count_variant(call)
     end
   end
-end)
-redis.call('UNLINK', KEYS[3], KEYS[6])
-announce(KEYS[3], 'released')
-announce(ARGV[8], ARGV[9])
-if not stored then
-  return type(refusal) == 'table' and refusal or redis.error_reply(refusal)
+  return validity
 end
-return validity
+
+-- Most releases have no waiter, and one command shows that. A cluster's node knows only its own listeners.
+local function announce_releases()
+  local channels = {shared.releases}
+  for _, call in ipairs(released) do
+    append(channels, call.keys.lease)
+  end
+  local listeners = shared.is_one_server == '1' and redis.pcall('PUBSUB', 'NUMSUB', unpack(channels)) or {}
+  for index, call in ipairs(released) do
+    if listeners[2 * index + 2] ~= 0 then
+      announce(call.keys.lease, 'released')
+    end
+    if listeners[2] ~= 0 then
+      announce(shared.releases, call.message)
+    end
+  end
+end
+
+local replies = each_apart(calls, finish)
+if #released > 0 then
+  redis.call('UNLINK', unpack(obsolete))
+  announce_releases()
+else
+  redis.pcall('UNLINK', unpack(obsolete))
+end
+if is_generation_used and shared.keep_generation ~= '0' then
+  keep_at_least(generation_key, shared.keep_generation)
+end
+return replies

@@ -1,9 +1,11 @@
 -- Put in front of every script. No `#!lua` line: with one, a full Redis refuses even a release.
 
--- Redis's clock in microseconds. Give it to Redis through `digits`; `tostring` would round it.
+-- Redis's clock in microseconds, read once in a run. Give it to Redis through `digits`; `tostring`
+-- would round it.
+local clock
 local function now()
-  local time = redis.call('TIME')
-  return time[1] * 1000000 + time[2]
+  clock = clock or redis.call('TIME')
+  return clock[1] * 1000000 + clock[2]
 end
 
 local function digits(number)
@@ -118,15 +120,33 @@ end
 -- Added to the score of a variant that is in use, so that it is the last to make room for another.
 local IN_USE = 2 ^ 45
 
--- Returns the tag record's id and its latest stamp. Creates the record if need be.
+-- Returns the tag record's id and its latest stamp, and makes the record last for `millis`. Creates it
+-- if need be. The member `lasts` has, negated, a time in ms until which the record is known to last.
 local function tag_position(record, new_id, millis)
-  local id = read('ZSCORE', record, 'id')
+  -- If no tag has been invalidated, these are all the members.
+  local highest = read('ZREVRANGE', record, 0, 2, 'WITHSCORES') or {}
+  local found = {}
+  for index = 1, #highest, 2 do
+    found[highest[index]] = tonumber(highest[index + 1])
+  end
+  local id, lasts, latest = found.id, found.lasts, tonumber(highest[2])
+  if latest and not (id and lasts) then
+    id, lasts = unpack(scores(record, {'id', 'lasts'}))
+  end
   if not id then
     id = -new_id
+    lasts = false
+    latest = 0
     redis.call('DEL', record)
     redis.call('ZADD', record, digits(id), 'id', 0, 'floor')
   end
-  keep_at_least(record, millis)
-  return {-id, tonumber(redis.call('ZREVRANGE', record, 0, 0, 'WITHSCORES')[2])}
+  local present = math.floor(now() / 1000)
+  if not lasts or -lasts < present + millis then
+    -- A little more than is needed, so that the record is seldom extended.
+    local extension = math.floor(millis * 1.25)
+    keep_at_least(record, digits(extension))
+    redis.pcall('ZADD', record, digits(-(present + extension)), 'lasts')
+  end
+  return {-id, latest}
 end
 
