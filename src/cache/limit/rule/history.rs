@@ -29,7 +29,9 @@ const MEMORY: f64 = 100.0;
 const FEWEST: f64 = 8.0;
 /// The standard error at which a round's slowdown is known well enough.
 const PRECISION: f64 = 0.125;
-/// With this many computes a round counts as precise, however noisy they are.
+/// In seconds.
+const SHORTEST_ROUND: f64 = 0.1;
+/// With this many computes a round may be less precise, and with ten times as many it has to do.
 const PLENTY: f64 = 100.0;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -124,7 +126,7 @@ impl Round {
     }
 
     pub(super) fn is_failing(&self) -> bool {
-        !self.has_successes || self.mostly_fails && self.excess_failures.is_some()
+        !self.has_successes || (self.mostly_fails && self.excess_failures.is_some())
     }
 }
 
@@ -338,6 +340,7 @@ impl History {
             usual_variance += weight * weight * variance / usual.weight;
         }
         let time = time.max(f64::MIN_POSITIVE);
+        // More computes in this round cannot reduce the error of the usual durations.
         let error = weighted_variance.sqrt() / time;
 
         let is_pressed = self.slots.with_queue >= computes / 4.0;
@@ -347,6 +350,18 @@ impl History {
             if is_pressed && excess_failures.is_none() { limit as f64 } else { mean_running };
         let is_covered = self.slots.held_seconds >= 0.5 * mean_running * seconds;
         let is_overdue = length >= self.longest_round();
+        // One late wake-up must not pass for a round, least of all when durations vary.
+        let is_noisy = error > PRECISION / 2.0 || self.variance.weight == 0.0;
+        let shortest = if is_noisy { 2.0 * SHORTEST_ROUND } else { SHORTEST_ROUND };
+        let tolerance = if computes >= 10.0 * PLENTY {
+            f64::INFINITY
+        } else if computes >= PLENTY || is_overdue {
+            1.6 * PRECISION
+        } else if computes >= FEWEST.max(running / 2.0) {
+            PRECISION
+        } else {
+            f64::NEG_INFINITY
+        };
         Some(Round {
             slowdown: (weighted_logs / time).exp(),
             error: (weighted_variance + usual_variance).sqrt() / time,
@@ -355,20 +370,11 @@ impl History {
             has_successes: self.routes.iter().any(|route| route.tally.successes > 0.0),
             mostly_fails: self.mostly_fails(),
             is_pressed,
-            is_substantial: computes >= running / 4.0 && seconds >= 0.1,
-            is_representative: is_covered
-                && computes >= running / 2.0
-                && seconds
-                    >= if error > PRECISION / 2.0 || self.variance.weight == 0.0 {
-                        0.2
-                    } else {
-                        0.1
-                    },
+            is_substantial: computes >= running / 4.0 && seconds >= SHORTEST_ROUND,
+            is_representative: is_covered && computes >= running / 2.0 && seconds >= shortest,
             is_overdue,
             reported_running: self.slots.held_seconds / seconds.max(GRAIN),
-            is_precise: computes >= FEWEST.max(running / 2.0) && error <= PRECISION
-                || (computes >= PLENTY || is_overdue) && error <= 1.6 * PRECISION
-                || computes >= 10.0 * PLENTY,
+            is_precise: error <= tolerance,
             cut_off_after,
         })
     }

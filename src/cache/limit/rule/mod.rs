@@ -19,6 +19,7 @@
 mod history;
 #[cfg(test)]
 mod model;
+mod probe;
 #[cfg(test)]
 mod tests;
 
@@ -27,6 +28,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use self::history::{History, Lesson, Round};
+use self::probe::Before;
 use crate::store::{Occupancy, TimedReport};
 
 /// The first limit. It is low, because the first round has to show what is usual.
@@ -54,6 +56,8 @@ const TIME_BETWEEN_PROBES: Duration = Duration::from_secs(8);
 
 /// The least time without a report after which the slots count as stuck.
 const STUCK_AFTER: Duration = Duration::from_millis(200);
+/// However long they have been stuck, the origin is tried this often, since it may be sound again.
+const LONGEST_PATIENCE: Duration = Duration::from_secs(3);
 
 /// The longest time between two updates while computes queue.
 const LONGEST_GAP: Duration = Duration::from_millis(250);
@@ -102,19 +106,6 @@ enum Phase {
     },
 }
 
-/// The round that a probe is compared with.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-struct Before {
-    /// The limit to restore if the load turns out not to be the cause.
-    limit: usize,
-    running: f64,
-    slowdown: f64,
-    /// The share of computes that failed beyond the usual, if that was what called for the probe.
-    excess_failures: Option<f64>,
-    /// Whether a first probe has found the computes no faster.
-    is_repeated: bool,
-}
-
 impl Default for Rule {
     fn default() -> Self {
         Self {
@@ -133,6 +124,7 @@ impl Default for Rule {
 }
 
 impl Rule {
+    /// How many computes may run now.
     pub(crate) fn limit(&self) -> usize {
         if self.is_late { self.limit.div_ceil(3).max(FLOOR).min(self.limit) } else { self.limit }
     }
@@ -231,7 +223,8 @@ impl Rule {
             Phase::Down { .. } => has_waited || round.has_successes,
             _ if round.excess_failures.is_some() => true,
             _ if round.slowdown_less(3.0) > OVERLOAD => round.is_substantial,
-            _ => has_waited && (is_known || round.is_pressed && self.has_room(round)),
+            _ if round.is_pressed && self.has_room(round) => has_waited,
+            _ => has_waited && is_known,
         }
     }
 
@@ -265,7 +258,9 @@ impl Rule {
         let floor = self.floor_of_share.unwrap_or(FLOOR);
         let limit = (wanted.round() as usize).max(floor).min(ceiling);
         // A few more slots beside long computes must not keep those from being counted.
-        if limit == self.limit && !self.is_probing() || is_small_step && limit > self.limit {
+        let has_grown_a_little = is_small_step && limit > self.limit;
+        let stays = limit == self.limit && !self.is_probing();
+        if stays || has_grown_a_little {
             self.history.continue_at(now);
         } else {
             self.restart_clock(now);
@@ -355,69 +350,6 @@ impl Rule {
         self.phase = Phase::Paused { until: now + 2 * self.history.longest_round() };
     }
 
-    fn begin_probe(&mut self, limit: usize, round: &Round) -> f64 {
-        self.phase = Phase::Probing(Before {
-            limit,
-            running: round.running,
-            slowdown: round.slowdown,
-            excess_failures: round.excess_failures,
-            is_repeated: false,
-        });
-        round.running / round.slowdown.clamp(2.0, 4.0)
-    }
-
-    fn end_probe(&mut self, before: Before, round: &Round, now: Duration) -> f64 {
-        let can_go_lower = self.limit > FLOOR;
-        // The origin is down, or still far beyond its capacity. Neither is ever usual.
-        if round.is_failing() && can_go_lower {
-            return round.running / 4.0;
-        }
-        if !round.has_successes {
-            self.phase = Phase::Down { running: before.running };
-            return FLOOR as f64;
-        }
-
-        let speedup = before.slowdown / round.slowdown;
-        let relief = (before.running / round.running).max(1.0);
-        // On a saturated origin, durations are in proportion to the computes that run.
-        let may_be_saturated = speedup > relief.powf(0.75).max(TARGET);
-        let is_as_usual = round.slowdown.ln().abs() < ROOM.ln().max(1.5 * round.error);
-        let is_slow = round.slowdown_less(1.0) > TARGET;
-        if can_go_lower && (may_be_saturated && !is_as_usual || is_slow && speedup > TARGET) {
-            self.history.learn(round, Lesson::OnlyImprovements);
-            let relearnt = Round { slowdown: round.slowdown.max(1.0), ..*round };
-            let limit = (round.running * TARGET).round() as usize;
-            return self.begin_probe(limit, &relearnt);
-        }
-        // Requests that go around the cache keep the origin slow for a while after a cut. So longer
-        // durations become usual only after a second look.
-        if can_go_lower && is_slow && !before.is_repeated {
-            let slowdown = before.slowdown.max(round.slowdown);
-            self.phase = Phase::Probing(Before { slowdown, is_repeated: true, ..before });
-            return round.running / 2.0;
-        }
-
-        self.history.learn(round, Lesson::Everything);
-        // If the very first probe was a false alarm, the capacity is still unknown.
-        let steps = if self.last_probe.is_zero() { LATER_GROWTH.len() } else { 1 };
-        // A probe that found the usual durations on a saturated origin has not confirmed them.
-        if !may_be_saturated || !can_go_lower {
-            self.rounds_since_probe = 0;
-            self.last_probe = now;
-        }
-        let failures_now = round.excess_failures.unwrap_or(0.0);
-        if before.excess_failures.is_some_and(|failures| failures_now < failures / 3.0) {
-            self.pause(now);
-            return (before.running * 0.9).min(before.running - 1.0).floor().max(round.running);
-        }
-        if speedup < TARGET {
-            self.phase = Phase::Growing { steps, previous: before.limit };
-            return before.limit as f64;
-        }
-        self.phase = Phase::Steady;
-        TARGET * (before.running / speedup).max(round.running)
-    }
-
     /// How long the slots may be held with no compute ending. It doubles each time, since the whole
     /// origin may be frozen.
     fn patience(&self) -> Duration {
@@ -426,7 +358,8 @@ impl Rule {
             Phase::Probing(_) => self.history.longest_round(),
             _ => self.history.quickest().map_or(5 * STUCK_AFTER, |quickest| 8 * quickest),
         };
-        expected.max(STUCK_AFTER) * (1 << self.times_stuck.min(10))
+        let first = expected.max(STUCK_AFTER);
+        (first * (1 << self.times_stuck.min(10))).min(first.max(LONGEST_PATIENCE))
     }
 
     /// A route that hangs can end up with every slot, and then no report would ever come. One more
