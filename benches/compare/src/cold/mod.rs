@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use axum::Router;
 use futures_util::future::{BoxFuture, FutureExt, join, join_all};
+use futures_util::{StreamExt, stream};
 use http::Uri;
 use tokio::time::{Instant, sleep_until, timeout};
 
@@ -24,43 +25,43 @@ use crate::{heading, row};
 /// How long a client waits.
 const PATIENCE: Duration = secs(2);
 
+/// How many fleets are measured at once. More would overload a machine with two cores.
+const SIDE_BY_SIDE: usize = 2;
+
 #[derive(Clone, Copy)]
 struct Score {
     all: f64,
     pages: f64,
 }
 
-/// The adaptive limit beside the ideal. Cases run side by side, since they mostly wait.
+/// The adaptive limit beside the ideal.
 pub async fn run() {
     heading(&["Case", "Ideal", "auto", "Of the ideal"]);
-    for cases in [cases::main_cases(), cases::other_cases()] {
-        let pair =
-            |case| join(ideal(case), fleet(case, Kind::Proxy, "--max-recomputes auto".into()));
-        for (case, (ideal, auto)) in cases.iter().zip(join_all(cases.iter().map(pair)).await) {
-            let ratio = format!("{:.2} / {:.2}", auto.all / ideal.all, auto.pages / ideal.pages);
-            row(case.label, [ideal.to_string(), auto.to_string(), ratio]);
-        }
+    let cases = [cases::main_cases(), cases::other_cases()].concat();
+    let flags = || "--max-recomputes auto".to_owned();
+    let measure = |case| {
+        join(ideal(case), fleet(case, Kind::Proxy, flags())).map(move |scores| (case, scores))
+    };
+    let mut results = stream::iter(&cases).map(measure).buffered(SIDE_BY_SIDE);
+    while let Some((case, (ideal, auto))) = results.next().await {
+        let ratio = format!("{:.2} / {:.2}", auto.all / ideal.all, auto.pages / ideal.pages);
+        row(case.label, [ideal.to_string(), auto.to_string(), ratio]);
     }
 }
 
 /// What there is without the adaptive limit. Each cap is the database's number of cores.
 pub async fn peers() {
-    let cases = cases::main_cases();
-    let column = async |kind, flags: fn(&Case) -> String| {
-        join_all(cases.iter().map(|case| fleet(case, kind, flags(case)))).await
-    };
-    let connections =
-        |case: &Case| format!("--connections {}", case.cores.div_ceil(case.processes));
-    let columns = [
-        column(Kind::Proxy, |_| String::new()).await,
-        column(Kind::Proxy, |case| format!("--max-recomputes {}", case.cores)).await,
-        column(Kind::Proxy, |_| "--max-recomputes 32".into()).await,
-        column(Kind::Nginx, connections).await,
-        column(Kind::Varnish, connections).await,
-    ];
-    heading(&["Case", "Defaults", "The right cap", "A cap of 32", "nginx", "varnish"]);
-    for (index, case) in cases.iter().enumerate() {
-        row(case.label, columns.iter().map(|column| column[index]));
+    heading(&["Case", "Defaults", "The right cap", "nginx", "varnish"]);
+    for case in cases::main_cases() {
+        let connections = format!("--connections {}", case.cores.div_ceil(case.processes));
+        let contenders = [
+            (Kind::Proxy, String::new()),
+            (Kind::Proxy, format!("--max-recomputes {}", case.cores)),
+            (Kind::Nginx, connections.clone()),
+            (Kind::Varnish, connections),
+        ];
+        let runs = stream::iter(contenders).map(|(kind, flags)| fleet(&case, kind, flags));
+        row(case.label, runs.buffered(SIDE_BY_SIDE).collect::<Vec<_>>().await);
     }
 }
 
@@ -114,12 +115,21 @@ async fn score(
     let requests = case.requests();
     let began = Instant::now();
     let mut answers = Vec::new();
+    let mut longest_lag = Duration::ZERO;
     for (index, request) in requests.iter().enumerate() {
-        sleep_until(began + case.length.mul_f64(index as f64 / requests.len() as f64)).await;
+        let due = began + case.length.mul_f64(index as f64 / requests.len() as f64);
+        sleep_until(due).await;
+        longest_lag = longest_lag.max(due.elapsed());
         if index == requests.len() / 2 {
             database.set_cores(case.later_cores);
         }
         answers.push(tokio::spawn(timeout(PATIENCE, ask(request))));
+    }
+    if longest_lag > PATIENCE / 10 {
+        eprintln!(
+            "  {}: the machine is too busy, and sent a request {longest_lag:.1?} late",
+            case.label
+        );
     }
     let answers = join_all(answers).await;
     let share = |is_counted: fn(&str) -> bool| {
