@@ -101,6 +101,7 @@ pub mod manual {
         performance "performance",
         recipes "recipes",
         settings "settings",
+        upgrading "upgrading",
         values "values",
     }
 }
