@@ -1,6 +1,8 @@
 //! The driver: takes one caller's job from the near cache to the store to a flight, until the job
 //! has its output.
 
+#[cfg(test)]
+mod tests;
 mod waiting;
 
 use std::panic::resume_unwind;

@@ -81,6 +81,10 @@ impl<J: Job> Caller<'_, J> {
                     if is_too_old || near.trust(&copy, self.arrived) != Trust::Valid {
                         return None;
                     }
+                    // The flight may hear of another process's value late, and gain waiters until then.
+                    if copy.had_expired_by(self.arrived.at) {
+                        return None;
+                    }
                     return self.serve(&copy, Source::Flight).map(Ok);
                 }
                 Ending::Failed(_, failure) => FetchError::HolderFailed(failure),

@@ -158,6 +158,13 @@ impl EntryCopy {
         }
     }
 
+    /// Whether the entry was too old to be served at `time`, which may be before this copy was read.
+    /// The lifetime of a body that still streams has not begun.
+    pub(crate) fn had_expired_by(&self, time: Instant) -> bool {
+        let age = self.age(time).saturating_sub(self.age.known_at.saturating_duration_since(time));
+        self.content.live_body.is_none() && age > self.head().lifetime.servable
+    }
+
     /// Whether the copy may hold data that a write has replaced, and is no longer fresh.
     pub(crate) fn is_outdated(&self, now: Instant) -> bool {
         self.marked_stale
