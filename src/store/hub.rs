@@ -1,6 +1,6 @@
 //! Hands a store's messages to those in this process who listen. Messages may be lost.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
@@ -52,7 +52,7 @@ impl State {
 
 #[derive(Default)]
 struct Channel {
-    listeners: HashMap<u64, Listener>,
+    listeners: BTreeMap<u64, Listener>,
     /// The feeds that have subscribed to it.
     feeds: Vec<u64>,
     turn: Arc<tokio::sync::Mutex<()>>,

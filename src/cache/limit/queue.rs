@@ -1,6 +1,7 @@
 //! This process's queue for slots, and a place in it.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -18,7 +19,9 @@ pub(super) struct Queue {
     order: Mutex<Order<Waiting>>,
     created: Instant,
     /// Whether the queue waits for computes to end, and not just for the store to answer.
-    congested: watch::Sender<bool>,
+    congested: AtomicBool,
+    /// A `watch` channel would wake the tickets in a random order, which the simulation could not repeat.
+    became_congested: Notify,
     /// Notified when a more urgent ticket comes to the head of the queue.
     pub overtaken: Notify,
     pub meter: Meter,
@@ -62,7 +65,8 @@ impl Queue {
         Arc::new(Self {
             order: Mutex::new(order),
             created: Instant::now(),
-            congested: watch::Sender::default(),
+            congested: AtomicBool::new(false),
+            became_congested: Notify::new(),
             overtaken: Notify::new(),
             meter,
         })
@@ -82,7 +86,7 @@ impl Queue {
     }
 
     pub(super) fn is_congested(&self) -> bool {
-        *self.congested.borrow()
+        self.congested.load(SeqCst)
     }
 
     /// Notes that the tickets have to wait for other computes to end.
@@ -147,11 +151,12 @@ impl Queue {
     }
 
     fn set_congested(&self, is_congested: bool) {
-        if self
-            .congested
-            .send_if_modified(|was| std::mem::replace(was, is_congested) != is_congested)
-        {
-            self.meter.set_holding(is_congested);
+        if self.congested.swap(is_congested, SeqCst) == is_congested {
+            return;
+        }
+        self.meter.set_holding(is_congested);
+        if is_congested {
+            self.became_congested.notify_waiters();
         }
     }
 
@@ -167,8 +172,16 @@ impl Ticket {
 
     /// Resolves once it is clear that the ticket has to wait for other computes to end.
     pub(crate) fn congestion(&self) -> impl Future<Output = ()> + use<> {
-        let mut congested = self.position.queue.congested.subscribe();
-        async move { drop(congested.wait_for(|congested| *congested).await) }
+        let queue = self.position.queue.clone();
+        async move {
+            loop {
+                let changed = queue.became_congested.notified();
+                if queue.is_congested() {
+                    return;
+                }
+                changed.await;
+            }
+        }
     }
 }
 

@@ -4,9 +4,10 @@ use std::collections::HashMap;
 use std::hash::Hash;
 use std::sync::Arc;
 
+use futures_util::future::{FutureExt, Shared};
 use parking_lot::Mutex;
 use tokio::runtime::{self, Handle};
-use tokio::sync::watch;
+use tokio::sync::oneshot;
 
 /// With only one, a caller of a busy key would wait for the call under way and then for its own.
 const MAX_TASKS: usize = 4;
@@ -14,8 +15,19 @@ const MAX_TASKS: usize = 4;
 /// Another runtime may be idle, so only callers on the same one share a call.
 type Key<K> = (K, runtime::Id);
 
-/// The callers who wait for one call.
-type Callers<T> = watch::Sender<Option<T>>;
+/// The callers who wait for one call. A `watch` channel would wake them in a random order, which the
+/// simulation could not repeat.
+struct Callers<T> {
+    reply: oneshot::Sender<T>,
+    result: Shared<oneshot::Receiver<T>>,
+}
+
+impl<T: Clone> Default for Callers<T> {
+    fn default() -> Self {
+        let (reply, result) = oneshot::channel();
+        Self { reply, result: result.shared() }
+    }
+}
 
 type AllCalls<K, T> = HashMap<Key<K>, Calls<T>>;
 
@@ -53,16 +65,13 @@ where
         let mut all = self.0.lock();
         let calls = all.entry(key).or_insert(Calls { tasks: 0, next: None });
         let needs_task = calls.next.is_none() && calls.tasks < MAX_TASKS;
-        let mut result = calls.next.get_or_insert_default().subscribe();
+        let result = calls.next.get_or_insert_default().result.clone();
         if needs_task {
             calls.tasks += 1;
             drop(all);
             tokio::spawn(Task { all: self.0.clone(), key: Some(key) }.run(call));
         }
-        async move {
-            let _ = result.changed().await;
-            result.borrow().clone()
-        }
+        result.map(Result::ok)
     }
 
     #[cfg(test)]
@@ -80,19 +89,19 @@ struct Task<K: Copy + Eq + Hash, T> {
 
 impl<K: Copy + Eq + Hash, T> Task<K, T> {
     async fn run<F: Future<Output = T>>(mut self, call: impl Fn() -> F) {
-        while let Some(callers) = self.next_callers() {
-            callers.send_replace(Some(call().await));
+        while let Some(reply) = self.next_callers() {
+            let _ = reply.send(call().await);
         }
     }
 
     /// If nobody waits, counts the task out under the same lock.
-    fn next_callers(&mut self) -> Option<Callers<T>> {
+    fn next_callers(&mut self) -> Option<oneshot::Sender<T>> {
         let mut all = self.all.lock();
         let callers = all.get_mut(&self.key?)?.next.take();
         if callers.is_none() {
             leave(&mut all, self.key.take()?);
         }
-        callers
+        callers.map(|callers| callers.reply)
     }
 }
 
