@@ -15,7 +15,7 @@ use crate::store::{Digest, Namespace, Store, is_epoch_tag};
 
 pub(crate) struct RunningCompute {
     cache: CacheIdentity,
-    variant: Digest,
+    pub variant: Digest,
     parent: Option<Arc<RunningCompute>>,
     /// The slot that nested calls of the same cache may borrow.
     slot: Option<ParentSlot>,

@@ -17,7 +17,7 @@ mod task;
 mod tests;
 mod waiters;
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::{Arc, Once, Weak};
 
 use parking_lot::{Mutex, MutexGuard};
@@ -26,6 +26,8 @@ use tokio::time::Instant;
 use tracing::Instrument;
 
 pub(crate) use self::machine::STORE_ALLOWANCE;
+#[cfg(test)]
+pub(crate) use self::phase::NoLease;
 pub(crate) use self::phase::{Alone, Permit};
 use self::task::Task;
 use self::waiters::Waiters;
@@ -61,7 +63,8 @@ pub(crate) struct Flights {
     contradiction_warning: Once,
 }
 
-type ByKey = HashMap<Digest, KeyFlights>;
+/// Ordered, so that the simulation wakes flights in the same order every time.
+type ByKey = BTreeMap<Digest, KeyFlights>;
 
 struct KeyFlights {
     /// The oldest first.

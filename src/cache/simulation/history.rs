@@ -1,316 +1,288 @@
-//! What happened in a simulation, and whether the promises allow it.
+//! What the clients, the origin and the network did in one run.
 
-use std::collections::HashMap;
+use std::fmt;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::network::LATENCY;
-use super::{COMPUTE_TIMEOUT, LEASE, NEAR_TTL, QUICK_COMPUTE, WAIT, tag_of};
-use crate::cache::Name;
-use crate::store::{AcquireReply, Call, Digest, Invalidation, Reply, Token, Validity};
+use super::item::{Item, Scope};
+use crate::cache::flight::Permit;
+use crate::store::Digest;
 
 /// The step orders events of the same millisecond.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct When {
     step: u64,
-    at: Duration,
+    pub at: Duration,
+}
+
+impl When {
+    pub(super) const NEVER: Self = Self { step: u64::MAX, at: Duration::from_secs(1 << 32) };
+
+    pub(super) fn minus(self, time: Duration) -> Duration {
+        self.at.saturating_sub(time)
+    }
+}
+
+impl fmt::Debug for When {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if *self == Self::NEVER {
+            return f.write_str("never");
+        }
+        write!(f, "{}ms#{}", self.at.as_millis(), self.step)
+    }
+}
+
+/// An index into [`History::versions`].
+pub(super) type VersionId = usize;
+
+/// An index into [`History::requests`].
+pub(super) type RequestId = usize;
+
+/// One result for an item, from a compute or from `set`. Its body starts with its id.
+#[derive(Debug)]
+pub(super) struct Version {
+    pub id: VersionId,
+    pub process: usize,
+    pub item: Item,
+    /// `None` for a value that is set.
+    pub compute: Option<Compute>,
+    /// A value that is set counts as from the moment when `set` returned.
+    pub began: When,
+    pub ended: When,
+    pub result: Outcome,
+    pub lifetime: Lifetime,
+    /// The compute's own reads of the cache.
+    pub inputs: Vec<RequestId>,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Scope {
-    Key(usize),
-    /// The tag of this key.
-    Tag(usize),
-    All,
+pub(super) struct Compute {
+    /// The request whose closure ran.
+    pub request: RequestId,
+    /// The key whose lease the compute needs.
+    pub variant: Digest,
+    /// What the engine says allows the compute. It says so only for one key of a batch.
+    pub permit: Option<Permit>,
+    /// Until then the result could be stored, so the compute needed its lease and its slot.
+    pub held_until: When,
 }
 
-#[derive(Debug)]
-pub(super) struct Compute {
-    pub process: usize,
-    pub key: usize,
-    pub began: When,
-    pub ended: When,
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Outcome {
+    Storable,
+    /// Too large or too slow to store.
+    Oversize,
+    /// For its own caller alone.
+    Private,
+    /// A key that a batch leaves out, or a 403.
+    Declined,
+    /// An error, a time-out, or a body that breaks.
+    Failed,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Lifetime {
+    pub fresh: Duration,
+    pub while_revalidating: Duration,
+    pub if_error: Duration,
 }
 
 #[derive(Debug)]
 pub(super) struct Request {
     pub process: usize,
-    pub near: bool,
-    pub key: usize,
+    pub item: Item,
+    pub method: Method,
+    pub is_nested: bool,
     pub began: When,
     pub ended: When,
-    pub value: Option<usize>,
+    pub answer: Answer,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Method {
+    GetOrCompute,
+    Batch,
+    Get,
+    Refresh,
+    Http,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Answer {
+    Value(VersionId, ServedAs),
+    /// `get` found nothing, or the origin declined.
+    Nothing,
+    Error,
+    /// The bytes are not those of any version.
+    Corrupt,
+    Cancelled,
+}
+
+/// What the cache told the caller about a value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum ServedAs {
+    Fresh,
+    FreshOrStale,
+    Fallback,
+    /// A batch does not say which values stand in for a failure.
+    Unknown,
 }
 
 #[derive(Debug)]
 pub(super) struct Write {
     pub process: usize,
     pub scope: Scope,
+    pub strength: Strength,
+    pub began: When,
+    /// `NEVER` if the call was cancelled.
+    pub returned: When,
+    pub is_ok: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Strength {
+    Invalidate,
+    MarkStale,
+}
+
+/// A call of `catch_up` that returned `Ok`, or one of `shutdown`.
+#[derive(Debug)]
+pub(super) struct Span {
+    pub process: usize,
     pub began: When,
     pub returned: When,
-    pub taken: bool,
 }
 
-/// A lease, as the replies that the store gave say it must be.
-#[derive(Clone, Debug)]
-pub(super) struct Lease {
-    token: Token,
-    end: Duration,
+/// Something that the network did to one process.
+#[derive(Debug)]
+pub(super) struct Trouble {
+    pub process: usize,
+    pub kind: TroubleKind,
+    pub from: Duration,
+    pub to: Duration,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum TroubleKind {
+    /// The process was cut off, or a call that reads or fills an entry failed.
+    Blind,
+    Paused,
+    /// Any other call was lost or late, or the store went back to an older state.
+    Disturbed,
+}
+
+/// What a process learnt when it asked the store about a key.
+#[derive(Debug)]
+pub(super) struct Notice {
+    pub process: usize,
+    pub variant: Digest,
+    pub kind: NoticeKind,
+    pub when: When,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum NoticeKind {
+    LeaseIsHeld,
+    NoReply,
+}
+
+#[derive(Debug, Default)]
 pub(super) struct History {
-    pub computes: Vec<Compute>,
+    pub versions: Vec<Version>,
     pub requests: Vec<Request>,
     pub writes: Vec<Write>,
-    start: Instant,
-    steps: u64,
-    faults: Vec<(usize, Duration)>,
-    pauses: Vec<(usize, Duration, Duration)>,
-    /// When the store took an invalidation of each resource or tag.
-    voidings: Vec<(Digest, Duration)>,
-    /// When a lease of each resource ran out, which voids its compute too.
-    expiries: Vec<(Digest, Duration)>,
-    /// When a value of each resource was stored.
-    fills: Vec<(Digest, Duration)>,
-    leases: HashMap<Digest, Lease>,
-    /// The tokens whose fill was taken. A repeated fill gets the same reply.
-    finished: Vec<Token>,
-    trespass: Option<String>,
-    /// When the store was saved, and when it restarted from that snapshot.
-    rollback: Option<(Duration, Duration)>,
-    heartbeats: Vec<Duration>,
-    /// When each invalidation began, including the soft ones and those that were cancelled.
-    write_starts: Vec<Duration>,
-    /// A clear voids leases at different times, as each process learns of it. So from then on the
-    /// history cannot tell who may hold a lease, and checks only what callers get.
-    was_cleared: bool,
+    pub catch_ups: Vec<Span>,
+    pub shutdown: Option<Span>,
+    pub troubles: Vec<Trouble>,
+    pub notices: Vec<Notice>,
 }
 
-impl History {
+pub(super) struct Clock {
+    start: Instant,
+    steps: u64,
+}
+
+impl Clock {
     pub(super) fn new() -> Self {
-        let (computes, requests, writes, faults, pauses, voidings, leases) = Default::default();
-        let (start, steps, trespass) = (Instant::now(), 0, None);
-        Self {
-            computes,
-            requests,
-            writes,
-            start,
-            steps,
-            faults,
-            pauses,
-            voidings,
-            expiries: Vec::new(),
-            fills: Vec::new(),
-            leases,
-            finished: Vec::new(),
-            trespass,
-            rollback: None,
-            heartbeats: Vec::new(),
-            write_starts: Vec::new(),
-            was_cleared: false,
-        }
+        Self { start: Instant::now(), steps: 0 }
     }
 
     pub(super) fn now(&mut self) -> When {
         self.steps += 1;
-        When { step: self.steps, at: self.start.elapsed() }
+        When { step: self.steps, at: self.elapsed() }
     }
 
-    pub(super) fn begin_write(&mut self) -> When {
-        self.write_starts.push(self.start.elapsed());
-        self.now()
+    pub(super) fn elapsed(&self) -> Duration {
+        self.start.elapsed()
     }
+}
 
-    pub(super) fn faulted(&mut self, process: usize) {
-        self.faults.push((process, self.start.elapsed()));
-    }
-
-    pub(super) fn paused(&mut self, process: usize, length: Duration) {
-        self.pauses.push((process, self.start.elapsed(), self.start.elapsed() + length));
-    }
-
-    pub(super) fn save(&mut self) -> HashMap<Digest, Lease> {
-        self.rollback = Some((self.start.elapsed(), Duration::MAX));
-        self.leases.clone()
-    }
-
-    pub(super) fn restore(&mut self, leases: HashMap<Digest, Lease>) {
-        self.rollback = self.rollback.map(|(saved, _)| (saved, self.start.elapsed()));
-        self.leases = leases;
-    }
-
-    /// Promise 2: only a lease's owner fills or renews, and nobody else ends it early.
-    pub(super) fn observe(&mut self, call: &Call, reply: &Reply) {
-        let now = self.start.elapsed();
-        let expired = self.leases.extract_if(|_, lease| lease.end <= now);
-        self.expiries.extend(expired.map(|(resource, lease)| (resource, lease.end)));
-        let trespass = match (call, reply) {
-            (Call::Acquire(call), Reply::Acquire(AcquireReply::Won { .. })) => {
-                let new = Lease { token: call.token, end: now + call.lease };
-                let lease = self.leases.entry(call.key.resource).or_insert(new);
-                (lease.token != call.token).then_some("a lease was won while another held it")
-            }
-            (Call::Finish(call), Reply::Validity(validity)) => {
-                let stored = &(*validity != Validity::Invalidated);
-                let before = self.leases.len();
-                self.leases.retain(|_, lease| lease.token != call.token);
-                let owned = self.leases.len() < before || self.finished.contains(&call.token);
-                self.finished.extend((*stored).then_some(call.token));
-                self.fills.extend(
-                    (*stored && !call.writes.is_empty()).then_some((call.key.resource, now)),
-                );
-                (*stored && !owned).then_some("a fill came without the lease")
-            }
-            (Call::Renew { owner, length, .. }, Reply::Flag(true)) => {
-                let is_owner = |lease: &&mut Lease| owner.starts_with(&lease.token.with_epoch(b""));
-                self.leases
-                    .values_mut()
-                    .filter(is_owner)
-                    .for_each(|lease| lease.end = now + *length);
-                None
-            }
-            (Call::Heartbeat(_), _) => {
-                self.heartbeats.push(now);
-                None
-            }
-            (Call::Invalidate(_, all), _) => {
-                for item in all {
-                    match item.what {
-                        Invalidation::Resource(key) | Invalidation::Tag(key) => {
-                            self.leases.remove(&key);
-                            self.voidings.push((key, now));
-                        }
-                        Invalidation::Clear => self.was_cleared = true,
-                        _ => {}
-                    }
-                }
-                None
-            }
+impl Request {
+    pub(super) fn value(&self) -> Option<VersionId> {
+        match self.answer {
+            Answer::Value(version, _) => Some(version),
             _ => None,
-        };
-        let report = trespass
-            .filter(|_| !self.was_cleared)
-            .map(|what| format!("promise 2: at {now:?} {what}"));
-        self.trespass = self.trespass.take().or(report);
-    }
-
-    pub(super) fn check(&self, cap: Option<usize>, is_healthy: bool) -> Result<(), String> {
-        self.trespass.clone().map_or(Ok(()), Err)?;
-        for (index, later) in self.computes.iter().enumerate() {
-            let running = || self.computes[..index].iter().filter(|it| it.ended > later.began);
-            if let Some(earlier) =
-                running().find(|it| it.key == later.key && !self.may_overlap(it, later))
-            {
-                return Err(format!("promise 1: {earlier:?} overlaps {later:?}"));
-            }
-            if running().filter(|it| (it.key, it.process) == (later.key, later.process)).count()
-                >= 2
-            {
-                return Err(format!("promise 7: {later:?} is the third at once in its process"));
-            }
-            let is_calm =
-                self.faults.is_empty() && self.pauses.is_empty() && self.rollback.is_none();
-            if cap.is_some_and(|cap| {
-                running().filter(|it| is_calm || it.process == later.process).count() >= cap
-            }) {
-                return Err(format!("{later:?} is over the cap of {cap:?}"));
-            }
-        }
-        // A caller may wait for one compute in its own process and two elsewhere, and then for its
-        // own. Each step takes a few calls, and a slow poll if a message is lost.
-        let bound = 4 * (QUICK_COMPUTE + 10 * LATENCY) + LEASE;
-        let is_starved = |it: &&Request| it.value.is_none() || it.ended.at - it.began.at > bound;
-        if let Some(request) = self.requests.iter().find(is_starved).filter(|_| is_healthy) {
-            return Err(format!(
-                "promise 7: {request:?} of a healthy origin was not answered in time"
-            ));
-        }
-        self.requests.iter().try_for_each(|request| self.check_request(request))
-    }
-
-    fn may_overlap(&self, earlier: &Compute, later: &Compute) -> bool {
-        let resource = Name::of_value(&later.key.to_string()).resource();
-        let voided = |from: Duration, to: Duration| {
-            self.voidings.iter().any(|(key, at)| *key == resource && (from..=to).contains(at))
-        };
-        let (from, to) = (earlier.began.at, later.began.at);
-        let troubled = [earlier.process, later.process].into_iter().any(|process| {
-            self.has_fault(process, from.saturating_sub(LEASE), to)
-                || self.pause_within(process, from.saturating_sub(LEASE), to) > Duration::ZERO
-        });
-        // After several voided computes in a row, each process computes for itself.
-        let (tag, recently) =
-            (Digest::of(tag_of(later.key)), from.saturating_sub(WAIT + COMPUTE_TIMEOUT)..=to);
-        // A flight that queues for a slot can count them for as long as no value is stored.
-        let last_fill = self.fills.iter().rfind(|(key, at)| *key == resource && *at < from);
-        let in_a_row = last_fill.map_or(Duration::ZERO, |(_, at)| *at).min(*recently.start())..=to;
-        let covers =
-            |(what, at): &&(Digest, _)| [resource, tag].contains(what) && in_a_row.contains(at);
-        let was_rolled_back = self.rollback.is_some_and(|(_, restart)| recently.contains(&restart));
-        let voided_recently = self.voidings.iter().chain(&self.expiries).filter(covers).count();
-        if voided_recently >= 2 || was_rolled_back || self.was_cleared {
-            return true;
-        }
-        match (troubled, earlier.process == later.process) {
-            (false, _) => voided(from.saturating_sub(3 * LATENCY), to),
-            (true, false) => true,
-            // The flight may be much older than its compute, and the invalidation replayed later.
-            (true, true) => voided(from.saturating_sub(WAIT), Duration::MAX),
         }
     }
+}
 
-    fn check_request(&self, request: &Request) -> Result<(), String> {
-        let Request { process, key, began, ended, .. } = *request;
-        let bound =
-            WAIT + COMPUTE_TIMEOUT + 2 * LEASE + self.pause_within(process, began.at, ended.at);
-        if ended.at - began.at > bound {
-            return Err(format!("promise 6: {request:?} took too long"));
-        }
-        let Some(compute) = request.value.map(|value| &self.computes[value]) else { return Ok(()) };
-        let trust = if request.near { NEAR_TTL } else { Duration::ZERO };
-        let cut_off = self.has_fault(process, began.at.saturating_sub(trust + LATENCY), ended.at);
-        let forbids = |write: &&Write| {
-            let covers = match write.scope {
-                Scope::Key(written) => written == key,
-                Scope::Tag(written) => tag_of(written) == tag_of(key),
-                Scope::All => true,
-            };
-            let is_known = write.process == process
-                || (write.taken && !cut_off && write.returned.at + trust <= began.at);
-            covers
-                && is_known
-                && !self.may_be_lost(write, request)
-                && compute.began < write.began
-                && write.returned < began
-        };
-        match self.writes.iter().find(forbids) {
-            Some(write) => Err(format!("promise 3: {request:?} got {compute:?} after {write:?}")),
-            None if compute.key != key => Err(format!("{request:?} got {compute:?}")),
-            None => Ok(()),
-        }
+impl Trouble {
+    pub(super) fn overlaps(&self, from: Duration, to: Duration) -> bool {
+        self.from <= to && from <= self.to
+    }
+}
+
+impl History {
+    pub(super) fn computes(&self) -> impl Iterator<Item = (&Version, Compute)> {
+        self.versions.iter().filter_map(|version| Some((version, version.compute?)))
     }
 
-    /// A write that the store has lost must be replayed within about `near_ttl`. That needs a
-    /// counter in the snapshot, time for the write's message to be heard, and no other write that
-    /// raises the count again before the processes have looked at it.
-    fn may_be_lost(&self, write: &Write, request: &Request) -> bool {
-        let Some((saved, restart)) = self.rollback else { return false };
-        let first_look = self.heartbeats.iter().find(|at| **at > restart).unwrap_or(&Duration::MAX);
-        let unseen = restart.saturating_sub(2 * LATENCY)..=(restart + 2 * LATENCY).max(*first_look);
-        let is_replayable = !self.write_starts.iter().any(|at| unseen.contains(at))
-            && self.heartbeats.first().is_some_and(|first| *first + 10 * LATENCY < saved)
-            && write.returned.at + 5 * LATENCY < restart;
-        (write.returned.at >= saved && write.began.at <= restart && request.ended.at >= restart)
-            && (!is_replayable || request.began.at < restart + 2 * NEAR_TTL + 10 * LATENCY)
+    pub(super) fn troubles_of(&self, process: usize) -> impl Iterator<Item = &Trouble> {
+        self.troubles.iter().filter(move |trouble| trouble.process == process)
     }
 
-    fn has_fault(&self, process: usize, from: Duration, to: Duration) -> bool {
-        self.faults.iter().any(|(who, at)| *who == process && (from..=to).contains(at))
+    pub(super) fn is_troubled(&self, process: usize, from: Duration, to: Duration) -> bool {
+        self.troubles_of(process).any(|trouble| trouble.overlaps(from, to))
     }
 
-    fn pause_within(&self, process: usize, from: Duration, to: Duration) -> Duration {
-        let own = self.pauses.iter().filter(|(who, ..)| *who == process);
-        own.map(|(_, start, end)| to.min(*end).saturating_sub(from.max(*start))).sum()
+    pub(super) fn is_blind(&self, process: usize, from: Duration, to: Duration) -> bool {
+        self.troubles_of(process)
+            .any(|trouble| trouble.kind == TroubleKind::Blind && trouble.overlaps(from, to))
+    }
+
+    /// Whether the network has done anything to any process by then.
+    pub(super) fn has_trouble_before(&self, when: When) -> bool {
+        self.troubles.iter().any(|trouble| trouble.from <= when.at)
+    }
+
+    /// The whole length of the process's pauses that reach into that time.
+    pub(super) fn pauses(&self, process: usize, from: Duration, to: Duration) -> Duration {
+        self.troubles_of(process)
+            .filter(|trouble| trouble.kind == TroubleKind::Paused && trouble.overlaps(from, to))
+            .map(|pause| pause.to - pause.from)
+            .sum()
+    }
+
+    pub(super) fn is_shut_down(&self, process: usize, when: When) -> bool {
+        self.shutdown.as_ref().is_some_and(|call| call.process == process && call.began < when)
+    }
+
+    /// Whether the process got such a notice between `from` and `to`.
+    pub(super) fn was_told(
+        &self,
+        process: usize,
+        variant: Digest,
+        kind: NoticeKind,
+        from: Duration,
+        to: When,
+    ) -> bool {
+        self.notices.iter().any(|notice| {
+            notice.process == process
+                && notice.variant == variant
+                && notice.kind == kind
+                && notice.when.at >= from
+                && notice.when < to
+        })
     }
 }

@@ -3,6 +3,8 @@
 mod invalidations;
 mod leases;
 mod records;
+#[cfg(test)]
+mod shard;
 mod slots;
 mod tags;
 
