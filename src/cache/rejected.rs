@@ -6,8 +6,8 @@ use tokio::time::Instant;
 use super::job::MarkedStale;
 use super::near::EntryCopy;
 
-/// Two entries can be from before a caller arrived: the stored one, and that of a compute under way.
-/// A third is newer, even if it has been marked stale too.
+/// Two entries in the store can be from before a caller arrived: the stored one, and that of a
+/// compute under way. A third is newer, even if it has been marked stale too.
 const OLDER_ENTRIES: usize = 2;
 
 pub(super) struct Rejected {
@@ -27,7 +27,10 @@ impl Rejected {
             return false;
         }
         let id = copy.content.entry.id();
-        if self.too_old.len() < OLDER_ENTRIES && !self.too_old.contains(&id) {
+        // A variant is also filled by a compute that began before the URL's `Vary` was known.
+        let key = &copy.target.key;
+        let older_entries = OLDER_ENTRIES + usize::from(key.variant != key.family);
+        if self.too_old.len() < older_entries && !self.too_old.contains(&id) {
             self.too_old.push(id.clone());
         }
         self.too_old.contains(&id)

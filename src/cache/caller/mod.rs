@@ -278,7 +278,12 @@ impl<'a, J: Job> Caller<'a, J> {
         }
         // A Vary index holds nothing that could be out of date.
         let is_index = self.job.job.lock().only_redirects(copy);
-        if is_index || (freshness <= Freshness::Stale && !self.rejected.is_too_old(copy)) {
+        let mut is_too_old = || match source {
+            // The store may have replaced a near copy, which is then not one of its older entries.
+            Source::Near => self.rejected.marked_stale.turns_down(copy, Instant::now()),
+            _ => self.rejected.is_too_old(copy),
+        };
+        if is_index || (freshness <= Freshness::Stale && !is_too_old()) {
             return Some(source);
         }
         let is_backing_off =
