@@ -161,7 +161,11 @@ impl Engine {
         let mut inputs = Box::new(Inputs::default());
         match Box::pin(self.flights.epoch(&target.key, horizon)).await {
             Some(epoch) => inputs.add_resource(target.key.resource, &epoch),
-            None => inputs.doubts.is_unconfirmed = true,
+            None => {
+                // This process's own invalidations of the key must still reach the result.
+                inputs.add_resource(target.key.resource, b"");
+                inputs.doubts.is_unconfirmed = true;
+            }
         }
         Some(inputs)
     }

@@ -156,14 +156,24 @@ impl Fill {
         let heard = near.log.since(copy.validated_at, &copy.target, Some(copy.head()));
         let is_outdated = copy.fill == FillResult::Refused
             || heard != Validity::Current
-            || matches!(
-                self.check_without_lease(copy.head()).await,
-                Verdict::Known(Validity::MarkedStale | Validity::Invalidated)
-            );
+            || self.is_outdated_in_store(copy.head()).await;
         if is_outdated {
             return Arc::new(EntryCopy { fill: FillResult::Refused, ..copy.clone() });
         }
         Arc::new(EntryCopy { validated_at: sent.sequence, ..copy.clone() })
+    }
+
+    async fn is_outdated_in_store(&self, head: &Head) -> bool {
+        let Flights { near, limits, .. } = &*self.flights;
+        match self.check_without_lease(head).await {
+            Verdict::Known(validity) => validity != Validity::Current,
+            // The store works but cannot tell, so the value is trusted only as long as a near copy.
+            Verdict::NoBaseline => {
+                near.is_store_healthy(&self.target, &head.tags)
+                    && self.began.at.elapsed() >= limits.trust()
+            }
+            Verdict::Failed(_) => false,
+        }
     }
 
     fn copy(&self, entry: &PlannedEntry, verdict: &Verdict, sent: Moment) -> Arc<EntryCopy> {
