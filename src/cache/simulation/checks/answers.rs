@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use super::super::history::{Answer, Method, Outcome, Request, RequestId, ServedAs, Version};
-use super::super::scenario::{CALL_TIMEOUT, LATENCY, LINGER, RETRY_AFTER, WAIT};
+use super::super::scenario::{
+    CALL_TIMEOUT, COMPUTE_TIMEOUT, LATENCY, LINGER, MAX_BODY_TIME, RETRY_AFTER, WAIT,
+};
 use super::{Check, Facts, Tally};
 
 /// The calls that lie between the end of a compute and the reply to its fill.
@@ -74,13 +76,30 @@ impl Facts<'_> {
         let is_cause = |version: &Version| {
             let is_related = version.item.has_resource_of(request.item)
                 || (request.method == Method::Batch && version.item.inputs().is_empty());
+            // A body that stalls for `max_body_time` fails if a stale copy could stand in.
+            let may_have_stalled = version.item.is_page()
+                && version.result == Outcome::Oversize
+                && version.ended.at >= version.began.at + MAX_BODY_TIME;
             is_related
-                && version.result == Outcome::Failed
+                && (version.result == Outcome::Failed || may_have_stalled)
                 && version.began < request.ended
                 && version.ended.at >= since
         };
         let has_waited_in_vain = request.ended.at >= request.began.at + WAIT;
         let has_cause = has_waited_in_vain || history.versions.iter().any(is_cause);
+        // The keys of a batch can use up `compute_timeout` while they wait for a slot.
+        let has_timed_out = |batch: &Request| {
+            batch.method == Method::Batch
+                && batch.began.at + COMPUTE_TIMEOUT <= request.ended.at
+                && batch.ended.at + COMPUTE_TIMEOUT >= since
+        };
+        if !has_cause
+            && self.scenario.has_cap()
+            && !request.item.is_page()
+            && history.requests.iter().any(has_timed_out)
+        {
+            return tally.excuse(Check::ErrorHasCause);
+        }
         tally.expect(Check::ErrorHasCause, has_cause, || format!("{request:?}"));
     }
 }
