@@ -74,7 +74,7 @@ pub struct Stats {
     /// Whether the last heartbeat showed that this process misses no invalidation. Without that
     /// proof, it checks each near copy in Redis once for each `near_ttl`.
     pub has_proof: bool,
-    /// Calls that Redis refused or left unanswered, for all users of the [`Store`].
+    /// Calls that Redis refused or left unanswered, for all users of the [`Store`](crate::Store).
     pub redis_errors: u64,
     /// Whether Redis is unreachable or refusing writes, so that each process computes for itself.
     pub degraded: bool,
