@@ -62,7 +62,9 @@ async fn a_near_hit_allocates_four_times_at_most_and_copies_no_body() {
         let mut service = layer().1.layer(service_fn(answer));
         let mut places = Vec::new();
         for round in 0..4 {
-            let (request, tasks_before, before) = (request(), tasks(), ALLOCATIONS.get());
+            let request = request();
+            let tasks_before = tasks();
+            let before = ALLOCATIONS.get();
             let mut call = std::pin::pin!(service.call(request));
             let Some(response) = (&mut call).now_or_never() else {
                 assert_eq!(round, 0, "a hit is ready at once");

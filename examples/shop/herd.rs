@@ -32,7 +32,8 @@ impl Measured {
 pub async fn send(servers: &[SocketAddr], clients: usize, duration: Duration) -> Measured {
     let end = Instant::now() + duration;
     let shop = async move |server| {
-        let (client, mut results) = (client(), Vec::new());
+        let client = client();
+        let mut results = Vec::new();
         while Instant::now() < end {
             let began = Instant::now();
             let failed = get(&client, server, "/bestsellers").await.is_err();

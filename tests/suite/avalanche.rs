@@ -81,7 +81,8 @@ async fn a_crashed_processs_slots_come_back() {
 }
 
 async fn a_queued_key_holds_no_lease(world: World) {
-    let (capped, gate) = ([world.cache_with(one_slot)], Gate::default());
+    let capped = [world.cache_with(one_slot)];
+    let gate = Gate::default();
     let _occupied = occupy(&capped[0]).await;
     let queued = count(&capped[0], "key", &gate);
     until_waiting(&capped, 1).await;
@@ -137,8 +138,11 @@ async fn the_queue_ends_at_wait_with_stale_or_a_refusal(world: World) {
 }
 
 async fn a_nested_compute_uses_its_parents_slot(world: World) {
-    let (caches, gate) = ([world.cache_with(one_slot)], Gate::closed());
-    let (cache, inner_cache, inner_gate) = (caches[0].clone(), caches[0].clone(), gate.clone());
+    let caches = [world.cache_with(one_slot)];
+    let gate = Gate::closed();
+    let cache = caches[0].clone();
+    let inner_cache = caches[0].clone();
+    let inner_gate = gate.clone();
     let compute = async move || {
         inner_gate.pass().await;
         let child = |key| inner_cache.get_or_compute(key, LASTING, async || Ok::<_, ()>(1));
@@ -154,7 +158,8 @@ async fn a_nested_compute_uses_its_parents_slot(world: World) {
 }
 
 async fn the_local_cap_holds_without_a_fleet_cap(world: World) {
-    let (caches, gate) = ([world.cache_with(|cache| cache.max_local_computes(3))], Gate::closed());
+    let caches = [world.cache_with(|cache| cache.max_local_computes(3))];
+    let gate = Gate::closed();
     let herd: Vec<_> = (0..20).map(|key| count(&caches[0], &key.to_string(), &gate)).collect();
     until_waiting(&caches, 17).await;
     drain(&gate, 20, 3).await;
@@ -163,8 +168,10 @@ async fn the_local_cap_holds_without_a_fleet_cap(world: World) {
 }
 
 async fn a_parents_slot_serves_one_child_at_a_time(world: World) {
-    let (caches, gate) = ([world.cache_with(|cache| cache.max_recomputes(2))], Gate::closed());
-    let (cache, inner_gate) = (caches[0].clone(), gate.clone());
+    let caches = [world.cache_with(|cache| cache.max_recomputes(2))];
+    let gate = Gate::closed();
+    let cache = caches[0].clone();
+    let inner_gate = gate.clone();
     let compute = async move || {
         let children = (0..10).map(async |key| {
             let gate = inner_gate.clone();
@@ -182,7 +189,8 @@ async fn a_parents_slot_serves_one_child_at_a_time(world: World) {
 }
 
 async fn queued_refreshes_are_bounded(world: World) {
-    let (cache, gate) = (world.cache_with(|cache| cache.max_local_computes(1)), Gate::default());
+    let cache = world.cache_with(|cache| cache.max_local_computes(1));
+    let gate = Gate::default();
     let (occupied, _holder) = occupy(&cache).await;
     for key in ["a", "b", "c"] {
         cache.set(key, LASTING, 0).await.and(cache.mark_stale(key).await).unwrap();

@@ -38,7 +38,8 @@ impl Database {
         cache: &Cache,
         keys: Range<usize>,
     ) -> impl Future<Output = HashMap<String, usize>> + use<> {
-        let (database, cache) = (self.clone(), cache.clone());
+        let database = self.clone();
+        let cache = cache.clone();
         let load = move |keys: Vec<String>| {
             let database = database.clone();
             async move {
@@ -60,8 +61,9 @@ impl Database {
 }
 
 async fn a_batch_computes_only_what_nobody_else_does(world: World) {
-    let (caches, database, single) =
-        ([world.cache(), world.cache()], Database::default(), Gate::closed());
+    let caches = [world.cache(), world.cache()];
+    let database = Database::default();
+    let single = Gate::closed();
     database.gate.close();
     let first = database.batch(&caches[0], 0..10);
     let lone = count(&caches[0], "12", &single);
@@ -87,7 +89,9 @@ async fn a_batch_larger_than_the_cap_takes_one_slot(world: World) {
 }
 
 async fn each_key_has_its_own_tags_and_fenced_fill(world: World) {
-    let (cache, other, database) = (world.cache(), world.cache(), Database::default());
+    let cache = world.cache();
+    let other = world.cache();
+    let database = Database::default();
     database.gate.close();
     let batch = database.batch(&cache, 0..4);
     database.gate.reached(1).await;
@@ -114,7 +118,8 @@ async fn a_key_that_is_left_out_is_absent_and_not_stored(world: World) {
 }
 
 async fn a_failed_batch_fails_its_waiters_and_stores_nothing(world: World) {
-    let (cache, gate) = (world.cache(), Gate::closed());
+    let cache = world.cache();
+    let gate = Gate::closed();
     let batch = || {
         let gate = gate.clone();
         cache.get_or_compute_many(["a", "b"], LASTING, move |_| {
@@ -140,9 +145,11 @@ async fn the_holder_of_the_last_slot_can_have_a_key_of_a_queued_batch(world: Wor
         world.cache_with(|cache| cache.max_recomputes(1).wait(HOUR).compute_timeout(HOUR))
     });
     for (batch_cache, nests_a_batch) in [(0, false), (0, true), (1, false), (1, true)] {
-        let (gate, database) = (Gate::closed(), Database::default());
+        let gate = Gate::closed();
+        let database = Database::default();
         caches[0].clear().await.unwrap();
-        let (cache, held) = (caches[0].clone(), gate.clone());
+        let cache = caches[0].clone();
+        let held = gate.clone();
         let page = async move || {
             held.pass().await;
             if nests_a_batch {
@@ -193,7 +200,8 @@ async fn a_nested_batch_does_not_wait_for_a_slot_that_another_nested_call_has(wo
 
 async fn a_queued_batch_takes_what_another_process_fills(world: World) {
     let caches = [(); 2].map(|()| world.cache_with(|cache| cache.max_local_computes(1).wait(HOUR)));
-    let (blocker, database) = (Gate::closed(), Database::default());
+    let blocker = Gate::closed();
+    let database = Database::default();
     let _blocking = count(&caches[0], "blocker", &blocker);
     blocker.reached(1).await;
     let queued = database.batch(&caches[0], 0..3);
@@ -203,7 +211,8 @@ async fn a_queued_batch_takes_what_another_process_fills(world: World) {
 }
 
 async fn a_queued_batch_is_refused_after_wait_and_fails_nobody_else(world: World) {
-    let (cache, blocker) = (world.cache_with(|cache| cache.max_recomputes(1)), Gate::closed());
+    let cache = world.cache_with(|cache| cache.max_recomputes(1));
+    let blocker = Gate::closed();
     let _blocking = count(&cache, "blocker", &blocker);
     blocker.reached(1).await;
     let hasty = cache.with_wait(BRIEF).unwrap();
@@ -242,7 +251,8 @@ async fn the_keys_of_one_run_are_computed_together_again(world: World) {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn twelve_callers_on_three_stores_load_each_key_once() {
-    let (redis, database) = (Redis::start().await, Database::default());
+    let redis = Redis::start().await;
+    let database = Database::default();
     let caches = [(); 3].map(|()| Cache::new(&redis.store(), "test").unwrap());
     let all = join_all((0..12).map(|caller| database.batch(&caches[caller % 3], 0..100))).await;
     assert!(all.iter().all(|values| values.len() == 100 && *values == all[0]));
@@ -252,7 +262,8 @@ async fn twelve_callers_on_three_stores_load_each_key_once() {
 
 #[tokio::test]
 async fn cold_keys_share_their_round_trips_and_warm_keys_need_none() {
-    let (redis, database) = (Redis::start().await, Database::default());
+    let redis = Redis::start().await;
+    let database = Database::default();
     // The delay keeps a reply from coming back while the calls of its step are still being sent.
     let relay = Relay::to(redis.port, ms(150), 1000);
     let wire = Wire::to_port(relay.port).await;

@@ -53,7 +53,8 @@ async fn a_pause_of_redis_sends_no_waiter_to_the_origin() {
 
 #[tokio::test]
 async fn another_clients_endless_script_sends_no_waiter_to_the_origin() {
-    let (redis, gate) = (Redis::configured("lua-time-limit 10", &[]).await, Gate::closed());
+    let redis = Redis::configured("lua-time-limit 10", &[]).await;
+    let gate = Gate::closed();
     // A script that outlasts the lease or half of `wait` is an outage, so both are far off.
     let cache = || Cache::builder(&redis.store(), "test").lease(secs(60)).wait(secs(60));
     let caches = [(); 4].map(|()| cache().build().unwrap());
@@ -77,8 +78,10 @@ async fn another_clients_endless_script_sends_no_waiter_to_the_origin() {
 
 #[tokio::test]
 async fn a_new_process_reads_many_large_pages_at_once() {
-    let (redis, large) = (Redis::start().await, page(1_000_000));
-    let (writer, relay) = (cache_at(&redis.url()), Relay::to(redis.port, ms(2), 1000));
+    let redis = Redis::start().await;
+    let large = page(1_000_000);
+    let writer = cache_at(&redis.url());
+    let relay = Relay::to(redis.port, ms(2), 1000);
     for key in 0..60 {
         writer.set(&key.to_string(), LASTING, large.clone()).await.unwrap();
     }
@@ -90,7 +93,8 @@ async fn a_new_process_reads_many_large_pages_at_once() {
 
 #[tokio::test]
 async fn callers_who_trickle_in_share_one_download() {
-    let (redis, large) = (Redis::start().await, page(1 << 20));
+    let redis = Redis::start().await;
+    let large = page(1 << 20);
     cache_at(&redis.url()).set("key", LASTING, large.clone()).await.unwrap();
     let relay = Relay::to(redis.port, ms(2), 100);
     let reader = [cache_at(&relay.url())];
@@ -106,19 +110,23 @@ async fn callers_who_trickle_in_share_one_download() {
 #[tokio::test]
 async fn the_largest_values_move_beside_small_ones() {
     for (len, megabits) in [(8 << 20, 100), (64 << 20, 1000)] {
-        let (redis, large) = (Redis::start().await, page(len));
-        let (relay, gate) = (Relay::to(redis.port, ms(2), megabits), Gate::default());
+        let redis = Redis::start().await;
+        let large = page(len);
+        let relay = Relay::to(redis.port, ms(2), megabits);
+        let gate = Gate::default();
         let cache = |()| Cache::builder(&Store::open(&relay.url()).unwrap(), "test").max_body(len);
         let caches = [(); 2].map(|()| cache(()).build().unwrap());
         let transfers = join_all(caches.iter().map(async |cache| {
-            let (gate, value) = (gate.clone(), large.clone());
+            let gate = gate.clone();
+            let value = large.clone();
             let compute = async move || Ok::<_, ()>((gate.pass().await, value).1);
             assert!(cache.get_or_compute("large", LASTING, compute).await.unwrap() == large);
         }));
         let mut small_keys = 0;
         let small = async {
             loop {
-                let (key, gate) = (small_keys.to_string(), Gate::default());
+                let key = small_keys.to_string();
+                let gate = Gate::default();
                 let values = join_all(caches.iter().map(|it| count(it, &key, &gate))).await;
                 assert_no_outage(&caches);
                 assert_eq!(values, [1, 1]);
@@ -159,7 +167,8 @@ async fn entries_around_the_sizes_of_the_pieces_come_back_whole() {
 #[tokio::test]
 async fn an_entry_that_is_replaced_during_its_download_is_never_mixed() {
     let redis = Redis::start().await;
-    let (writer, relay) = (cache_at(&redis.url()), Relay::to(redis.port, ms(2), 100));
+    let writer = cache_at(&redis.url());
+    let relay = Relay::to(redis.port, ms(2), 100);
     let (old, new) = (Bytes::from(vec![1; 4 << 20]), Bytes::from(vec![2; 4 << 20]));
     writer.set("key", LASTING, old.clone()).await.unwrap();
     let reader = cache_at(&relay.url());
@@ -173,11 +182,13 @@ async fn an_entry_that_is_replaced_during_its_download_is_never_mixed() {
 
 #[tokio::test]
 async fn a_cap_that_is_not_reached_takes_many_slots_in_one_call() {
-    let (redis, gate) = (Redis::start().await, Gate::closed());
+    let redis = Redis::start().await;
+    let gate = Gate::closed();
     let relay = Relay::to(redis.port, ms(30), 1000);
     let cache =
         Cache::builder(&Store::open(&relay.url()).unwrap(), "test").max_recomputes(500).lease(HOUR);
-    let (cache, commands) = (cache.build().unwrap(), redis.monitor());
+    let cache = cache.build().unwrap();
+    let commands = redis.monitor();
     let herd: Vec<_> = (0..200).map(|key| count(&cache, &key.to_string(), &gate)).collect();
     gate.reached(200).await;
     let calls =
@@ -189,7 +200,8 @@ async fn a_cap_that_is_not_reached_takes_many_slots_in_one_call() {
 
 #[tokio::test]
 async fn a_queued_key_sends_nothing_and_wait_bounds_the_queue() {
-    let (redis, gate) = (Redis::start().await, Gate::closed());
+    let redis = Redis::start().await;
+    let gate = Gate::closed();
     let cache =
         Cache::builder(&redis.store(), "test").max_recomputes(1).wait(secs(6)).build().unwrap();
     let _holder = count(&cache, "holder", &gate);
@@ -213,7 +225,8 @@ async fn a_queued_key_sends_nothing_and_wait_bounds_the_queue() {
 
 #[tokio::test]
 async fn a_waiting_process_polls_slowly_while_it_is_subscribed() {
-    let (redis, gate) = (Redis::start().await, Gate::closed());
+    let redis = Redis::start().await;
+    let gate = Gate::closed();
     let caches = [(); 2].map(|()| cache_at(&redis.url()));
     let _holder = count(&caches[0], "key", &gate);
     gate.reached(1).await;
@@ -221,7 +234,8 @@ async fn a_waiting_process_polls_slowly_while_it_is_subscribed() {
     until("it listens", async || redis.subscribers(&redis.keys("*:lease:*")[0]) == 1).await;
     let polls = async || {
         outlast(ms(100)).await;
-        let (commands, began) = (redis.monitor(), std::time::Instant::now());
+        let commands = redis.monitor();
+        let began = std::time::Instant::now();
         outlast(secs(2)).await;
         let polls = commands()
             .iter()
@@ -281,7 +295,8 @@ async fn split_proxy(
     let url = format!("redis://{}", listener.local_addr().unwrap());
     let relay = move |mut client: tokio::net::TcpStream| async move {
         let connect = |port| tokio::net::TcpStream::connect(("127.0.0.1", port));
-        let (mut reads, mut scripts) = (connect(reads).await?, connect(scripts).await?);
+        let mut reads = connect(reads).await?;
+        let mut scripts = connect(scripts).await?;
         let [mut asked, mut read, mut scripted] = [(); 3].map(|()| vec![0; 1 << 16]);
         loop {
             tokio::select! {
@@ -308,10 +323,8 @@ async fn split_proxy(
 async fn a_read_and_a_script_that_disagree_cost_a_pause_and_a_log_line() {
     let (reads, scripts, log) = (Redis::start().await, Redis::start().await, Log::capture());
     let (url, _proxy) = split_proxy(reads.port, scripts.port).await;
-    let (cache, gate) = (
-        Cache::builder(&Store::open(&url).unwrap(), "test").near_size(0).build().unwrap(),
-        Gate::default(),
-    );
+    let cache = Cache::builder(&Store::open(&url).unwrap(), "test").near_size(0).build().unwrap();
+    let gate = Gate::default();
     count(&cache, "key", &gate).await;
     let commands = scripts.count_commands();
     assert_eq!(join_all([(); 5].map(|()| count(&cache, "key", &gate))).await, [2; 5]);
@@ -320,7 +333,8 @@ async fn a_read_and_a_script_that_disagree_cost_a_pause_and_a_log_line() {
 
 #[tokio::test]
 async fn the_cap_holds_through_a_pause_of_redis() {
-    let (redis, gate) = (Redis::start().await, Gate::closed());
+    let redis = Redis::start().await;
+    let gate = Gate::closed();
     let caches =
         [(); 3].map(|()| Cache::builder(&redis.store(), "test").max_recomputes(2).build().unwrap());
     let keys: Vec<_> =
@@ -339,7 +353,8 @@ async fn the_cap_holds_through_a_pause_of_redis() {
 async fn an_upload_that_is_evicted_halfway_is_never_stored_with_a_hole() {
     let redis = Redis::start().await;
     let relay = Relay::to(redis.port, ms(2), 50);
-    let (cache, value) = (cache_at(&relay.url()), page(6 << 20));
+    let cache = cache_at(&relay.url());
+    let value = page(6 << 20);
     let evict = async {
         until("the upload is under way", async || {
             let is_begun = |key: &String| redis.ask::<usize>(&format!("STRLEN {key}")) > 1 << 20;
@@ -355,7 +370,8 @@ async fn an_upload_that_is_evicted_halfway_is_never_stored_with_a_hole() {
 
 #[tokio::test]
 async fn a_renewal_whose_reply_is_late_does_not_end_the_lease() {
-    let (redis, gate) = (Redis::start().await, Gate::closed());
+    let redis = Redis::start().await;
+    let gate = Gate::closed();
     let wire = Wire::to(&redis).await;
     let cache = Cache::builder(&wire.store, "test").near_size(0).build().unwrap();
     let holder = count(&cache, "key", &gate);

@@ -27,13 +27,12 @@ async fn proven(cache: &Cache, gate: &Gate) {
 
 #[tokio::test]
 async fn warm_keys_cost_a_few_commands_a_second_however_many_there_are() {
-    let (redis, gate) = (Redis::start().await, Gate::default());
+    let redis = Redis::start().await;
+    let gate = Gate::default();
     let relay = Relay::to(redis.port, ms(120), 1000);
-    let (cache, writer) = (
-        // A renewal of the first fills would count among the commands.
-        Cache::builder(&Store::open(&relay.url()).unwrap(), "test").lease(HOUR).build().unwrap(),
-        cache_on(&redis.store()),
-    );
+    let cache = // A renewal of the first fills would count among the commands.
+        Cache::builder(&Store::open(&relay.url()).unwrap(), "test").lease(HOUR).build().unwrap();
+    let writer = cache_on(&redis.store());
     let all =
         || join_all((0..200).map(|key| count_tagged(&cache, &key.to_string(), &["row"], &gate)));
     until("it listens", async || {
@@ -44,8 +43,9 @@ async fn warm_keys_cost_a_few_commands_a_second_however_many_there_are() {
     all().await;
     writer.invalidate("another key").await.unwrap();
 
-    let (commands, began, before) =
-        (redis.monitor(), std::time::Instant::now(), cache.stats().near_hits);
+    let commands = redis.monitor();
+    let began = std::time::Instant::now();
+    let before = cache.stats().near_hits;
     for _ in 0..3 {
         outlast(ms(1100)).await;
         all().await;
@@ -57,9 +57,11 @@ async fn warm_keys_cost_a_few_commands_a_second_however_many_there_are() {
 
 #[tokio::test]
 async fn one_lost_message_ends_the_proof_within_near_ttl() {
-    let (redis, gate) = (Redis::start().await, Gate::default());
+    let redis = Redis::start().await;
+    let gate = Gate::default();
     let wire = Wire::to(&redis).await;
-    let (reader, writer) = (cache_on(&wire.store), cache_on(&redis.store()));
+    let reader = cache_on(&wire.store);
+    let writer = cache_on(&redis.store());
     wire.lose_messages_with(":invalidated");
     for way in ["key", "tag", "set", "flush"] {
         proven(&reader, &gate).await;
@@ -90,7 +92,8 @@ async fn a_failed_proof_downloads_no_body_again() {
 
 #[tokio::test]
 async fn there_is_no_proof_beside_a_listener_that_does_not_count() {
-    let (redis, gate) = (Redis::start().await, Gate::default());
+    let redis = Redis::start().await;
+    let gate = Gate::default();
     let cache = cache_on(&redis.store());
     proven(&cache, &gate).await;
     let mut connection = redis.connection().unwrap();
@@ -118,7 +121,8 @@ async fn there_is_no_proof_without_the_rights() {
 async fn a_write_survives_a_restart_from_an_older_snapshot() {
     // The writer may be gone by then, and a process that only heard of the write has to replay it.
     for writer_stays in [true, false] {
-        let (mut redis, gate) = (Redis::start().await, Gate::default());
+        let mut redis = Redis::start().await;
+        let gate = Gate::default();
         let [reader, writer] = [(); 2].map(|()| cache_on(&redis.store()));
         proven(&reader, &gate).await;
         for key in ["written", "untouched"] {
@@ -143,7 +147,8 @@ async fn a_write_survives_a_restart_from_an_older_snapshot() {
 
 #[tokio::test]
 async fn a_reconnect_that_lost_nothing_replays_nothing() {
-    let (redis, gate) = (Redis::start().await, Gate::default());
+    let redis = Redis::start().await;
+    let gate = Gate::default();
     let cache = cache_on(&redis.store());
     proven(&cache, &gate).await;
     cache.invalidate("key").await.unwrap();
@@ -156,7 +161,8 @@ async fn a_reconnect_that_lost_nothing_replays_nothing() {
 
 #[tokio::test]
 async fn writes_to_other_keys_during_an_outage_leave_near_copies_alone() {
-    let (mut redis, gate) = (Redis::start().await, Gate::default());
+    let mut redis = Redis::start().await;
+    let gate = Gate::default();
     let cache = cache_on(&redis.store());
     let all = || join_all((0..500).map(|key| count(&cache, &key.to_string(), &gate)));
     all().await;

@@ -13,7 +13,8 @@ crate::on_both_stores!(
 const FORGIVING: Policy = Policy::fresh_for(BRIEF).stale_if_error(HOUR);
 
 async fn a_hidden_failure_is_returned_counted_and_logged(world: World) {
-    let (log, cache) = (Log::capture(), world.cache());
+    let log = Log::capture();
+    let cache = world.cache();
     for key in ["error", "panic", "timeout"] {
         cache.set(key, FORGIVING, 1).await.unwrap();
     }

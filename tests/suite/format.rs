@@ -41,7 +41,8 @@ fn capped(world: &World) -> Cache {
 /// Writes one of each record, and gives them as lines.
 async fn write_samples() -> String {
     let world = World::new(true, Default::default()).await;
-    let (site, redis) = (site(&world), world.redis.as_ref().unwrap());
+    let site = site(&world);
+    let redis = world.redis.as_ref().unwrap();
     let cache = &site.caches[0];
     page(&site, "text/html").await;
     site.get("/private").await;
@@ -100,7 +101,8 @@ async fn todays_records_have_the_names_and_types_of_the_samples() {
 #[tokio::test]
 async fn every_sample_still_means_what_it_did() {
     let world = World::new(true, Default::default()).await;
-    let (site, redis) = (site(&world), world.redis.as_ref().unwrap());
+    let site = site(&world);
+    let redis = world.redis.as_ref().unwrap();
     for line in SAMPLES.lines() {
         let [key, ttl, command, words @ ..] = &line.split(' ').collect::<Vec<_>>()[..] else {
             panic!("{line}")
@@ -118,7 +120,8 @@ async fn every_sample_still_means_what_it_did() {
         }
     }
 
-    let (cache, hit) = (&site.caches[0], page(&site, "text/html").await);
+    let cache = &site.caches[0];
+    let hit = page(&site, "text/html").await;
     assert_eq!((hit.text(), hit.header("vary"), hit.outcome()), ("1", "accept", "hit"));
     assert_eq!(site.get("/private").await.outcome(), "fwd=bypass; detail=unshareable");
     assert_eq!(cache.get("serde").await, Some((7, "seven".to_owned())));

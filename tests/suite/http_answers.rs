@@ -36,9 +36,11 @@ fn digits(world: &World) -> Site {
 
 async fn a_response_comes_back_as_it_was(world: World) {
     let binary: Bytes = (0..=255).cycle().take(70_000).collect();
-    let (odd, sent) = (HeaderValue::from_bytes(b"caf\xe9").unwrap(), binary.clone());
+    let odd = HeaderValue::from_bytes(b"caf\xe9").unwrap();
+    let sent = binary.clone();
     let trailers = HeaderMap::from_iter([(HeaderName::from_static("x-sum"), odd.clone())]);
-    let (sent_odd, sent_trailers) = (odd.clone(), trailers.clone());
+    let sent_odd = odd.clone();
+    let sent_trailers = trailers.clone();
     let site = world.site(move |_, _| {
         let trailers = std::future::ready(Some(Ok::<_, Infallible>(sent_trailers.clone())));
         let body = Full::new(sent.clone()).with_trailers(trailers).map_frame(|frame| frame);

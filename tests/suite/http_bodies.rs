@@ -171,7 +171,8 @@ async fn a_huge_body_passes_in_little_memory() {
     let upstream = Server::start(Router::new().fallback(huge));
     let proxy = Proxy::start(&upstream, "").await;
     let mut body = proxy.client.get("/").stream().await.unwrap().into_body();
-    let (mut len, mut peak) = (0, 0);
+    let mut len = 0;
+    let mut peak = 0;
     while let Some(frame) = body.frame().await {
         let before = len;
         len += frame.unwrap().into_data().unwrap().len();

@@ -97,7 +97,8 @@ async fn the_recommended_stack_works(world: World) {
     });
     check_reads(&site, "/").await;
     let ask = |origin| site.get("/").header("origin", origin);
-    let (first, second) = (ask("http://a.example").await, ask("http://b.example").await);
+    let first = ask("http://a.example").await;
+    let second = ask("http://b.example").await;
     assert_eq!(second.header("access-control-allow-origin"), "http://b.example");
     assert_ne!(first.header("x-request-id"), second.header("x-request-id"));
     assert_eq!(site.gate.calls(), 1);

@@ -93,7 +93,8 @@ async fn a_compute_that_read_the_old_row_is_neither_stored_nor_shared(world: Wor
 async fn those_who_waited_before_the_compute_began_still_get_it(world: World) {
     // The one slot is taken, so all three are seated before their compute can begin.
     let cache = world.cache_with(|cache| cache.max_local_computes(1));
-    let (blocker, gate) = (Gate::closed(), Gate::closed());
+    let blocker = Gate::closed();
+    let gate = Gate::closed();
     let _blocking = count(&cache, "blocker", &blocker);
     blocker.reached(1).await;
     let herd = [(); 3].map(|()| count(&cache, "key", &gate));
@@ -107,7 +108,8 @@ async fn those_who_waited_before_the_compute_began_still_get_it(world: World) {
 }
 
 async fn unrelated_keys_are_untouched(world: World) {
-    let (cache, gate) = (world.cache(), Gate::default());
+    let cache = world.cache();
+    let gate = Gate::default();
     count_tagged(&cache, "cached", &["other"], &gate).await;
     gate.close();
     let flying = count_tagged(&cache, "flying", &["other"], &gate);
@@ -129,7 +131,8 @@ async fn softly_invalidated(world: &World) -> [Cache; 2] {
 }
 
 async fn a_soft_invalidation_serves_the_old_value_during_one_refresh(world: World) {
-    let (caches, gate) = (softly_invalidated(&world).await, Gate::closed());
+    let caches = softly_invalidated(&world).await;
+    let gate = Gate::closed();
     for index in 0..10 {
         assert_eq!(count(&caches[index % 2], "key", &gate).await, 0);
     }
@@ -166,7 +169,8 @@ async fn a_lost_message_costs_near_ttl_and_with_the_near_cache_off_nothing() {
     let wire = Wire::to(world.redis.as_ref().unwrap()).await;
     wire.lose_messages();
     let near_off = Cache::builder(&wire.store, "test").near_size(0).build().unwrap();
-    let (near_on, writer) = (cache_on(&wire, BRIEF), world.cache());
+    let near_on = cache_on(&wire, BRIEF);
+    let writer = world.cache();
     for by in By::BOTH {
         let gate = Gate::default();
         assert_eq!((by.ask(&near_on, &gate).await, by.ask(&near_off, &gate).await), (1, 1));
@@ -221,7 +225,8 @@ async fn a_caller_who_joins_a_voided_flight_unawares_gets_a_new_value() {
 async fn lost_bookkeeping_never_brings_an_entry_back() {
     let world = World::new(true, Default::default()).await;
     let redis = world.redis.as_ref().unwrap();
-    let (cache, gate) = (world.cache_with(|cache| cache.near_size(0)), Gate::default());
+    let cache = world.cache_with(|cache| cache.near_size(0));
+    let gate = Gate::default();
     By::Tag.ask(&cache, &gate).await;
     By::Tag.invalidate(&cache).await;
     redis.run("DEL stampede:1:test:tags");
@@ -243,7 +248,8 @@ async fn lost_bookkeeping_never_brings_an_entry_back() {
 async fn a_trimmed_stamp_never_brings_an_entry_back() {
     let world = World::new(true, Default::default()).await;
     let redis = world.redis.as_ref().unwrap();
-    let (cache, gate) = (world.cache_with(|cache| cache.near_size(0)), Gate::default());
+    let cache = world.cache_with(|cache| cache.near_size(0));
+    let gate = Gate::default();
     By::Tag.ask(&cache, &gate).await;
     By::Tag.invalidate(&cache).await;
     let fill = "local last = redis.call('ZREVRANGE', KEYS[1], 0, 0, 'WITHSCORES')[2] \
@@ -259,7 +265,8 @@ async fn a_trimmed_stamp_never_brings_an_entry_back() {
 async fn a_tag_costs_the_same_however_many_entries_have_it() {
     let world = World::new(true, Default::default()).await;
     // Without a near cache there are no heartbeats, which would add to the count.
-    let (redis, cache) = (world.redis.as_ref().unwrap(), world.cache_with(|it| it.near_size(0)));
+    let redis = world.redis.as_ref().unwrap();
+    let cache = world.cache_with(|it| it.near_size(0));
     cache.invalidate_tag("loads the script").await.unwrap();
     let mut costs = Vec::new();
     for entries in [10, 1000] {
@@ -291,7 +298,8 @@ async fn a_hot_key_is_invalidated_and_expires_like_any_other() {
     use tower::{Layer, ServiceExt};
 
     let cache = Cache::builder(&tower_stampede::Store::memory(), "test").near_ttl(2 * HOUR);
-    let (cache, gate) = (cache.build().unwrap(), Gate::default());
+    let cache = cache.build().unwrap();
+    let gate = Gate::default();
     let inner = gate.clone();
     let router = axum::Router::new().fallback(async move || inner.pass().await.to_string());
     let service = Site::layer(&cache).layer(router);

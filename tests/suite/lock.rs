@@ -23,7 +23,8 @@ fn lock(store: &Store) -> Lock {
 }
 
 async fn one_holds_at_a_time_and_fences_only_grow(world: World) {
-    let (stores, gate) = ([world.store(), world.store()], Gate::default());
+    let stores = [world.store(), world.store()];
+    let gate = Gate::default();
     let fences = parking_lot::Mutex::new(Vec::new());
     let holders = (0..100).map(async |index| {
         let guard = lock(&stores[index % 2]).acquire().await.unwrap();
@@ -40,7 +41,8 @@ async fn one_holds_at_a_time_and_fences_only_grow(world: World) {
 }
 
 async fn a_busy_lock_is_tried_once_retried_or_waited_for(world: World) {
-    let (guard, other) = (lock(&world.store()).acquire().await.unwrap(), lock(&world.store()));
+    let guard = lock(&world.store()).acquire().await.unwrap();
+    let other = lock(&world.store());
     assert!(other.try_acquire().await.unwrap().is_none());
     assert_eq!(other.clone().wait(BRIEF).acquire().await.unwrap_err(), Error::Busy);
 
@@ -80,7 +82,8 @@ async fn extend_lengthens_the_hold_within_max_hold(world: World) {
 }
 
 async fn run_cancels_its_work_when_the_lock_is_lost(world: World) {
-    let (lock, gate) = (lock(&world.store()), Gate::closed());
+    let lock = lock(&world.store());
+    let gate = Gate::closed();
     assert_eq!(lock.run(async { 7 }).await, Ok(7));
     assert_eq!(lock.max_hold(BRIEF).run(gate.pass()).await, Err(Error::LockLost));
     assert_eq!(gate.inside(), 0);
@@ -119,7 +122,8 @@ async fn a_waiter_is_woken_by_message() {
 #[tokio::test]
 async fn the_key_is_prefix_and_name_and_holds_a_token_with_an_expiry() {
     let redis = Redis::start().await;
-    let (lock, commands) = (lock(&redis.store()).prefix("game/"), redis.monitor());
+    let lock = lock(&redis.store()).prefix("game/");
+    let commands = redis.monitor();
     let guard = lock.acquire().await.unwrap();
     let token: uuid::Uuid = redis.ask::<String>("GET game/room").parse().unwrap();
     assert_eq!(token.get_version_num(), 4);
@@ -190,7 +194,8 @@ async fn cancelled_cycles_leave_no_key_and_no_task() {
     until("all is connected", async || redis.info("connected_clients") == "4").await;
     outlast(BRIEF).await;
     let tasks = || Handle::current().metrics().num_alive_tasks();
-    let (before, mut rng) = (tasks(), fastrand::Rng::with_seed(1));
+    let before = tasks();
+    let mut rng = fastrand::Rng::with_seed(1);
 
     for cycle in 0..1000 {
         let lock = Lock::new(&store, (cycle % 7).to_string()).lease(HOUR);

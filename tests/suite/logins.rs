@@ -34,7 +34,8 @@ async fn rotate_under_load(url: &str, servers: &[&Redis]) {
     let caches = stores.each_ref().map(|store| Cache::new(store, "load").unwrap());
     let mut keys = 0..;
     let mut load = async || {
-        let (key, gate) = (keys.next().unwrap().to_string(), Gate::default());
+        let key = keys.next().unwrap().to_string();
+        let gate = Gate::default();
         let values = tokio::join!(count(&caches[0], &key, &gate), count(&caches[1], &key, &gate));
         assert_eq!(values, (1, 1));
         caches[0].invalidate(&key).await.unwrap();
@@ -78,7 +79,8 @@ async fn in_a_cluster() {
 
 #[tokio::test]
 async fn a_source_that_fails_is_named_and_asked_again() {
-    let ((_redis, url), works) = (Outage::redis().await, Arc::new(AtomicUsize::new(0)));
+    let (_redis, url) = Outage::redis().await;
+    let works = Arc::new(AtomicUsize::new(0));
     let source = works.clone();
     let store = Store::builder(&url).login_with(move || {
         std::future::ready(match source.load(SeqCst) {
@@ -95,7 +97,8 @@ async fn a_source_that_fails_is_named_and_asked_again() {
 
 #[tokio::test]
 async fn a_large_value_needs_no_new_login_while_the_connections_work() {
-    let (redis, token) = (Redis::start().await, Arc::new(AtomicUsize::new(0)));
+    let redis = Redis::start().await;
+    let token = Arc::new(AtomicUsize::new(0));
     issue(&[&redis], 0);
     let current = token.clone();
     let login = move || {

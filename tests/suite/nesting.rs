@@ -321,7 +321,8 @@ fn random_headers(rng: &mut fastrand::Rng) -> HeaderMap {
 async fn requests_that_any_layer_keeps_apart_never_share_an_answer() {
     let mut shared = 0;
     for seed in 0..600 {
-        let (rng, store) = (&mut fastrand::Rng::with_seed(seed), Store::memory());
+        let rng = &mut fastrand::Rng::with_seed(seed);
+        let store = Store::memory();
         let caches = ["a", "b"].map(|name| Cache::builder(&store, name).near_size(1 << 16));
         let caches = caches.map(|cache| cache.build().unwrap());
         let stack: Vec<_> = (0..rng.u8(1..=3)).map(|_| Choice::random(rng)).collect();
@@ -344,7 +345,8 @@ async fn requests_that_any_layer_keeps_apart_never_share_an_answer() {
         });
         for (receiver, producer) in join_all(answers).await.into_iter().enumerate() {
             let producer = producer.unwrap_or_else(|_| panic!("seed {seed}: no answer"));
-            let (from, to) = (&requests[producer].1, &requests[receiver].1);
+            let from = &requests[producer].1;
+            let to = &requests[receiver].1;
             let is_allowed = producer == receiver || may_share(&stack, from, to);
             assert!(is_allowed, "seed {seed}: {to:?} got {from:?} through {stack:#?}");
             shared += usize::from(producer != receiver);

@@ -57,7 +57,8 @@ async fn the_proxy_serves_prometheus_text_without_keys() {
 #[tokio::test]
 async fn a_compute_is_inside_its_request_and_a_refresh_links_to_it() {
     let log = Log::capture();
-    let (cache, gate) = (Cache::new(&Store::memory(), "test").unwrap(), Gate::default());
+    let cache = Cache::new(&Store::memory(), "test").unwrap();
+    let gate = Gate::default();
     let layer = StampedeLayer::new(&cache, Policy::fresh_for(BRIEF).stale_while_revalidate(HOUR));
     let inner = gate.clone();
     let router = axum::Router::new().fallback(async move || (inner.pass().await, "secret").1);
@@ -82,7 +83,8 @@ async fn a_compute_is_inside_its_request_and_a_refresh_links_to_it() {
 #[test]
 fn gauges_are_right_when_the_recorder_comes_late() {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    let ((mut redis, url), gate) = (runtime.block_on(Outage::redis()), Gate::closed());
+    let (mut redis, url) = runtime.block_on(Outage::redis());
+    let gate = Gate::closed();
     Outage::Killed.begin(&mut redis);
     let cache = Cache::new(&Redis::patient_store(&url), "test").unwrap();
     let mut holder = None;
@@ -111,7 +113,8 @@ async fn a_type_that_does_not_read_back_is_named_in_the_log() {
         #[serde(skip_serializing)]
         _secret: String,
     }
-    let (log, cache) = (Log::capture(), Cache::new(&Store::memory(), "test").unwrap());
+    let log = Log::capture();
+    let cache = Cache::new(&Store::memory(), "test").unwrap();
     for key in ["a", "b"] {
         let lossy = async || Ok::<_, ()>(Lossy { _secret: "hunter2".into() });
         assert!(cache.get_or_compute(key, LASTING, lossy).await.is_ok());

@@ -102,7 +102,8 @@ async fn check_says_why(outage: Outage) {
 
 async fn an_invalidation_holds_locally_and_is_replayed(outage: Outage) {
     let (mut redis, url) = Outage::redis().await;
-    let (cache, gate) = (Cache::new(&store(&url), "test").unwrap(), Gate::default());
+    let cache = Cache::new(&store(&url), "test").unwrap();
+    let gate = Gate::default();
     let ask = async || {
         (count(&cache, "key", &gate).await, count_tagged(&cache, "tagged", &["row"], &gate).await)
     };
@@ -126,7 +127,8 @@ async fn an_invalidation_holds_locally_and_is_replayed(outage: Outage) {
 #[tokio::test]
 async fn a_redis_that_takes_no_writes_still_serves_its_hits() {
     for outage in [Outage::Full, Outage::ReadOnly] {
-        let ((mut redis, url), gate) = (Outage::redis().await, Gate::default());
+        let (mut redis, url) = Outage::redis().await;
+        let gate = Gate::default();
         count_tagged(&Cache::new(&store(&url), "test").unwrap(), "key", &["row"], &gate).await;
         outage.begin(&mut redis);
         let newcomer = Cache::new(&store(&url), "test").unwrap();
@@ -240,7 +242,8 @@ async fn the_rights_in_the_manual_are_enough() {
 #[tokio::test]
 async fn a_stale_copy_that_redis_never_took_is_refreshed() {
     for outage in [Outage::Full, Outage::ReadOnly, Outage::Killed] {
-        let ((mut redis, url), gate) = (Outage::redis().await, Gate::default());
+        let (mut redis, url) = Outage::redis().await;
+        let gate = Gate::default();
         outage.begin(&mut redis);
         let cache = Cache::new(&store(&url), "test").unwrap();
         let policy = tower_stampede::Policy::fresh_for(BRIEF).stale_while_revalidate(HOUR);

@@ -85,7 +85,8 @@ async fn a_client_that_stalls_holds_up_nobody_and_loses_nothing(world: World) {
     site.gate.open();
     let [stalled, leaving, first, second] =
         clients.map(async |client| client.await.unwrap().unwrap());
-    let (stalled, whole) = (stalled.await, export().collect::<Vec<_>>().concat());
+    let stalled = stalled.await;
+    let whole = export().collect::<Vec<_>>().concat();
     drop((leaving.await, other));
     for response in [first.await, second.await, stalled] {
         assert!(soon(response.collect()).await.unwrap().to_bytes() == whole);
@@ -99,7 +100,8 @@ fn going_bad(
     policy: Policy,
     last: fn() -> io::Result<&'static str>,
 ) -> (Site, Gate) {
-    let (pause, layer) = (Gate::closed(), move |cache: &Cache| StampedeLayer::new(cache, policy));
+    let pause = Gate::closed();
+    let layer = move |cache: &Cache| StampedeLayer::new(cache, policy);
     let inner = pause.clone();
     let site = world.site_with(
         |cache| cache.max_body_time(ms(300)).retry_after(secs(2)),
@@ -131,10 +133,8 @@ async fn a_refresh_that_stalls_leaves_the_stale_copy(world: World) {
 async fn a_body_that_stalls_or_breaks_gives_everyone_the_stale_copy(world: World) {
     for breaks in [false, true] {
         let policy = Policy::fresh_for(BRIEF).stale_if_error(HOUR);
-        let ((site, pause), path) = (
-            going_bad(&world, policy, || Err(io::Error::other("as planned"))),
-            &format!("/{breaks}"),
-        );
+        let (site, pause) = going_bad(&world, policy, || Err(io::Error::other("as planned")));
+        let path = &format!("/{breaks}");
         site.get(path).await;
         outlast(BRIEF).await;
         let herd = site.held(20, |index| site.at(index, path)).await;
@@ -226,12 +226,16 @@ async fn a_stream_is_not_joined_after_an_invalidation(world: World) {
 
 #[tokio::test]
 async fn a_stream_is_not_joined_after_an_invalidation_whose_message_was_lost() {
-    let (redis, gate, pause) = (Redis::start().await, Gate::default(), Gate::closed());
-    let (wire, writer) = (Wire::to(&redis).await, Cache::new(&redis.store(), "test").unwrap());
+    let redis = Redis::start().await;
+    let gate = Gate::default();
+    let pause = Gate::closed();
+    let wire = Wire::to(&redis).await;
+    let writer = Cache::new(&redis.store(), "test").unwrap();
     wire.lose_messages();
     let deaf =
         [Cache::builder(&wire.store, "test").near_ttl(HOUR).max_body_time(HOUR).build().unwrap()];
-    let (inner, body_gate) = (gate.clone(), pause.clone());
+    let inner = gate.clone();
+    let body_gate = pause.clone();
     let page = async move || {
         ([("cache-groups", "row")], two_parts(inner.pass().await.to_string(), &body_gate, Ok(".")))
     };
@@ -284,7 +288,8 @@ async fn a_soft_timeout_serves_the_stale_copy_and_the_compute_fills(world: World
 }
 
 async fn a_soft_timeout_leaves_a_queued_compute_in_place(world: World) {
-    let (cache, blocker) = (world.cache_with(|cache| cache.max_recomputes(1)), Gate::closed());
+    let cache = world.cache_with(|cache| cache.max_recomputes(1));
+    let blocker = Gate::closed();
     cache.set("key", Policy::fresh_for(BRIEF).stale_if_error(HOUR), 0).await.unwrap();
     let _blocking = count(&cache, "blocker", &blocker);
     blocker.reached(1).await;
@@ -305,7 +310,8 @@ async fn a_route_or_a_call_has_its_own_timeouts(world: World) {
     site.gate.close();
     assert_eq!(site.get("/").await.status, 504);
 
-    let (cache, gate) = (&site.caches[0], Gate::closed());
+    let cache = &site.caches[0];
+    let gate = Gate::closed();
     let _holder = count(cache, "key", &gate);
     gate.reached(1).await;
     let hasty = cache.with_wait(BRIEF).unwrap();
@@ -320,14 +326,18 @@ async fn a_route_or_a_call_has_its_own_timeouts(world: World) {
 async fn a_key_that_is_always_invalidated_is_still_answered(world: World) {
     for key in ["by key", "by tag"] {
         let caches = [(); 4].map(|()| world.cache_with(|cache| cache.near_size(0)));
-        let (row, invalidated) = (Arc::new(AtomicUsize::new(0)), AtomicUsize::new(0));
+        let row = Arc::new(AtomicUsize::new(0));
+        let invalidated = AtomicUsize::new(0);
         let running = [(); 4].map(|()| Gate::default());
         let ticks = tokio::sync::watch::Sender::new(0);
         // A compute lasts six invalidations, so time here is counted in those and not by a clock.
         let read = async |process: usize| {
-            let (row, gate, mut tick) = (row.clone(), running[process].clone(), ticks.subscribe());
+            let row = row.clone();
+            let gate = running[process].clone();
+            let mut tick = ticks.subscribe();
             let compute = async move || {
-                let (_running, version) = (gate.enter().await, row.load(SeqCst));
+                let _running = gate.enter().await;
+                let version = row.load(SeqCst);
                 tick.wait_for(|tick| *tick >= version + 6).await.unwrap();
                 Ok::<_, ()>(Computed::new(LASTING, version).tag(key))
             };
@@ -384,7 +394,9 @@ async fn without_temporary_files_only_a_client_that_stalls_is_cut_off() {
     until("two wait", async || proxy.metric("stampede_waiters").await == 2).await;
     gate.open();
     let [stalled, first, second] = clients.map(async |client| client.await.unwrap().unwrap());
-    let (stalled, first, second) = (stalled.await, first.await.collect(), second.await.collect());
+    let stalled = stalled.await;
+    let first = first.await.collect();
+    let second = second.await.collect();
     for body in soon(join_all([first, second])).await {
         assert_eq!(body.unwrap().to_bytes().len(), 40 << 20);
     }

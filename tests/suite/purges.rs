@@ -20,7 +20,8 @@ crate::on_both_stores!(
 );
 
 async fn one_call_takes_any_mix(world: World) {
-    let (site, gate) = (world.site(numbered), Gate::default());
+    let site = world.site(numbered);
+    let gate = Gate::default();
     let cache = &site.caches[0];
     let values = async || {
         [
@@ -38,11 +39,13 @@ async fn one_call_takes_any_mix(world: World) {
 }
 
 async fn clear_reaches_every_entry_and_wins_against_a_compute(world: World) {
-    let (site, gate) = (world.site(numbered), Gate::default());
+    let site = world.site(numbered);
+    let gate = Gate::default();
     let neighbour = Cache::new(&world.store(), "other").unwrap();
     neighbour.set("key", LASTING, 7).await.unwrap();
     site.herd(2, "/").all_get("1").await;
-    let (slow, [first, second]) = (Gate::closed(), &site.caches);
+    let slow = Gate::closed();
+    let [first, second] = &site.caches;
     count(first, "key", &gate).await;
     let under_way = count(second, "slow", &slow);
     slow.reached(1).await;
@@ -60,7 +63,8 @@ async fn clear_reaches_every_entry_and_wins_against_a_compute(world: World) {
 #[tokio::test]
 async fn clear_costs_the_same_for_any_size_and_holds_when_its_message_is_lost() {
     let redis = Redis::start().await;
-    let (wire, gate) = (Wire::to(&redis).await, Gate::default());
+    let wire = Wire::to(&redis).await;
+    let gate = Gate::default();
     let cache = Cache::builder(&redis.store(), "test").near_size(0).build().unwrap();
     let deaf = Cache::new(&wire.store, "test").unwrap();
     cache.clear().await.unwrap();
@@ -155,7 +159,9 @@ async fn a_write_can_leave_its_location_alone(world: World) {
 }
 
 async fn refresh_returns_the_new_value_while_others_keep_the_old(world: World) {
-    let (cache, other, gate) = (world.cache(), world.cache(), Gate::default());
+    let cache = world.cache();
+    let other = world.cache();
+    let gate = Gate::default();
     count(&cache, "key", &gate).await;
     gate.close();
     let inner = gate.clone();
@@ -173,11 +179,13 @@ async fn refresh_returns_the_new_value_while_others_keep_the_old(world: World) {
 }
 
 async fn refreshes_that_keep_coming_share_their_computes(world: World) {
-    let (cache, gate) = (world.cache(), Gate::default());
+    let cache = world.cache();
+    let gate = Gate::default();
     count(&cache, "key", &gate).await;
     gate.close();
     let refresh = || {
-        let (cache, gate) = (cache.clone(), gate.clone());
+        let cache = cache.clone();
+        let gate = gate.clone();
         let compute = async move || Ok::<_, ()>(Computed::new(LASTING, gate.pass().await));
         tokio::spawn(async move { cache.refresh("key", compute).await.unwrap() })
     };
@@ -245,7 +253,8 @@ async fn shutdown_replays_a_whole_group_within_its_grace() {
 
 #[tokio::test]
 async fn shutdown_reports_the_invalidations_that_it_lost() {
-    let ((mut redis, url), log) = (Outage::redis().await, Log::capture());
+    let (mut redis, url) = Outage::redis().await;
+    let log = Log::capture();
     with_a_backlog(&mut redis, &url).await.shutdown(BRIEF).await;
     assert!(matches!(&log.lines_with("are lost")[..], [line] if line.contains("invalidations=2")));
 }

@@ -42,7 +42,8 @@ async fn a_miss_sends_five_commands_and_its_scripts_run_ten() {
 
 #[tokio::test]
 async fn a_near_hit_takes_none() {
-    let ((_redis, wire, cache), gate) = (wired(3600).await, Gate::default());
+    let (_redis, wire, cache) = wired(3600).await;
+    let gate = Gate::default();
     count(&cache, "key", &gate).await;
     assert_eq!(wire.round_trips_of(count(&cache, "key", &gate)).await, 0);
 }
@@ -61,7 +62,8 @@ async fn a_large_near_copy_is_confirmed_without_fetching_it_again() {
 
 #[tokio::test]
 async fn four_reads_of_a_key_overlap_and_later_callers_share_the_next() {
-    let ((redis, wire, cache), gate) = (wired(0).await, Gate::default());
+    let (redis, wire, cache) = wired(0).await;
+    let gate = Gate::default();
     count(&cache, "key", &gate).await;
     let commands = redis.monitor();
     wire.hold_replies_with("msgpack");
@@ -92,10 +94,12 @@ async fn ten_thousand_waiters_send_the_commands_of_ten() {
     let caches = [Cache::builder(&store, "test").poll(HOUR).build().unwrap()];
     let mut costs = Vec::new();
     for waiters in [10, 10_000] {
-        let (key, gate) = (waiters.to_string(), Gate::closed());
+        let key = waiters.to_string();
+        let gate = Gate::closed();
         let _holder = count(&holder, &key, &gate);
         gate.reached(1).await;
-        let (lease, commands) = (&redis.keys("*:lease:*")[0], redis.monitor());
+        let lease = &redis.keys("*:lease:*")[0];
+        let commands = redis.monitor();
         let mut herd = vec![count(&caches[0], &key, &gate)];
         until("it listens", async || redis.subscribers(lease) == 1).await;
         herd.extend((1..waiters).map(|_| count(&caches[0], &key, &gate)));

@@ -38,7 +38,8 @@ fn runtimes_that_come_and_go_do_not_fail_each_others_locks() {
 #[test]
 fn the_queue_for_slots_outlives_the_runtime_that_first_used_it() {
     let cache = Cache::builder(&Store::memory(), "test").max_recomputes(1).lease(ms(300));
-    let (caches, gate) = ([cache.build().unwrap()], Gate::closed());
+    let caches = [cache.build().unwrap()];
+    let gate = Gate::closed();
     runtime().block_on(async {
         let _herd = ["a", "b"].map(|key| count(&caches[0], key, &gate));
         until_waiting(&caches, 1).await;

@@ -49,7 +49,8 @@ async fn the_holder_gets_the_inner_error_and_the_waiters_a_500() {
     #[derive(Debug, PartialEq)]
     struct NotClone;
 
-    let ((cache, layer), gate) = (layer(), Gate::closed());
+    let (cache, layer) = layer();
+    let gate = Gate::closed();
     let inner = gate.clone();
     let service = ServiceBuilder::new().layer(layer).service_fn(move |_: Request<Body>| {
         let gate = inner.clone();
@@ -81,7 +82,8 @@ fn gated(
 
 #[tokio::test]
 async fn hits_and_waiters_take_no_permit_from_a_limit_or_a_buffer() {
-    let ((cache, layer), gate) = (layer(), Gate::default());
+    let (cache, layer) = layer();
+    let gate = Gate::default();
     let stack = ServiceBuilder::new().layer(layer).buffer(1).concurrency_limit(1).timeout(HOUR);
     let service = stack.service(gated(&gate));
     let ask = |path| tokio::spawn(service.clone().oneshot(request(path)));
@@ -108,7 +110,8 @@ async fn an_inner_timeout_reaches_the_holder_as_its_own_error() {
 
 #[tokio::test]
 async fn an_outer_timeout_does_not_cancel_the_fill() {
-    let (gate, layer) = (Gate::closed(), layer().1);
+    let gate = Gate::closed();
+    let layer = layer().1;
     let patient = ServiceBuilder::new().layer(layer).service(gated(&gate));
     let hasty = ServiceBuilder::new().timeout(BRIEF).service(patient.clone());
     while gate.calls() == 0 {
@@ -121,7 +124,8 @@ async fn an_outer_timeout_does_not_cancel_the_fill() {
 
 #[tokio::test]
 async fn a_caller_that_is_not_polled_holds_up_nobody() {
-    let (store, gate) = (Store::memory(), Gate::default());
+    let store = Store::memory();
+    let gate = Gate::default();
     let caches = [(); 2].map(|()| Cache::builder(&store, "test").wait(HOUR).compute_timeout(HOUR));
     let caches = caches.map(|cache| cache.max_local_computes(1).build().unwrap());
     let [mut first, mut second] = caches

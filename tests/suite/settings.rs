@@ -19,7 +19,8 @@ fn read<T: DeserializeOwned>(fields: &str) -> serde_json::Result<T> {
 
 #[tokio::test]
 async fn an_impossible_setting_is_an_error_that_names_it() {
-    let (store, zero) = (Store::memory(), Duration::ZERO);
+    let store = Store::memory();
+    let zero = Duration::ZERO;
     let cache = || Cache::builder(&store, "test");
     let cases: [(CacheBuilder, _); 9] = [
         (cache().lease(zero), "lease"),
@@ -47,11 +48,14 @@ async fn an_impossible_setting_is_an_error_that_names_it() {
 
 #[tokio::test]
 async fn the_largest_settings_work() {
-    let (redis, years, most) = (Redis::start().await, secs(10 * 365 * 24 * 3600), usize::MAX);
+    let redis = Redis::start().await;
+    let years = secs(10 * 365 * 24 * 3600);
+    let most = usize::MAX;
     let cache = Cache::builder(&redis.store(), "test").lease(years).wait(years).poll(years);
     let cache = cache.compute_timeout(years).max_lifetime(years).near_ttl(years).near_size(most);
     let cache = cache.max_recomputes(most).max_variants(most).max_local_computes(most);
-    let (cache, policy) = (cache.build().unwrap(), Policy::fresh_for(Duration::MAX));
+    let cache = cache.build().unwrap();
+    let policy = Policy::fresh_for(Duration::MAX);
     assert_eq!(cache.get_or_compute("key", policy, async || Ok::<_, ()>(1)).await, Ok(1));
     assert_eq!(redis.keys("*:entry:*").len(), 1);
 }
@@ -109,7 +113,8 @@ async fn a_cache_that_is_switched_off_still_invalidates() {
     let world = World::new(true, Default::default()).await;
     let on = world.site_with(|cache| cache.near_size(0), Site::layer, numbered);
     let settings = |cache: CacheBuilder| cache.settings(read(r#""enabled": false"#).unwrap());
-    let (off, gate) = (world.site_with(settings, Site::layer, |_, _| "uncached"), Gate::default());
+    let off = world.site_with(settings, Site::layer, |_, _| "uncached");
+    let gate = Gate::default();
     on.get("/").await;
     on.caches[0].set("key", LASTING, 7).await.unwrap();
 

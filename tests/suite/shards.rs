@@ -50,7 +50,8 @@ async fn a_frozen_shard_degrades_only_its_own_keys() {
 
 #[tokio::test]
 async fn without_the_tags_shard_processes_do_not_take_turns_at_the_lease() {
-    let (cluster, gate) = (Cluster::start().await, Gate::closed());
+    let cluster = Cluster::start().await;
+    let gate = Gate::closed();
     cluster.nodes.iter().for_each(|node| node.run("CONFIG SET cluster-node-timeout 600000"));
     let caches =
         [(); 3].map(|()| Cache::new(&Store::open(&cluster.url()).unwrap(), "test").unwrap());
@@ -74,7 +75,8 @@ async fn without_the_tags_shard_processes_do_not_take_turns_at_the_lease() {
 
 #[tokio::test]
 async fn a_clear_holds_while_the_shard_with_the_generation_is_down() {
-    let (cluster, gate) = (Cluster::start().await, Gate::default());
+    let cluster = Cluster::start().await;
+    let gate = Gate::default();
     cluster.nodes.iter().for_each(|node| node.run("CONFIG SET cluster-node-timeout 600000"));
     let start = || Cache::new(&Store::open(&cluster.url()).unwrap(), "test").unwrap();
     let clearer = start();
@@ -108,7 +110,8 @@ async fn a_shard_that_takes_no_writes_does_not_hold_up_the_replay_for_the_others
 
 #[tokio::test]
 async fn a_full_shard_does_not_make_health_flap() {
-    let (cluster, log) = (Cluster::start().await, Log::capture());
+    let cluster = Cluster::start().await;
+    let log = Log::capture();
     let cache = Cache::new(&Store::open(&cluster.url()).unwrap(), "test").unwrap();
     for (full, node) in cluster.nodes[..3].iter().enumerate() {
         node.run("CONFIG SET maxmemory 1");
@@ -128,13 +131,15 @@ async fn a_full_shard_does_not_make_health_flap() {
 
 #[tokio::test]
 async fn a_store_outlives_the_only_node_in_its_url_and_logs_each_change_once() {
-    let (mut cluster, log) = (Cluster::start().await, Log::capture());
+    let mut cluster = Cluster::start().await;
+    let log = Log::capture();
     cluster.nodes.iter().for_each(|node| node.run("CONFIG SET cluster-require-full-coverage no"));
     let url = format!("redis+cluster://127.0.0.1:{}", cluster.nodes[0].port);
     let stores = [(); 2].map(|()| Store::open(&url).unwrap());
     exercise(&stores, "before").await;
     cluster.nodes[0].process.kill();
-    let (caches, mut key) = (stores.each_ref().map(|it| Cache::new(it, "test").unwrap()), 0);
+    let caches = stores.each_ref().map(|it| Cache::new(it, "test").unwrap());
+    let mut key = 0;
     until("the replica has taken over", async || {
         key += 1;
         join_all(caches.iter().map(|it| count(it, &key.to_string(), &Gate::default()))).await;
@@ -149,7 +154,8 @@ async fn a_store_outlives_the_only_node_in_its_url_and_logs_each_change_once() {
 
 #[tokio::test]
 async fn a_plain_url_for_a_cluster_node_is_one_clear_error() {
-    let (cluster, log) = (Cluster::start().await, Log::capture());
+    let cluster = Cluster::start().await;
+    let log = Log::capture();
     for node in &cluster.nodes[..3] {
         let cache = Cache::new(&node.store(), "test").unwrap();
         for key in 0..4 {
@@ -173,7 +179,8 @@ async fn lone_sentinel(primary: &Redis) -> Redis {
 
 #[tokio::test]
 async fn the_store_follows_the_majority_of_sentinels_that_disagree() {
-    let (old, new) = (Redis::start().await, Redis::start().await);
+    let old = Redis::start().await;
+    let new = Redis::start().await;
     let sentinels =
         [lone_sentinel(&old).await, lone_sentinel(&new).await, lone_sentinel(&new).await];
     let hosts = sentinels.each_ref().map(|it| format!("127.0.0.1:{}", it.port)).join(",");

@@ -12,7 +12,8 @@ fn long_lease(cache: CacheBuilder) -> CacheBuilder {
 }
 
 async fn a_shutdown_lets_a_fill_finish(world: World) {
-    let (cache, gate) = (world.cache_with(long_lease), Gate::closed());
+    let cache = world.cache_with(long_lease);
+    let gate = Gate::closed();
     let _holder = count(&cache, "key", &gate);
     gate.reached(1).await;
     tokio::join!(biased; cache.shutdown(HOUR), async { gate.open() });
@@ -21,7 +22,8 @@ async fn a_shutdown_lets_a_fill_finish(world: World) {
 }
 
 async fn a_shutdown_frees_the_leases_at_its_deadline(world: World) {
-    let (cache, gate) = (world.cache_with(long_lease), Gate::closed());
+    let cache = world.cache_with(long_lease);
+    let gate = Gate::closed();
     let holder = count(&cache, "key", &gate);
     gate.reached(1).await;
     cache.shutdown(BRIEF).await;
@@ -80,7 +82,8 @@ async fn every_key_runs_out() {
 #[tokio::test]
 async fn a_shutdown_leaves_no_slot_and_no_place_in_the_queue() {
     let world = World::new(true, Default::default()).await;
-    let (caches, gate) = ([world.cache_with(long_lease)], Gate::closed());
+    let caches = [world.cache_with(long_lease)];
+    let gate = Gate::closed();
     let _herd = ["a", "b", "c"].map(|key| count(&caches[0], key, &gate));
     until_waiting(&caches, 2).await;
     tokio::join!(biased; caches[0].shutdown(secs(1)), async { gate.release(1) });

@@ -31,7 +31,8 @@ on_four_threads!(
 );
 
 async fn each_key_of_a_herd_is_computed_once(world: World) {
-    let (caches, gate) = ([world.cache(), world.cache()], Gate::default());
+    let caches = [world.cache(), world.cache()];
+    let gate = Gate::default();
     let inner = gate.clone();
     let page = axum::Router::new().fallback(async move || inner.pass().await.to_string());
     for key in 0..100 {
@@ -64,8 +65,9 @@ async fn a_write_wins_against_every_read(world: World) {
     let caches = [world.cache(), world.cache_with(|cache| cache.near_size(0))];
     let [row, invalidated] = [(); 2].map(|()| Arc::new(AtomicUsize::new(0)));
     let readers = (0..8).map(|index| {
-        let (cache, row, invalidated) =
-            (caches[index % 2].clone(), row.clone(), invalidated.clone());
+        let cache = caches[index % 2].clone();
+        let row = row.clone();
+        let invalidated = invalidated.clone();
         tokio::spawn(async move {
             while let oldest @ ..300 = invalidated.load(SeqCst) {
                 let version = read(&cache, "key", &row).await;
@@ -99,7 +101,8 @@ async fn cancelled_callers_leave_nothing_behind(world: World) {
     let row = Arc::new(AtomicUsize::new(7));
     for round in 0..100 {
         let callers = (0..12).map(|index| {
-            let (cache, row) = (caches[index % 2].clone(), row.clone());
+            let cache = caches[index % 2].clone();
+            let row = row.clone();
             tokio::spawn(async move { read(&cache, &format!("{round} {}", index % 3), &row).await })
         });
         for caller in callers.collect::<Vec<_>>() {

@@ -19,7 +19,8 @@ impl Authority {
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params.distinguished_name.push(rcgen::DnType::CommonName, "authority");
         let issuer = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
-        let (key, params) = (KeyPair::generate().unwrap(), CertificateParams::new([name.into()]));
+        let key = KeyPair::generate().unwrap();
+        let params = CertificateParams::new([name.into()]);
         let certificate = params.unwrap().signed_by(&key, &issuer).unwrap().pem();
         let folder = tempfile::tempdir().unwrap();
         for (name, pem) in
@@ -97,8 +98,8 @@ async fn tls_with_a_cluster_whose_certificate_has_a_name() {
 async fn each_dangerous_option_skips_only_its_own_check() {
     let authority = Authority::issuing_for("redis.example");
     let redis = Redis::configured(&authority.redis_lines(), &[]).await;
-    let (trusted, untrusted) =
-        (authority.trusted(&redis.url()), authority.identified(&redis.url()));
+    let trusted = authority.trusted(&redis.url());
+    let untrusted = authority.identified(&redis.url());
     for store in [
         trusted.clone(),
         trusted.clone().tls_server_name("other.example"),
@@ -130,7 +131,8 @@ async fn a_configuration_and_the_tool_name_files() {
         ("client_key_file", authority.file("key")),
         ("tls_server_name", "redis.example".to_owned()),
     ];
-    let (mut settings, mut flags) = (json!({ "url": url }), String::new());
+    let mut settings = json!({ "url": url });
+    let mut flags = String::new();
     for (name, value) in options {
         flags += &format!("--{} {value} ", name.replace('_', "-"));
         settings[name] = value.into();

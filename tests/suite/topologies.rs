@@ -11,7 +11,8 @@ fn two_stores(url: &str) -> [Store; 2] {
 /// Requests go on all the while, and none may fail.
 async fn until_writes_reach(stores: &[Store; 2], reached: impl Fn(&str) -> bool) {
     for (index, store) in stores.iter().enumerate() {
-        let (cache, mut round) = (Cache::new(store, "probe").unwrap(), 0);
+        let cache = Cache::new(store, "probe").unwrap();
+        let mut round = 0;
         until("the new primary is in use", async || {
             round += 1;
             let name = format!("probe-{index}-{round}");
@@ -139,7 +140,8 @@ async fn a_password_alone() {
 #[tokio::test]
 async fn the_urls_of_the_redis_crate_work() {
     let redis = Redis::configured("user app on >a+b/c= ~* &* +@all", &[]).await;
-    let (port, socket) = (redis.port, redis.socket());
+    let port = redis.port;
+    let socket = redis.socket();
     for url in [
         format!("valkey://app:a+b%2Fc=@127.0.0.1:{port}/1?protocol=resp3"),
         format!("redis://127.0.0.1:{port}?user=app&pass=a+b/c="),

@@ -12,7 +12,8 @@ use crate::support::*;
 #[ignore = "needs nutcracker"]
 async fn a_fleet_is_protected_and_invalidated_through_twemproxy() {
     let shards = join_all([(); 3].map(|()| Redis::start())).await;
-    let (port, folder) = (free_port(), tempfile::tempdir().unwrap());
+    let port = free_port();
+    let folder = tempfile::tempdir().unwrap();
     let servers = shards.iter().map(|shard| format!("127.0.0.1:{}:1", shard.port));
     let servers: String = servers.map(|server| format!("   - {server}\n")).collect();
     let pool = format!("listen: 127.0.0.1:{port}\n  redis: true\n  hash_tag: \"{{}}\"");
@@ -20,7 +21,8 @@ async fn a_fleet_is_protected_and_invalidated_through_twemproxy() {
     std::fs::write(&file, format!("pool:\n  {pool}\n  servers:\n{servers}")).unwrap();
     let mut command = Command::new("nutcracker");
     command.args(["-a", "127.0.0.1", "-s", &free_port().to_string(), "-c"]).arg(file);
-    let (_twemproxy, url) = (Process::spawn(&mut command), format!("redis://127.0.0.1:{port}"));
+    let _twemproxy = Process::spawn(&mut command);
+    let url = format!("redis://127.0.0.1:{port}");
     let caches = [(); 2].map(|()| {
         Cache::builder(&Redis::patient_store(&url), "test").near_size(0).build().unwrap()
     });

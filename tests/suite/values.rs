@@ -39,7 +39,8 @@ where
 }
 
 async fn a_herd_shares_one_compute(world: World) {
-    let (caches, gate) = ([world.cache(), world.cache()], Gate::closed());
+    let caches = [world.cache(), world.cache()];
+    let gate = Gate::closed();
     let herd: Vec<_> = (0..40).map(|index| count(&caches[index % 2], "key", &gate)).collect();
     until_waiting(&caches, 39).await;
     gate.open();
@@ -59,7 +60,8 @@ async fn serde_values_and_bytes_come_back_as_they_were(world: World) {
             points: BTreeMap<String, f64>,
         },
     }
-    let (writer, reader) = (world.cache(), world.cache());
+    let writer = world.cache();
+    let reader = world.cache();
     let points = [("far".to_owned(), f64::INFINITY)].into();
     let shapes = vec![Shape::Dot, Shape::Line { label: None, points }];
     assert_eq!(reader.get("shapes").await, None::<Vec<Shape>>);
@@ -81,7 +83,8 @@ async fn herd_ending_in(
 ) -> (Result<Result<usize, Failure>, tokio::task::JoinError>, Vec<Result<usize, Failure>>) {
     let gate = Gate::closed();
     let ask = |cache: &Cache| {
-        let (cache, gate) = (cache.clone(), gate.clone());
+        let cache = cache.clone();
+        let gate = gate.clone();
         let compute = async move || {
             gate.pass().await;
             match end() {
@@ -122,7 +125,8 @@ async fn a_timeout_reaches_holder_and_waiters(world: World) {
 }
 
 async fn a_stale_value_is_served_while_one_refresh_runs(world: World) {
-    let (caches, gate) = ([world.cache(), world.cache()], Gate::closed());
+    let caches = [world.cache(), world.cache()];
+    let gate = Gate::closed();
     let policy = Policy::fresh_for(BRIEF).stale_while_revalidate(HOUR);
     caches[0].set("key", policy, 0).await.unwrap();
     outlast(BRIEF).await;
@@ -154,7 +158,8 @@ async fn the_compute_may_decline_storing(world: World) {
 }
 
 async fn a_value_too_large_to_store_still_reaches_its_caller(world: World) {
-    let (cache, large) = (world.cache_with(|cache| cache.max_body(10)), "x".repeat(11));
+    let cache = world.cache_with(|cache| cache.max_body(10));
+    let large = "x".repeat(11);
     assert_eq!(ready(&cache, "key", large.clone()).await, large);
     assert_eq!(cache.get("key").await, None::<String>);
 
@@ -165,14 +170,16 @@ async fn a_value_too_large_to_store_still_reaches_its_caller(world: World) {
 }
 
 async fn get_neither_computes_nor_waits(world: World) {
-    let (cache, gate) = (world.cache(), Gate::closed());
+    let cache = world.cache();
+    let gate = Gate::closed();
     let _holder = count(&cache, "key", &gate);
     gate.reached(1).await;
     assert_eq!(cache.get("key").await, None::<usize>);
 }
 
 async fn set_voids_a_compute_in_flight(world: World) {
-    let (caches, gate) = ([world.cache(), world.cache()], Gate::closed());
+    let caches = [world.cache(), world.cache()];
+    let gate = Gate::closed();
     let holder = count(&caches[0], "key", &gate);
     gate.reached(1).await;
     caches[1].set("key", LASTING, 99).await.unwrap();
@@ -184,7 +191,8 @@ async fn set_voids_a_compute_in_flight(world: World) {
 }
 
 async fn a_value_of_an_older_shape_is_one_recompute(world: World) {
-    let (caches, gate) = ([world.cache(), world.cache()], Gate::closed());
+    let caches = [world.cache(), world.cache()];
+    let gate = Gate::closed();
     caches[0].set("key", LASTING, "once it was text").await.unwrap();
     let herd: Vec<_> = (0..10).map(|index| count(&caches[index % 2], "key", &gate)).collect();
     until_waiting(&caches, 9).await;
@@ -225,7 +233,8 @@ async fn types_with_a_readable_form_come_back_inside_tagged_enums_and_flatten(wo
     }
     let event = Event::Login { ip: [192, 0, 2, 1].into() };
     let row = Row { peer: ([192, 0, 2, 2], 80).into(), event: event.clone() };
-    let (writer, reader) = (world.cache(), world.cache());
+    let writer = world.cache();
+    let reader = world.cache();
     ready(&writer, "event", event.clone()).await;
     writer.set("row", LASTING, row.clone()).await.unwrap();
     assert_eq!((reader.get("event").await, reader.get("row").await), (Some(event), Some(row)));
@@ -270,7 +279,8 @@ async fn a_cycle_across_processes_ends_with_the_leases_freed(world: World) {
 }
 
 async fn keys_are_only_text(world: World) {
-    let (cache, long) = (world.cache(), "k".repeat(1 << 20));
+    let cache = world.cache();
+    let long = "k".repeat(1 << 20);
     let keys = ["", "}", "{a}", "a\r\nFLUSHALL", "'); return 1 --", "\0", "ключ", &long];
     for (index, key) in keys.into_iter().enumerate() {
         assert_eq!(ready(&cache, key, index).await, index);

@@ -108,7 +108,8 @@ impl Ask {
     pub async fn attempt(self) -> anyhow::Result<Reply> {
         let (head, body) = self.stream().await?.into_parts();
         let body = soon(body.collect()).await?;
-        let (status, trailers) = (head.status.as_u16(), body.trailers().cloned());
+        let status = head.status.as_u16();
+        let trailers = body.trailers().cloned();
         Ok(Reply { status, headers: head.headers, trailers, body: body.to_bytes() })
     }
 

@@ -18,7 +18,8 @@ pub struct Upstream {
 
 impl Upstream {
     pub fn start() -> Self {
-        let (gate, behaviour) = (Gate::default(), Arc::new(Mutex::new(Default::default())));
+        let gate = Gate::default();
+        let behaviour = Arc::new(Mutex::new(Default::default()));
         let shared = (gate.clone(), behaviour.clone());
         let answer = async move || {
             let inside = shared.0.enter().await;
@@ -93,7 +94,8 @@ impl Fleet {
     }
 
     pub async fn of(processes: usize, redis: &str, flags: &str) -> Self {
-        let (upstream, flags) = (Upstream::start(), format!("--redis {redis} {flags}"));
+        let upstream = Upstream::start();
+        let flags = format!("--redis {redis} {flags}");
         let proxies = (0..processes).map(|_| Proxy::start(&upstream.server, &flags));
         let proxies = futures_util::future::join_all(proxies).await;
         Self { proxies, gate: upstream.gate.clone(), upstream }

@@ -42,7 +42,8 @@ impl Gate {
         self.0.send_modify(|state| {
             state.calls += 1;
             state.inside += 1;
-            (state.peak, number) = (state.peak.max(state.inside), state.calls);
+            state.peak = state.peak.max(state.inside);
+            number = state.calls;
         });
         let inside = Inside { number, gate: self.clone() };
         let may_go = |state: &State| !state.closed || state.released.contains(&number);

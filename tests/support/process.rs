@@ -37,7 +37,8 @@ impl Process {
     pub async fn printed(&mut self, text: &str) -> String {
         let mut rest = None;
         until(&format!("a process prints {text:?}"), async || {
-            let (ended, output) = (self.has_ended(), self.output());
+            let ended = self.has_ended();
+            let output = self.output();
             let after = output.split_once(text).and_then(|(_, after)| after.split_once('\n'));
             rest = after.map(|(rest, _)| rest.to_owned());
             assert!(rest.is_some() || !ended, "it ended without {text:?}:\n{output}");

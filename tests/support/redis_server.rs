@@ -24,10 +24,11 @@ impl Redis {
     /// `{port}` in `lines` is the server's port. The tests' own commands use a Unix socket and the
     /// default user.
     pub async fn configured(lines: &str, flags: &[&str]) -> Self {
-        let (folder, port) = (tempfile::tempdir().unwrap(), free_port());
+        let folder = tempfile::tempdir().unwrap();
+        let port = free_port();
         let common = "bind 127.0.0.1\nunixsocket redis.sock\nsave \"\"\nrepl-diskless-sync-delay 0";
-        let (file, lines) =
-            (folder.path().join("redis.conf"), lines.replace("{port}", &port.to_string()));
+        let file = folder.path().join("redis.conf");
+        let lines = lines.replace("{port}", &port.to_string());
         std::fs::write(&file, format!("port {port}\n{common}\n{lines}\n")).unwrap();
         let binary = std::env::var_os("STAMPEDE_REDIS_SERVER").unwrap_or("redis-server".into());
         let mut command = Command::new(binary);
@@ -131,7 +132,8 @@ impl Redis {
 
     /// Starts to record commands. The closure stops, and gives MONITOR's lines.
     pub fn monitor(&self) -> impl FnOnce() -> Vec<String> + use<> {
-        let (mut monitor, mut other) = (self.connection().unwrap(), self.connection().unwrap());
+        let mut monitor = self.connection().unwrap();
+        let mut other = self.connection().unwrap();
         redis::cmd("MONITOR").exec(&mut monitor).unwrap();
         move || {
             redis::cmd("ECHO").arg("end-of-record").exec(&mut other).unwrap();

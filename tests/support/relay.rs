@@ -79,7 +79,8 @@ async fn connect(
 ) -> anyhow::Result<()> {
     let server = TcpStream::connect(("127.0.0.1", port)).await?;
     client.set_nodelay(true).and(server.set_nodelay(true))?;
-    let (client, server) = (client.into_split(), server.into_split());
+    let client = client.into_split();
+    let server = server.into_split();
     tokio::select! {
         ended = carry(client.0, server.1, &directions[0]) => ended,
         ended = carry(server.0, client.1, &directions[1]) => ended,

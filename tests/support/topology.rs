@@ -121,7 +121,8 @@ impl Cluster {
     /// Moves a slot one key at a time, running `between` while it is split.
     pub async fn migrate(&self, slot: usize, mut between: impl AsyncFnMut()) {
         let owner = Self::first_owner(slot);
-        let (from, to) = (&self.nodes[owner], &self.nodes[(owner + 1) % 3]);
+        let from = &self.nodes[owner];
+        let to = &self.nodes[(owner + 1) % 3];
         let [from_id, to_id] = [from, to].map(|node| node.ask::<String>("CLUSTER MYID"));
         to.run(&format!("CLUSTER SETSLOT {slot} IMPORTING {from_id}"));
         from.run(&format!("CLUSTER SETSLOT {slot} MIGRATING {to_id}"));

@@ -19,7 +19,9 @@ pub fn count_tagged(
     tags: &'static [&'static str],
     gate: &Gate,
 ) -> LocalBoxFuture<'static, usize> {
-    let (cache, key, gate) = (cache.clone(), key.to_owned(), gate.clone());
+    let cache = cache.clone();
+    let key = key.to_owned();
+    let gate = gate.clone();
     let compute = async move || {
         let value = Computed::new(LASTING, gate.pass().await);
         Ok::<_, String>(tags.iter().fold(value, |value, tag| value.tag(tag)))
