@@ -14,8 +14,9 @@ use super::{Namespace, Token};
 /// Further reports are dropped until a decision has used these.
 pub(crate) const MAX_REPORTS: usize = 1024;
 
-/// A process counts as one of the fleet for this long after it asked for a slot.
-pub(crate) const PROCESS_TTL: Duration = Duration::from_secs(30);
+/// A process counts as one of the fleet for this long after it asked for a slot. In a warm fleet
+/// misses are rare, and counting too many processes only makes their shares small for a moment.
+pub(crate) const PROCESS_TTL: Duration = Duration::from_secs(3600);
 
 /// The limit is forgotten after this long without a compute.
 pub(crate) const LIMIT_TTL: Duration = Duration::from_secs(24 * 3600);

@@ -58,6 +58,7 @@ mod settings;
 mod shards;
 mod shutdown;
 mod silent_connections;
+mod slot_faults;
 mod standing_in;
 mod targeted_control;
 mod tenants;

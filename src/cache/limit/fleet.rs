@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
@@ -33,11 +34,19 @@ pub(super) struct FleetCap {
     queue: Arc<Queue>,
     /// This process's slots, which keep the cap here while the store is unavailable.
     held: AtomicUsize,
+    local_slots: Mutex<LocalSlots>,
     freed: Notify,
     shutdown: Shutdown,
 }
 
-/// This process's requests for slots. At most one of them waits in the store's queue, however many
+/// The slots that were given out without the store, and that are still held.
+#[derive(Default)]
+struct LocalSlots {
+    count: usize,
+    last_given: Option<Instant>,
+}
+
+/// One runtime's requests for slots. At most one of them waits in the store's queue, however many
 /// flights want a slot, so processes take turns.
 #[derive(Default)]
 pub(super) struct FleetQueue {
@@ -95,6 +104,7 @@ impl FleetSlot {
         let claim = match std::mem::replace(&mut self.backing, Backing::Released) {
             Backing::Store { claim, .. } => Some(*claim),
             Backing::Local => {
+                self.fleet.local_slots.lock().count -= 1;
                 self.fleet.local_cap(self.report.take());
                 None
             }
@@ -143,6 +153,7 @@ impl FleetCap {
             wait: limits.wait,
             queue: queue.clone(),
             held: AtomicUsize::new(0),
+            local_slots: Mutex::default(),
             freed: Notify::new(),
             shutdown: shutdown.clone(),
         };
@@ -167,6 +178,7 @@ impl FleetCap {
         let rank = if urgency.priority == Priority::Refresh { Rank::Refresh } else { Rank::Miss };
         let call = TakeSlots {
             delay: urgency.delay,
+            cap: self.cap_in_store(),
             adaptive: self.adaptive.as_ref().map(AdaptiveLimit::for_call),
             ..self.call(place.claims.iter().map(|claim| claim.token).collect(), rank)
         };
@@ -194,8 +206,19 @@ impl FleetCap {
             return Vec::new();
         }
         // Slots that were given out without the store still count against this process.
-        let usable = granted.min(self.room_under(|| self.cap).await);
+        let usable = self.reserve(granted, || self.cap).await;
         place.claims.drain(..usable).map(|claim| self.keep_renewing(claim, sent)).collect()
+    }
+
+    /// After an outage, every process still runs computes that the store does not count. They count
+    /// here for a lease, so that a compute which hangs does not keep its process from all slots.
+    fn cap_in_store(&self) -> usize {
+        let local = self.local_slots.lock();
+        let is_recent = local.last_given.is_some_and(|given| given.elapsed() < self.lease);
+        match &self.adaptive {
+            Some(adaptive) if is_recent && local.count > 0 => adaptive.limit_beside(local.count),
+            _ => self.cap,
+        }
     }
 
     async fn wait_for_a_free_slot(&self, place: &mut FleetQueue) {
@@ -228,16 +251,21 @@ impl FleetCap {
     }
 
     async fn local_slot(self: &Arc<Self>) -> FleetSlot {
-        self.room_under(|| self.local_cap(None)).await;
+        self.reserve(1, || self.local_cap(None)).await;
+        let mut local = self.local_slots.lock();
+        local.count += 1;
+        local.last_given = Some(Instant::now());
         self.slot(Backing::Local)
     }
 
-    /// Waits until this process has fewer slots than `cap`, and returns how many fewer.
-    async fn room_under(&self, cap: impl Fn() -> usize) -> usize {
+    /// Waits until this process has fewer slots than `cap`. Then counts up to `wanted` more as held,
+    /// and returns how many. That is one step, since the dispatchers of other runtimes do the same.
+    async fn reserve(&self, wanted: usize, cap: impl Fn() -> usize) -> usize {
         loop {
-            let room = cap().saturating_sub(self.held.load(SeqCst));
-            if room > 0 {
-                return room;
+            let cap = cap();
+            let add = |held: usize| (held < cap).then(|| cap.min(held + wanted));
+            if let Ok(held) = self.held.fetch_update(SeqCst, SeqCst, add) {
+                return wanted.min(cap - held);
             }
             self.queue.congest();
             // An adaptive share can grow with no slot being freed.
@@ -316,8 +344,8 @@ impl FleetCap {
         self.slot(Backing::Store { claim: Box::new(claim), _renewal })
     }
 
+    /// The slot has to be reserved.
     fn slot(self: &Arc<Self>, backing: Backing) -> FleetSlot {
-        self.held.fetch_add(1, SeqCst);
         FleetSlot { fleet: self.clone(), backing, report: None }
     }
 }

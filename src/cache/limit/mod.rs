@@ -11,11 +11,13 @@ mod route;
 mod rule;
 mod source;
 
+use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
+use tokio::runtime::{self, Handle};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot, watch};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -72,7 +74,7 @@ pub(crate) struct Limiter {
     fleet: Option<Arc<FleetCap>>,
     max_queued_refreshes: usize,
     queue: Arc<Queue>,
-    dispatcher: Mutex<Weak<Dispatcher>>,
+    dispatchers: Mutex<HashMap<runtime::Id, Weak<Dispatcher>>>,
 }
 
 /// Permission to run one compute.
@@ -87,7 +89,7 @@ pub(crate) struct Slot {
 impl Slot {
     /// Says how the compute went. The report goes to the store with the call that frees the slot.
     fn report(&mut self, answer: Answer, duration: Duration, keys: usize) {
-        let Some(running) = &self.running else { return };
+        let Some(running) = &mut self.running else { return };
         let report = running.report(answer, duration, keys);
         if let Some(slot) = &mut self.fleet {
             slot.set_report(report);
@@ -116,7 +118,7 @@ impl Limiter {
             fleet: FleetCap::new(store, namespace, limits, &queue, shutdown),
             max_queued_refreshes: limits.max_local_computes,
             queue,
-            dispatcher: Mutex::default(),
+            dispatchers: Mutex::default(),
         }
     }
 
@@ -139,11 +141,17 @@ impl Limiter {
     }
 
     pub(crate) fn enqueue(&self, need: &Need) -> Ticket {
-        let mut current = self.dispatcher.lock();
+        self.queue.push(need, self.dispatcher())
+    }
+
+    /// The dispatcher of the current runtime.
+    fn dispatcher(&self) -> Arc<Dispatcher> {
+        let mut dispatchers = self.dispatchers.lock();
+        dispatchers.retain(|_, dispatcher| dispatcher.strong_count() > 0);
+        let current = dispatchers.entry(Handle::current().id()).or_default();
         let dispatcher = current.upgrade().unwrap_or_default();
         *current = Arc::downgrade(&dispatcher);
-        drop(current);
-        self.queue.push(need, dispatcher)
+        dispatcher
     }
 
     /// Waits for the ticket's slot. The ticket keeps its place if this is cancelled.
@@ -158,7 +166,7 @@ impl Limiter {
 
     async fn dispatch_until_granted(
         &self,
-        dispatcher: &Dispatcher,
+        dispatcher: &Arc<Dispatcher>,
         granted: &mut oneshot::Receiver<Slot>,
     ) -> Slot {
         loop {
@@ -170,14 +178,17 @@ impl Limiter {
                     if let Ok(slot) = granted.try_recv() {
                         return slot;
                     }
-                    self.dispatch(&mut place).await;
+                    // Each ticket of this runtime holds one handle.
+                    let tickets = Arc::strong_count(dispatcher);
+                    self.dispatch(&mut place, tickets).await;
                 }
             }
         }
     }
 
-    /// Gets slots for as many tickets as possible, with one call to the store.
-    async fn dispatch(&self, place: &mut FleetQueue) {
+    /// Gets slots for up to so many tickets, with one call to the store. The dispatchers of other
+    /// runtimes ask for the rest.
+    async fn dispatch(&self, place: &mut FleetQueue, tickets: usize) {
         if self.local.available_permits() == 0 {
             self.queue.congest();
         }
@@ -194,7 +205,8 @@ impl Limiter {
         };
         let mut permits = Vec::from_iter(first_permit);
         let more = std::iter::from_fn(|| self.local.clone().try_acquire_owned().ok());
-        permits.extend(more.take(self.queue.ready().min(MAX_BATCH).saturating_sub(1)));
+        let wanted = self.queue.ready().min(tickets).min(MAX_BATCH);
+        permits.extend(more.take(wanted.saturating_sub(1)));
         for slot in fleet.take(place, urgency, permits.len()).await {
             self.queue.grant(permits.pop(), Some(slot));
         }

@@ -33,7 +33,8 @@ struct Waiting {
 }
 
 /// The queued flights take turns at getting slots for the head of the queue. No task of its own does
-/// that, because such a task would be lost with its runtime. It exists while some flight has a ticket.
+/// that, because such a task would be lost with its runtime. Each runtime has a dispatcher while one of
+/// its flights has a ticket: a current-thread runtime can go idle with the lock held.
 pub(super) type Dispatcher = tokio::sync::Mutex<FleetQueue>;
 
 /// A place in this process's queue, given up when dropped.
@@ -204,11 +205,9 @@ impl Drop for Position {
 }
 
 impl Running {
-    pub(super) fn report(&self, answer: Answer, duration: Duration, keys: usize) -> Report {
-        if let Some(turn) = &self.turn
-            && answer == Answer::Value
-        {
-            self.queue.order.lock().note_value(turn, duration, self.queue.now());
+    pub(super) fn report(&mut self, answer: Answer, duration: Duration, keys: usize) -> Report {
+        if let Some(turn) = &mut self.turn {
+            self.queue.order.lock().note_answer(turn, answer, duration, self.queue.now());
         }
         Report { route: self.route.name_for(keys), answer, duration, held: self.since.elapsed() }
     }

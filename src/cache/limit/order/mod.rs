@@ -8,7 +8,8 @@
 //! So among routes with equally many, the one that has lately had the least time goes first.
 //!
 //! A route that hangs would in time hold every slot. So under the adaptive limit, a route whose
-//! computes give no answers gets no more slots while other routes are in use.
+//! computes give no answers is held back while other routes are in use. Perhaps only a few of its
+//! keys hang, so it still gets a slot now and then, as a *trial*.
 //!
 //! Clients can invent routes. So a route has a share of its own only once it is *proven*: the
 //! program has declared it, or it is asked for often and has given a value. All other routes compete
@@ -20,6 +21,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Priority, Route};
+use crate::store::Answer;
 
 /// The most routes that are told apart. The rest share one lane.
 const MAX_LANES: usize = 128;
@@ -43,6 +45,8 @@ const MAX_DELAY: Duration = Duration::from_secs(1);
 /// A route hangs if several of its computes run, and none has given an answer for this long or for
 /// eight times as long as usual.
 const HANGS_AFTER: Duration = Duration::from_secs(1);
+/// The pause before a trial starts at half that time, and doubles up to this many times.
+const MAX_DOUBLINGS: u32 = 4;
 
 /// Names a lane. `None` is the lane of the routes that have none of their own.
 type LaneName = Option<Arc<str>>;
@@ -61,14 +65,19 @@ pub(super) struct Order<T> {
 struct Lane<T> {
     waiting: BTreeMap<Rank, T>,
     running: usize,
+    /// The running computes that have not answered. A large body keeps its slot after its answer.
+    unanswered: usize,
     usage: Usage,
     is_frequent: bool,
     has_given_value: bool,
     /// How long its recent values took.
     mean_time: Option<Duration>,
     last_arrival: Duration,
-    /// When it last gave an answer, or else began its first running compute.
+    /// When it last gave an answer, or else began to wait for several.
     last_progress: Duration,
+    last_start: Duration,
+    /// How many computes it has begun since it began to hang.
+    trials: u32,
 }
 
 /// What a route has had while others waited.
@@ -115,6 +124,7 @@ pub(super) struct Turn {
     lane: LaneName,
     /// Whether another route was waiting when it began.
     was_contested: bool,
+    is_answered: bool,
 }
 
 impl Place {
@@ -149,16 +159,28 @@ impl<T> Lane<T> {
         self.running == 0 && self.waiting.is_empty()
     }
 
+    fn patience(&self) -> Duration {
+        HANGS_AFTER.max(8 * self.mean_time.unwrap_or_default())
+    }
+
     fn hangs(&self, now: Duration) -> bool {
-        let patience = HANGS_AFTER.max(8 * self.mean_time.unwrap_or_default());
-        self.running >= 2 && now.saturating_sub(self.last_progress) > patience
+        self.unanswered >= 2 && now.saturating_sub(self.last_progress) > self.patience()
+    }
+
+    fn is_due_for_trial(&self, now: Duration) -> bool {
+        let pause = self.patience() / 2 * (1 << self.trials.min(MAX_DOUBLINGS));
+        now.saturating_sub(self.last_start) >= pause
     }
 
     fn begin(&mut self, now: Duration) {
-        if self.running == 0 {
+        // A start never makes the lane hang, since slots have already been taken for all its items.
+        if self.unanswered < 2 {
             self.last_progress = now;
         }
+        self.trials = if self.hangs(now) { self.trials.saturating_add(1) } else { 0 };
+        self.last_start = now;
         self.running += 1;
+        self.unanswered += 1;
     }
 
     fn load(&self) -> Load {
@@ -171,12 +193,15 @@ impl<T> Default for Lane<T> {
         Self {
             waiting: BTreeMap::new(),
             running: 0,
+            unanswered: 0,
             usage: Usage::default(),
             is_frequent: false,
             has_given_value: false,
             mean_time: None,
             last_arrival: Duration::ZERO,
             last_progress: Duration::ZERO,
+            last_start: Duration::ZERO,
+            trials: 0,
         }
     }
 }
@@ -202,16 +227,37 @@ impl<T> Order<T> {
 
     /// How many items could have a slot now.
     pub(super) fn ready(&self, now: Duration) -> usize {
-        self.ready_lanes(now).map(|(_, lane)| lane.waiting.len()).sum()
+        if self.holds_back(now) {
+            self.lanes.values().map(|lane| self.ready_unless_hanging(lane, now)).sum()
+        } else {
+            self.len
+        }
     }
 
     fn ready_lanes(&self, now: Duration) -> impl Iterator<Item = (&LaneName, &Lane<T>)> {
+        let holds_back = self.holds_back(now);
+        self.lanes
+            .iter()
+            .filter(move |(_, lane)| !holds_back || self.ready_unless_hanging(lane, now) > 0)
+    }
+
+    /// How many of the lane's items could have a slot now, while routes that hang are held back. A trial
+    /// may hang too, so it starts only while the other routes need no slots.
+    fn ready_unless_hanging(&self, lane: &Lane<T>, now: Duration) -> usize {
+        if !lane.hangs(now) {
+            return lane.waiting.len();
+        }
+        let are_others_idle = self.lanes.values().all(|other| other.is_idle() || other.hangs(now));
+        if are_others_idle && lane.is_due_for_trial(now) { lane.waiting.len().min(1) } else { 0 }
+    }
+
+    /// Whether routes that hang have to leave the slots to others.
+    fn holds_back(&self, now: Duration) -> bool {
         let is_in_use = |lane: &Lane<T>| {
             let is_recent = now.saturating_sub(lane.last_arrival) < 10 * HANGS_AFTER;
             lane.has_given_value && is_recent && !lane.hangs(now)
         };
-        let holds_back = self.holds_back_hanging_routes && self.lanes.values().any(is_in_use);
-        self.lanes.iter().filter(move |(_, lane)| !(holds_back && lane.hangs(now)))
+        self.holds_back_hanging_routes && self.lanes.values().any(is_in_use)
     }
 
     pub(super) fn len(&self) -> usize {
@@ -280,22 +326,37 @@ impl<T> Order<T> {
         let (_, item) = lane.waiting.pop_first()?;
         lane.begin(now);
         self.len -= 1;
-        let turn = Turn { lane: name, was_contested: self.len > lane.waiting.len() };
-        Some((item, turn))
+        let was_contested = self.len > lane.waiting.len();
+        Some((item, Turn { lane: name, was_contested, is_answered: false }))
     }
 
     /// Counts a compute as running that did not have to wait.
     pub(super) fn begin(&mut self, route: &Route, now: Duration) -> Turn {
         let lane = self.arrive(route, now);
         self.lanes.entry(lane.clone()).or_default().begin(now);
-        Turn { lane, was_contested: false }
+        Turn { lane, was_contested: false, is_answered: false }
     }
 
-    /// Notes that the turn's route is one that exists.
-    pub(super) fn note_value(&mut self, turn: &Turn, duration: Duration, now: Duration) {
-        if let Some(lane) = self.lanes.get_mut(&turn.lane) {
-            lane.has_given_value = true;
+    /// Notes how the turn's compute went. A batch can answer several times in one turn.
+    pub(super) fn note_answer(
+        &mut self,
+        turn: &mut Turn,
+        answer: Answer,
+        duration: Duration,
+        now: Duration,
+    ) {
+        let Some(lane) = self.lanes.get_mut(&turn.lane) else { return };
+        if !turn.is_answered {
+            turn.is_answered = true;
+            lane.unanswered -= 1;
+        }
+        // A late failure is how a compute that hangs ends.
+        if answer != Answer::Failure || duration < lane.patience() {
             lane.last_progress = now;
+            lane.trials = 0;
+        }
+        if answer == Answer::Value {
+            lane.has_given_value = true;
             lane.mean_time = Some((lane.mean_time.unwrap_or(duration) * 7 + duration) / 8);
         }
     }
@@ -303,6 +364,9 @@ impl<T> Order<T> {
     pub(super) fn end(&mut self, turn: Turn, held: Duration) {
         let Some(lane) = self.lanes.get_mut(&turn.lane) else { return };
         lane.running -= 1;
+        if !turn.is_answered {
+            lane.unanswered -= 1;
+        }
         if !turn.was_contested {
             return;
         }

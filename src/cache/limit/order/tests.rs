@@ -11,8 +11,8 @@ fn push(order: &mut Names, route: &str, waiters: usize, name: &'static str) -> P
 
 /// Runs the next item to its end.
 fn serve(order: &mut Names, time: Duration) -> &'static str {
-    let (name, turn) = order.pop(NOW).unwrap();
-    order.note_value(&turn, time, NOW);
+    let (name, mut turn) = order.pop(NOW).unwrap();
+    order.note_answer(&mut turn, Answer::Value, time, NOW);
     order.end(turn, time);
     name
 }
@@ -88,18 +88,32 @@ fn invented_routes_share_one_part_and_leave_the_table_bounded() {
 }
 
 #[test]
-fn a_route_that_hangs_gets_no_more_slots_while_another_is_in_use() {
+fn a_route_that_hangs_gets_only_trials_while_another_is_in_use() {
     let mut order = Names::holding_back_hanging_routes();
-    let turns = [(); 2].map(|()| order.begin(&Route::declared("hangs"), NOW));
-    push(&mut order, "hangs", 1, "third");
+    let mut turns = [(); 3].map(|()| order.begin(&Route::declared("hangs"), NOW));
+    for _ in 0..10 {
+        push(&mut order, "hangs", 1, "waits");
+    }
     let later = NOW + 2 * HANGS_AFTER;
-    assert_eq!(order.ready(later), 1, "no other route is in use");
+    assert_eq!(order.ready(later), 10, "no other route is in use");
 
-    let other = order.begin(&Route::declared("other"), later);
-    order.end(other, BRIEF);
-    assert_eq!(order.ready(later), 0);
-    order.note_value(&turns[0], 2 * HANGS_AFTER, later);
-    assert_eq!(order.ready(later), 1);
+    let mut trials = Vec::new();
+    let mut now = later;
+    for second in 0..30 {
+        now = later + Duration::from_secs(second);
+        let other = order.begin(&Route::declared("other"), now);
+        order.end(other, BRIEF);
+        assert!(order.ready(now) <= 1);
+        while order.pop(now).is_some() {
+            trials.push(second);
+        }
+    }
+    assert_eq!(trials, [0, 1, 3, 7, 15, 23]);
+
+    order.note_answer(&mut turns[0], Answer::Failure, now - NOW, now);
+    assert_eq!(order.ready(now), 0, "a timeout is no progress");
+    order.note_answer(&mut turns[1], Answer::Declined, now - NOW, now);
+    assert_eq!(order.ready(now), 4);
 }
 
 #[test]

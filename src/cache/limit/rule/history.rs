@@ -217,7 +217,7 @@ impl History {
         }
     }
 
-    pub(super) fn add(&mut self, timed: &TimedReport) {
+    pub(super) fn add(&mut self, timed: &TimedReport, limit: usize) {
         let report = &timed.report;
         let seconds = report.duration.as_secs_f64();
         if report.answer != Answer::Failure {
@@ -245,7 +245,9 @@ impl History {
         self.slots.computes += 1.0;
         self.slots.held_seconds += report.held.as_secs_f64();
         self.slots.running += timed.slots.running as f64;
-        self.slots.with_queue += f64::from(timed.slots.has_queue);
+        // A process can also queue under a lower cap of its own, which a higher limit would not help.
+        let is_near_limit = timed.slots.running >= limit / 2;
+        self.slots.with_queue += f64::from(timed.slots.has_queue && is_near_limit);
         let tally = &mut self.routes[index].tally;
         if report.answer == Answer::Failure {
             tally.failures += 1.0;

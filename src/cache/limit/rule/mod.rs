@@ -18,6 +18,8 @@
 
 mod history;
 #[cfg(test)]
+mod light_load_tests;
+#[cfg(test)]
 mod model;
 mod probe;
 #[cfg(test)]
@@ -186,7 +188,7 @@ impl Rule {
             self.restart_clock(now);
         }
         for report in reports {
-            self.history.add(report);
+            self.history.add(report, self.limit());
             self.last_event = self.last_event.max(report.ended.min(now));
             self.times_stuck = 0;
         }

@@ -414,7 +414,7 @@ impl World<'_> {
 
     fn finish(&mut self, compute: Compute) {
         let Compute { key, answer, .. } = compute;
-        let Some((index, turn)) = compute.holder else { return };
+        let Some((index, mut turn)) = compute.holder else { return };
         let duration = Duration::from_secs_f64(self.now - compute.began);
         let report =
             Report { route: compute.route.name().clone(), answer, duration, held: duration };
@@ -427,8 +427,8 @@ impl World<'_> {
         } else {
             self.reports.push(timed);
         }
+        process.order.note_answer(&mut turn, answer, duration, now);
         if answer == Answer::Value {
-            process.order.note_value(&turn, duration, now);
             self.stored.insert(key);
         }
         process.order.end(turn, duration);

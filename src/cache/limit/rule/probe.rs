@@ -86,7 +86,9 @@ impl Rule {
             self.phase = Phase::Growing { steps, previous: before.limit };
             return before.limit as f64;
         }
-        self.phase = Phase::Steady;
+        // Under a load far below the limit, a passing hiccup looks just like the origin's capacity.
+        let was_light = before.running <= before.limit as f64 / 8.0;
+        self.phase = if was_light { Phase::Starting { steps: 0 } } else { Phase::Steady };
         TARGET * (before.running / speedup).max(round.running)
     }
 }

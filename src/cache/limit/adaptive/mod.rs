@@ -14,6 +14,9 @@ use crate::store::{
 /// The fleet runs the rule at most this often.
 const REVIEW_PAUSE: Duration = Duration::from_millis(20);
 
+/// The store remembers the limit for a day, so a process remembers the fleet's size about as long.
+const FLEET_SIZE_HALF_LIFE: Duration = Duration::from_secs(24 * 3600);
+
 pub(super) struct AdaptiveLimit {
     process: Token,
     ceiling: usize,
@@ -26,11 +29,30 @@ struct State {
     rule: Rule,
     /// What the store last said.
     limit: usize,
-    processes: usize,
+    fleet_size: FleetSize,
     /// Goes to the store with the next call.
     decision: Option<Decision>,
     /// The rule for this process alone, since the store last failed to give a slot.
     share: Option<Rule>,
+}
+
+/// The most processes that the store has lately counted. Its present count is too low if the fleet
+/// has had few misses, or if the store has lost its keys.
+struct FleetSize {
+    peak: usize,
+    heard: Instant,
+}
+
+impl FleetSize {
+    fn new(peak: usize) -> Self {
+        Self { peak, heard: Instant::now() }
+    }
+
+    fn processes(&self) -> usize {
+        let halvings = self.heard.elapsed().div_duration_f64(FLEET_SIZE_HALF_LIFE);
+        let processes = self.peak as f64 / halvings.exp2();
+        (processes.round() as usize).max(1)
+    }
 }
 
 /// When a decision has to reach the store.
@@ -49,7 +71,8 @@ pub(super) fn decode_rule(record: &LimitRecord) -> Option<Rule> {
 impl AdaptiveLimit {
     pub(super) fn new(ceiling: usize) -> Self {
         let rule = Rule::default();
-        let state = State { limit: rule.limit(), rule, processes: 1, decision: None, share: None };
+        let fleet_size = FleetSize::new(1);
+        let state = State { limit: rule.limit(), rule, fleet_size, decision: None, share: None };
         Self { process: Token::new(), ceiling, created: Instant::now(), state: Mutex::new(state) }
     }
 
@@ -57,6 +80,14 @@ impl AdaptiveLimit {
     pub(super) fn limit(&self) -> usize {
         let state = self.state.lock();
         state.share.as_ref().map_or(state.limit, Rule::limit).min(self.ceiling)
+    }
+
+    /// What is left of the fleet's limit if each process has so many slots that the store does not
+    /// know of.
+    pub(super) fn limit_beside(&self, unknown_slots: usize) -> usize {
+        let state = self.state.lock();
+        let in_fleet = unknown_slots.saturating_mul(state.fleet_size.processes());
+        state.limit.min(self.ceiling).saturating_sub(in_fleet)
     }
 
     pub(super) fn for_call(&self) -> Box<Adaptive> {
@@ -73,10 +104,8 @@ impl AdaptiveLimit {
     pub(super) fn hear(&self, fleet: FleetState) -> Due {
         let mut state = self.state.lock();
         state.limit = fleet.limit.max(1);
-        // A store that has just lost its keys knows of too few processes.
-        let has_record = fleet.review.as_ref().is_none_or(|review| review.record.is_some());
-        if has_record || fleet.processes > state.processes {
-            state.processes = fleet.processes.max(1);
+        if fleet.processes >= state.fleet_size.processes() {
+            state.fleet_size = FleetSize::new(fleet.processes);
         }
         match fleet.review {
             Some(review) => state.review(&review, self.ceiling),
@@ -93,9 +122,10 @@ impl AdaptiveLimit {
     pub(super) fn update_share(&self, report: Option<Report>, slots: Occupancy) -> usize {
         // The rule takes a time of zero for none.
         let now = self.created.elapsed() + Duration::from_secs(1);
-        let State { rule, limit, processes, share, .. } = &mut *self.state.lock();
+        let State { rule, limit, fleet_size, share, .. } = &mut *self.state.lock();
+        let processes = fleet_size.processes();
         let share =
-            share.get_or_insert_with(|| rule.clone().with_limit(*limit).share(*processes, now));
+            share.get_or_insert_with(|| rule.clone().with_limit(*limit).share(processes, now));
         let report = report.map(|report| TimedReport { report, ended: now, slots });
         share.update(report.as_slice(), slots, self.ceiling, now);
         share.limit()
@@ -118,3 +148,6 @@ impl State {
         if limit == self.limit { Due::WithNextCall } else { Due::Now }
     }
 }
+
+#[cfg(test)]
+mod tests;
