@@ -1,23 +1,23 @@
-//! Hits through `Service::call`, with no sockets.
+//! Hits and bypasses through `Service::call`, with no sockets.
 
 use std::convert::Infallible;
 use std::hint::black_box;
-use std::time::Instant;
+use std::sync::Barrier;
+use std::time::Duration;
 
+use axum::Router;
 use bytes::Bytes;
-use futures_util::FutureExt;
 use http::{HeaderValue, Request, Response, Uri, header};
 use http_body_util::Full;
 use tokio::runtime::Handle;
 use tower::{Layer, Service, ServiceExt, service_fn};
 use tower_http_cache::prelude::{CacheLayer, InMemoryBackend};
-use tower_stampede::Cache;
 
-use crate::support::{HOUR, Redis, Site, resident_bytes};
-use crate::{heading, median, ratio, row};
+use crate::support::{HOUR, Redis};
+use crate::{cores, heading, median, ratio, row};
 
-const ROUNDS: usize = 31;
-const CALLS: usize = 200_000;
+const ROUNDS: usize = 41;
+const CALLS: u32 = 20_000;
 
 pub fn request(uri: Uri) -> Request<String> {
     let mut request = Request::new(String::new());
@@ -36,112 +36,119 @@ pub fn page(
     })
 }
 
-/// Gives what measures the nanoseconds for each hit, making and dropping the request included.
-async fn timer<S>(threads: Vec<S>) -> Box<dyn Fn() -> f64>
+fn plain() -> Request<String> {
+    request(Uri::from_static("/products/7"))
+}
+
+fn with_cookie() -> Request<String> {
+    let mut request = plain();
+    request.headers_mut().insert(header::COOKIE, HeaderValue::from_static("id=1"));
+    request
+}
+
+struct Entrant {
+    label: &'static str,
+    /// Returns the nanoseconds of CPU time for each call, making and dropping the request included.
+    time: Box<dyn Fn() -> f64>,
+}
+
+/// Each of the services gets a thread and a core.
+async fn entrant<S>(label: &'static str, ask: fn() -> Request<String>, services: Vec<S>) -> Entrant
 where
     S: Service<Request<String>> + Clone + Send + 'static,
 {
-    let hot = || request(Uri::from_static("/products/7"));
-    for service in threads.clone() {
-        assert!(service.oneshot(hot()).await.is_ok());
+    for service in services.clone() {
+        assert!(service.oneshot(ask()).await.is_ok());
     }
-    Box::new(move || {
-        let (began, runtime) = (Instant::now(), &Handle::current());
-        std::thread::scope(|scope| {
-            for mut service in threads.clone() {
+    let time = move || {
+        let runtime = &Handle::current();
+        let start = &Barrier::new(services.len());
+        let total: Duration = std::thread::scope(|scope| {
+            let spawn = |(core, service)| {
                 scope.spawn(move || {
-                    runtime.block_on(async {
-                        for _ in 0..CALLS {
-                            assert!(black_box(service.call(hot()).await).is_ok());
-                        }
-                    })
-                });
-            }
+                    cores::pin_this_thread(&[core]);
+                    start.wait();
+                    runtime.block_on(time_calls(service, ask))
+                })
+            };
+            let threads: Vec<_> = services.iter().cloned().enumerate().map(spawn).collect();
+            threads.into_iter().map(|thread| thread.join().unwrap()).sum()
         });
-        began.elapsed().as_nanos() as f64 / (CALLS * threads.len()) as f64
-    })
+        total.as_nanos() as f64 / f64::from(CALLS) / services.len() as f64
+    };
+    Entrant { label, time: Box::new(time) }
+}
+
+async fn time_calls<S>(mut service: S, ask: fn() -> Request<String>) -> Duration
+where
+    S: Service<Request<String>>,
+{
+    let began = cores::time_of_this_thread();
+    for _ in 0..CALLS {
+        assert!(black_box(service.call(ask()).await).is_ok());
+    }
+    cores::time_of_this_thread() - began
+}
+
+/// The entrants take turns, and the first is the baseline.
+fn table(title: &str, entrants: &[Entrant]) {
+    let mut times = vec![Vec::new(); entrants.len()];
+    for _ in 0..ROUNDS {
+        for (entrant, times) in entrants.iter().zip(&mut times) {
+            times.push((entrant.time)());
+        }
+    }
+    heading(&[title, "CPU time, ns", "Speed against the first"]);
+    for (entrant, own) in entrants.iter().zip(&times) {
+        row(entrant.label, [format!("{:.0}", median(own)), ratio(&times[0], own)]);
+    }
+}
+
+/// A layer of that crate, with a cache and a namespace of its own.
+macro_rules! layer {
+    ($stampede:ident, $redis:expr) => {{
+        let store = $stampede::Store::open(&$redis.url()).unwrap();
+        let namespace = fastrand::u64(..).to_string();
+        let cache = $stampede::Cache::builder(&store, &namespace).near_ttl(HOUR).build().unwrap();
+        $stampede::StampedeLayer::new(&cache, $stampede::Policy::fresh_for(HOUR))
+    }};
 }
 
 pub async fn run() {
     let redis = Redis::start().await;
-    let ours = |name, size| {
-        let cache = Cache::builder(&redis.store(), name).near_ttl(HOUR).build().unwrap();
-        Site::layer(&cache).layer(page(size))
-    };
-    let theirs = CacheLayer::new(InMemoryBackend::new(100)).with_ttl(HOUR).layer(page(1 << 10));
-    let mut entrants = [
-        ("stampede, 1 KiB", timer(vec![ours("a", 1 << 10)]).await, Vec::new()),
-        ("stampede, 1 MiB", timer(vec![ours("b", 1 << 20)]).await, Vec::new()),
-        (
-            "stampede, 1 KiB, one key on 2 threads",
-            timer(vec![ours("c", 1 << 10); 2]).await,
-            Vec::new(),
-        ),
-        (
-            "stampede, 1 KiB, 2 threads that share nothing",
-            timer(vec![ours("d", 1 << 10), ours("e", 1 << 10)]).await,
-            Vec::new(),
-        ),
-        ("tower-http-cache-memory, 1 KiB", timer(vec![theirs]).await, Vec::new()),
+    let today = |size| layer!(tower_stampede, redis).layer(page(size));
+    let second = |size| layer!(second_release, redis).layer(page(size));
+    let first = |size| layer!(first_release, redis).layer(page(size));
+    let peer = CacheLayer::new(InMemoryBackend::new(100)).with_ttl(HOUR).layer(page(1 << 10));
+    let entrants = [
+        entrant("9ea508c, 1 KiB", plain, vec![second(1 << 10)]).await,
+        entrant("today, 1 KiB", plain, vec![today(1 << 10)]).await,
+        entrant("today, 1 MiB", plain, vec![today(1 << 20)]).await,
+        entrant("tower-http-cache-memory, 1 KiB", plain, vec![peer]).await,
     ];
-    for _ in 0..ROUNDS {
-        entrants.iter_mut().for_each(|(_, time, times)| times.push(time()));
-    }
-    heading(&["One hit through `Service::call`", "Nanoseconds", "Speed against the first"]);
-    for (label, _, times) in &entrants {
-        row(label, [format!("{:.0}", median(times)), ratio(&entrants[0].2, times)]);
-    }
-}
+    table("A near hit", &entrants);
 
-pub fn zipf() -> anyhow::Result<()> {
-    heading(&[
-        "Zipf traffic over",
-        "Near hits",
-        "Median near hit",
-        "Memory growth, with a limit of 64 MiB",
-    ]);
-    for keys in ["100000", "1000000"] {
-        // A process of its own, so that its memory starts from nothing.
-        let status = std::process::Command::new(std::env::current_exe()?)
-            .args(["traffic", keys])
-            .status()?;
-        anyhow::ensure!(status.success(), "the traffic failed");
-    }
-    Ok(())
-}
+    let entrants = [
+        entrant("today, sharing nothing", plain, vec![today(1 << 10), today(1 << 10)]).await,
+        entrant("today, one key", plain, vec![today(1 << 10); 2]).await,
+        entrant("9ea508c, one key", plain, vec![second(1 << 10); 2]).await,
+    ];
+    table("Near hits on 2 threads", &entrants);
 
-pub async fn zipf_traffic(keys: usize) -> anyhow::Result<()> {
-    const CLIENTS: usize = 64;
-    const REQUESTS: usize = 2_000_000;
+    let entrants = [
+        entrant("7f784c2", with_cookie, vec![first(1 << 10)]).await,
+        entrant("9ea508c", with_cookie, vec![second(1 << 10)]).await,
+        entrant("today", with_cookie, vec![today(1 << 10)]).await,
+        entrant("no layer", with_cookie, vec![page(1 << 10)]).await,
+    ];
+    table("A bypass", &entrants);
 
-    let redis = Redis::start().await;
-    let cache = Cache::builder(&redis.store(), "zipf").near_ttl(HOUR).build()?;
-    let service = Site::layer(&cache).layer(page(1 << 10));
-    let before = resident_bytes(std::process::id());
-    let client = async |mut service: tower_stampede::Stampede<_>| {
-        let mut times = Vec::new();
-        for round in 0..REQUESTS / CLIENTS {
-            // Log-uniform ranks are Zipf's law with an exponent of 1.
-            let key = (keys as f64).powf(fastrand::f64()) as usize;
-            let request = request(format!("/products/{key}").parse().unwrap());
-            let began = Instant::now();
-            let mut call = std::pin::pin!(service.call(request));
-            match (&mut call).now_or_never() {
-                Some(_) => times.extend((round % 100 == 0).then(|| began.elapsed())),
-                None => drop(call.await),
-            }
-        }
-        times
-    };
-    let clients = futures_util::stream::FuturesUnordered::from_iter(
-        vec![service; CLIENTS].into_iter().map(client),
-    );
-    let times = futures_util::StreamExt::concat(clients).await;
-    let growth = (resident_bytes(std::process::id()) - before) >> 20;
-    let share = 100 * cache.stats().near_hits as usize / REQUESTS;
-    row(
-        format!("{keys} keys"),
-        [format!("{share}%"), format!("{:?}", median(&times)), format!("{growth} MiB")],
-    );
-    Ok(())
+    let router = || Router::<()>::new().fallback_service(page(1 << 10));
+    let entrants = [
+        entrant("7f784c2", with_cookie, vec![router().layer(layer!(first_release, redis))]).await,
+        entrant("9ea508c", with_cookie, vec![router().layer(layer!(second_release, redis))]).await,
+        entrant("today", with_cookie, vec![router().layer(layer!(tower_stampede, redis))]).await,
+        entrant("no layer", with_cookie, vec![router()]).await,
+    ];
+    table("A bypass in a `Router`", &entrants);
 }

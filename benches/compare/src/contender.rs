@@ -16,8 +16,14 @@ pub enum Kind {
     Bare,
     /// A router and a handler, with no cache.
     Handler,
+    /// The handler behind a layer that only adds a `Cache-Status`, which is the limit for a bypass.
+    HeaderOnly,
     Stampede,
     StampedeNearOff,
+    /// Two threads that share a cache.
+    OneCache,
+    /// Two threads with a cache each.
+    TwoCaches,
     /// The proxy example.
     Proxy,
     AxumResponseCache,

@@ -1,18 +1,24 @@
 //! Measures tower-stampede beside its peers. It starts all servers on loopback, and stops by itself.
 //!
-//! Needs Linux, and `redis-server`, `wrk`, `nginx` and `varnishd` on the path. Run `cargo build`
-//! first, since `cargo run` does not build the proxy example that lies beside this binary.
+//! Needs Linux, and `redis-server`, `wrk`, `nginx` and `varnishd` on the path. Run
+//! `unpack-releases.sh` and `cargo build` first, since `cargo run` does not build the proxy example
+//! that lies beside this binary.
 
 #[path = "../../../tests/support/mod.rs"]
 mod support;
 
 mod access_log;
+mod batch;
 mod bounds;
+mod busy_fleet;
 mod busy_key;
 mod calls;
 mod chart;
+mod cluster;
 mod cold;
 mod contender;
+mod cores;
+mod fan_out;
 mod herds;
 mod hits;
 mod large;
@@ -22,6 +28,8 @@ mod memory;
 mod messages;
 mod overload;
 mod recipe;
+mod release;
+mod schedule;
 mod server;
 mod soak;
 mod stale;
@@ -29,9 +37,11 @@ mod tail;
 mod traffic;
 mod upkeep;
 mod values;
+mod zipf;
 
 use std::fmt::Display;
 use std::path::PathBuf;
+use std::time::Instant;
 
 use clap::{Parser, ValueEnum};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -39,10 +49,10 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 #[derive(Parser)]
 #[command(about, args_conflicts_with_subcommands = true)]
 struct Flags {
-    /// [default: all but `log` and `soak`]
+    /// [default: all but `cold-peers`, `log` and `soak`]
     parts: Vec<Part>,
-    /// Rounds of the part `hits`
-    #[arg(long, default_value_t = 25)]
+    /// Rounds of the parts `hits`, `bypass`, `near-off` and `threads`
+    #[arg(long, default_value_t = 11)]
     rounds: usize,
     /// Length of the part `soak`
     #[arg(long, default_value_t = 10)]
@@ -57,13 +67,21 @@ struct Flags {
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 enum Part {
     Hits,
+    Bypass,
+    NearOff,
+    Threads,
     Calls,
     Values,
     Zipf,
     Tail,
     Warm,
+    Cluster,
+    Busy,
+    Batch,
+    FanOut,
     Log,
     Herds,
+    Overload,
     Waiters,
     Locks,
     Messages,
@@ -87,7 +105,7 @@ enum Child {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> anyhow::Result<()> {
-    let Flags { mut parts, rounds, minutes, log, child } = Flags::parse();
+    let Flags { parts, rounds, minutes, log, child } = Flags::parse();
     // The largest herd has 10,000 connections.
     let maximum = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
@@ -96,30 +114,29 @@ async fn main() -> anyhow::Result<()> {
     }
     match child {
         Some(Child::Serve(flags)) => return server::serve(flags).await,
-        Some(Child::Traffic { keys }) => return calls::zipf_traffic(keys).await,
-        None if parts.is_empty() => {
-            parts.extend(
-                Part::value_variants()
-                    .iter()
-                    .filter(|part| !matches!(part, Part::Log | Part::Soak)),
-            );
-        }
+        Some(Child::Traffic { keys }) => return zipf::traffic(keys).await,
+        None if parts.is_empty() => return schedule::run_all(rounds).await,
         None => {}
     }
     for part in parts {
-        eprintln!("measuring {part:?}");
+        let began = Instant::now();
         match part {
-            Part::Hits => hits::run(rounds).await?,
+            Part::Hits => hits::peers(rounds).await?,
+            Part::Bypass => hits::bypass(rounds).await?,
+            Part::NearOff => hits::near_off(rounds).await?,
+            Part::Threads => hits::threads(rounds).await?,
             Part::Calls => calls::run().await,
             Part::Values => values::run().await?,
-            Part::Zipf => calls::zipf()?,
+            Part::Zipf => zipf::run()?,
             Part::Tail => tail::long_tail().await?,
             Part::Warm => tail::warm_keys().await,
+            Part::Cluster => cluster::run().await,
+            Part::Busy => busy_fleet::run().await,
+            Part::Batch => batch::run().await?,
+            Part::FanOut => fan_out::run().await?,
             Part::Log => access_log::run(log.as_deref()).await?,
-            Part::Herds => {
-                overload::run().await;
-                herds::origin_calls().await;
-            }
+            Part::Herds => herds::origin_calls().await,
+            Part::Overload => overload::run().await,
             Part::Waiters => herds::waiters().await,
             Part::Locks => locks::run().await?,
             Part::Messages => messages::run().await,
@@ -132,6 +149,7 @@ async fn main() -> anyhow::Result<()> {
             Part::Chart => chart::run().await?,
             Part::Soak => soak::run(minutes).await,
         }
+        eprintln!("{part:?} took {:.0?}", began.elapsed());
     }
     Ok(())
 }

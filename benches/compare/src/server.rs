@@ -1,4 +1,4 @@
-//! The contenders that are written in Rust, each on axum and one thread.
+//! The contenders that are written in Rust, each on axum. Most have one thread.
 
 use std::convert::Infallible;
 use std::future::{Ready, ready};
@@ -10,7 +10,7 @@ use axum::body::Body;
 use axum::error_handling::HandleError;
 use axum::extract::{Request, State};
 use axum::response::Response;
-use axum::serve::ListenerExt;
+use axum::serve::{Listener, ListenerExt};
 use bytes::Bytes;
 use hitbox::concurrency::BroadcastConcurrencyManager;
 use hitbox::policy::{ConcurrencyLimit, PolicyConfig};
@@ -22,6 +22,7 @@ use http::{HeaderValue, StatusCode, Uri};
 use http_body_util::{BodyExt, Full};
 use hyper_util::client::legacy::{self, connect::HttpConnector};
 use tower::make::Shared;
+use tower::util::MapResponseLayer;
 use tower::{Layer, Service, ServiceExt, service_fn};
 use tower_http_cache::prelude::{CacheLayer, InMemoryBackend, RedisBackend};
 use tower_stampede::{Cache, Policy, StampedeLayer, Store};
@@ -130,21 +131,33 @@ macro_rules! hitbox {
     }};
 }
 
+fn uncached(origin: Origin) -> Router {
+    Router::new().fallback(handler).with_state(origin)
+}
+
+fn stampede(flags: &Flags) -> anyhow::Result<StampedeLayer> {
+    let mut cache = Cache::builder(&Store::open(&flags.redis)?, "bench");
+    if flags.kind == Kind::StampedeNearOff {
+        cache = cache.near_size(0);
+    }
+    if let Some(cap) = flags.max_recomputes {
+        cache = cache.max_recomputes(cap);
+    }
+    Ok(StampedeLayer::new(&cache.build()?, Policy::fresh_for(ms(flags.ttl_ms))))
+}
+
 async fn router(flags: &Flags, origin: Origin) -> anyhow::Result<Router> {
     let (ttl, redis) = (ms(flags.ttl_ms), redis::Client::open(&*flags.redis)?);
-    let plain = Router::new().fallback(handler).with_state(origin.clone());
+    let plain = uncached(origin.clone());
     Ok(match flags.kind {
-        Kind::Stampede | Kind::StampedeNearOff => {
-            let mut cache = Cache::builder(&Store::open(&flags.redis)?, "bench");
-            if flags.kind == Kind::StampedeNearOff {
-                cache = cache.near_size(0);
-            }
-            let cache = flags
-                .max_recomputes
-                .into_iter()
-                .fold(cache, |cache, cap| cache.max_recomputes(cap));
-            plain.layer(StampedeLayer::new(&cache.build()?, Policy::fresh_for(ttl)))
+        Kind::Stampede | Kind::StampedeNearOff | Kind::OneCache | Kind::TwoCaches => {
+            plain.layer(stampede(flags)?)
         }
+        Kind::HeaderOnly => plain.layer(MapResponseLayer::new(|mut response: Response| {
+            let status = HeaderValue::from_static("stampede; fwd=bypass; detail=credentials");
+            response.headers_mut().append(http::header::CACHE_STATUS, status);
+            response
+        })),
         Kind::AxumResponseCache => plain.layer(axum_response_cache::CacheLayer::with_lifespan(ttl)),
         Kind::Moka => moka(ttl, origin),
         Kind::TowerHttpCacheMemory => behind(
@@ -199,6 +212,9 @@ pub async fn serve(flags: Flags) -> anyhow::Result<()> {
     if matches!(flags.kind, Kind::Stampede | Kind::StampedeNearOff) {
         tracing_subscriber::fmt().with_ansi(false).init();
     }
+    if matches!(flags.kind, Kind::OneCache | Kind::TwoCaches) {
+        return serve_on_two_threads(&flags).await;
+    }
     let client = || legacy::Client::builder(hyper_util::rt::TokioExecutor::new()).build_http();
     let router = match flags.lock {
         Some(kind) => crate::locks::router(kind, &flags.redis)?,
@@ -206,11 +222,34 @@ pub async fn serve(flags: Flags) -> anyhow::Result<()> {
             router(&flags, Origin(flags.upstream.map(|address| (client(), address).into()))).await?
         }
     };
-    let socket = tokio::net::TcpSocket::new_v4()?;
-    socket.set_reuseaddr(true).and(socket.bind(flags.listen))?;
-    let listener = socket.listen(4096)?.tap_io(|io| drop(io.set_nodelay(true)));
+    let listener = listen(flags.listen)?;
     if flags.kind == Kind::Bare {
         return Ok(axum::serve(listener, Shared::new(service_fn(constant))).await?);
     }
     Ok(axum::serve(listener, router).await?)
+}
+
+/// Each thread has its own runtime, listener and `Router`, so the layer is all that they can share.
+async fn serve_on_two_threads(flags: &Flags) -> anyhow::Result<()> {
+    let first = stampede(flags)?;
+    let second = if flags.kind == Kind::OneCache { first.clone() } else { stampede(flags)? };
+    let address = flags.listen;
+    let serve =
+        async move |layer| axum::serve(listen(address)?, uncached(Origin(None)).layer(layer)).await;
+    let other = tokio::task::spawn_blocking(move || {
+        tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(serve(second))
+    });
+    tokio::select! {
+        ended = serve(first) => Ok(ended?),
+        ended = other => Ok(ended??),
+    }
+}
+
+/// The kernel spreads connections over the listeners of one address.
+fn listen(address: SocketAddr) -> std::io::Result<impl Listener<Addr = SocketAddr>> {
+    let socket = tokio::net::TcpSocket::new_v4()?;
+    socket.set_reuseaddr(true)?;
+    socket.set_reuseport(true)?;
+    socket.bind(address)?;
+    Ok(socket.listen(4096)?.tap_io(|io| drop(io.set_nodelay(true))))
 }
