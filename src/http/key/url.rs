@@ -62,6 +62,9 @@ impl<'a> Url<'a> {
 
     /// The resource of the normal spelling (RFC 3986, section 6.2.2), if that is another one.
     pub(crate) fn canonical(&self, rules: &QueryRules) -> Option<Digest> {
+        if self.is_plainly_normal() {
+            return None;
+        }
         let host = self.host.map(normal_escapes);
         let path = without_dot_segments(&normal_escapes(self.path.as_bytes()));
         let query = self.query.map(|query| normal_escapes(query.as_bytes()));
@@ -69,6 +72,15 @@ impl<'a> Url<'a> {
             Url { host: host.as_ref().map(String::as_bytes), path: &path, query: query.as_deref() };
         let normal = normal.resource(rules);
         (normal.as_bytes() != self.resource(rules).as_bytes()).then(|| normal.resource())
+    }
+
+    /// A quick check that most URLs pass: there is nothing to escape or decode, and no dot segment.
+    fn is_plainly_normal(&self) -> bool {
+        let is_plain = |text: &[u8]| text.is_ascii() && !text.contains(&b'%');
+        self.host.is_none_or(is_plain)
+            && self.query.is_none_or(|query| is_plain(query.as_bytes()))
+            && is_plain(self.path.as_bytes())
+            && !self.path.split('/').any(|segment| matches!(segment, "." | ".."))
     }
 
     /// The resources that an invalidation of this URL has to name.
