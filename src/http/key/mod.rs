@@ -56,8 +56,8 @@ impl Identity {
         if options.share_anonymous && lacks_user(options, &parts) {
             // No setting waives credentials here, or a user whom authentication did not recognise
             // could fill the entry of all anonymous requests.
-            let seen_outside = outer.iter().flat_map(|layer| &layer.suspect_lines).cloned();
-            let mut credentials = suspect_lines(request, options, outer);
+            let seen_outside = outer.iter().flat_map(OuterLayer::suspect_lines).cloned();
+            let mut credentials = suspect_lines(request, options, outer, &[]);
             for line in seen_outside {
                 if !credentials.contains(&line) {
                     credentials.push(line);
@@ -125,10 +125,21 @@ fn is_suspect(
         || outer.iter().any(|layer| layer.options.credentials.covers(name))
 }
 
-fn suspect_lines(request: &Parts, options: &Options, outer: &[OuterLayer]) -> Vec<HeaderLine> {
-    let lines =
-        request.headers.iter().filter(|(name, value)| is_suspect(name, value, options, outer));
-    lines.map(HeaderLine::new).collect()
+/// The request's lines that may hold credentials, without those that are `known`.
+fn suspect_lines(
+    request: &Parts,
+    options: &Options,
+    outer: &[OuterLayer],
+    known: &[HeaderLine],
+) -> Vec<HeaderLine> {
+    let mut lines = Vec::new();
+    for (name, value) in &request.headers {
+        let is_known = || known.iter().any(|line| line.name == name && line.value == value);
+        if is_suspect(name, value, options, outer) && !is_known() {
+            lines.push(HeaderLine::new((name, value)));
+        }
+    }
+    lines
 }
 
 #[derive(Clone)]

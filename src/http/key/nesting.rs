@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use http::request::Parts;
 use http::{Extensions, HeaderName, Method};
+use smallvec::SmallVec;
 use tokio_util::sync::CancellationToken;
 
 use super::{HeaderLine, Identity, lacks_user, suspect_lines};
@@ -14,14 +15,14 @@ use crate::store::Digest;
 
 /// A request extension: the layers that the request has passed, the outermost first.
 #[derive(Clone, Default)]
-struct OuterLayers(Vec<OuterLayer>);
+struct OuterLayers(SmallVec<[OuterLayer; 1]>);
 
 #[derive(Clone)]
 pub(crate) struct OuterLayer {
     pub options: Arc<Options>,
     pub identity: Identity,
-    /// The header lines that may hold credentials, whether or not that layer acted on them.
-    pub suspect_lines: Vec<HeaderLine>,
+    /// The header lines that may hold credentials, beside those that the layer acted on.
+    other_suspect_lines: Vec<HeaderLine>,
     role: Role,
     /// A layer forwards a HEAD as a GET, but a router may already have chosen the handler for HEAD.
     pub is_head: bool,
@@ -78,10 +79,12 @@ pub(crate) fn outer_layers(request: &Extensions) -> &[OuterLayer] {
 
 /// Tells the layers further in about this one.
 pub(crate) fn enter(request: &mut Parts, options: &Arc<Options>, identity: Identity, role: Role) {
+    let outer = outer_layers(&request.extensions);
+    let other_suspect_lines = suspect_lines(request, options, outer, &identity.credentials);
     let layer = OuterLayer {
         options: options.clone(),
         identity,
-        suspect_lines: suspect_lines(request, options, outer_layers(&request.extensions)),
+        other_suspect_lines,
         role,
         is_head: request.method == Method::HEAD,
         tags: options.tags_of(request),
@@ -206,6 +209,11 @@ fn adds_credentials(outer: &[OuterLayer], options: &Options, identity: &Identity
 }
 
 impl OuterLayer {
+    /// The header lines that may hold credentials, whether or not this layer acted on them.
+    pub(crate) fn suspect_lines(&self) -> impl Iterator<Item = &HeaderLine> {
+        self.identity.credentials.iter().chain(&self.other_suspect_lines)
+    }
+
     fn handover(&self) -> Option<&CancellationToken> {
         match &self.role {
             Role::Passing => None,
