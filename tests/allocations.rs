@@ -102,3 +102,29 @@ async fn a_waiter_holds_under_two_kibibytes() {
     println!("{each} bytes for each waiter");
     assert!(each < 2048, "{each} bytes");
 }
+
+#[tokio::test(start_paused = true)]
+async fn hot_keys_stay_within_their_share_of_near_size() {
+    const NEAR_SIZE: usize = 1 << 19;
+    let cache = Cache::builder(&Store::memory(), "test").near_size(NEAR_SIZE).near_ttl(HOUR);
+    let layer = StampedeLayer::new(&cache.build().unwrap(), Policy::fresh_for(HOUR));
+    let answer = |_| async {
+        Response::builder().header("link", "x".repeat(2000)).body(Full::new(Bytes::from("page")))
+    };
+    let mut service = layer.layer(service_fn(answer));
+    let mut hit_all = async |hits: usize| {
+        for page in 0..30 {
+            for _ in 0..hits {
+                let request = Request::get(format!("/{page}")).body(Empty::<Bytes>::new());
+                service.call(request.unwrap()).await.unwrap();
+            }
+        }
+        // Whatever the computes have left behind ends here.
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    };
+    hit_all(3).await;
+    let before = HELD.get();
+    hit_all(100).await;
+    let growth = HELD.get().wrapping_sub(before);
+    assert!((2000..=NEAR_SIZE / 32).contains(&growth), "{growth} bytes");
+}

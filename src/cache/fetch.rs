@@ -13,7 +13,7 @@ use super::inputs::{Follows, Inputs};
 use super::job::{FetchError, Job, MarkedStale, Read, Source};
 use super::limit::SlotSource;
 use super::name::Target;
-use super::near::{EntryCopy, Freshness, Marker};
+use super::near::{EntryCopy, Freshness, Marker, NearHit};
 use super::nesting::RunningCompute;
 use super::settings::Timeouts;
 use super::stats::Event;
@@ -22,8 +22,8 @@ impl Engine {
     /// Returns the near copy if it may be served now. This is all that a near hit costs. A read inside
     /// a compute has more to do, and gets nothing here.
     #[inline]
-    pub(crate) fn near_hit(&self, name: &[u8], now: Instant) -> Option<Arc<EntryCopy>> {
-        let copy = self.near.valid_copy(name, now)?;
+    pub(crate) fn near_hit(&self, name: &[u8], now: Instant) -> Option<NearHit> {
+        let copy = self.near.valid_hit(name, now)?;
         let is_servable = copy.freshness(now) <= Freshness::Stale
             && (self.limits.serve_marked_stale || !copy.is_outdated(now));
         (is_servable && !RunningCompute::is_running()).then_some(copy)

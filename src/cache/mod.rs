@@ -22,6 +22,7 @@ mod settings;
 #[cfg(test)]
 mod simulation;
 mod stats;
+mod stripe;
 mod values;
 
 use std::fmt;
@@ -36,7 +37,7 @@ pub(crate) use self::job::{
 };
 pub(crate) use self::limit::Route;
 pub(crate) use self::name::{Name, Target};
-pub(crate) use self::near::{EntryCopy, Freshness};
+pub(crate) use self::near::{EntryCopy, Freshness, NearHit};
 pub use self::settings::{CacheBuilder, Settings};
 pub(crate) use self::settings::{Limits, Timeouts};
 pub use self::stats::Stats;

@@ -52,11 +52,12 @@ pub(super) enum Progress<T> {
 
 /// Returns the stored response if it is this request's variant. Afterwards `key` names that variant.
 pub(super) fn match_variant<'a>(
-    copy: &'a EntryCopy,
+    copy: &EntryCopy,
+    prepared: Option<&'a Prepared>,
     key: &mut RequestKey,
     request: &HeaderMap,
 ) -> Result<&'a PreparedResponse, Mismatch> {
-    let stored = Prepared::of(copy).ok_or(Mismatch::Unreadable)?;
+    let stored = prepared.ok_or(Mismatch::Unreadable)?;
     key.select(&stored.vary, request);
     if key.name.as_bytes() != &*copy.target.name {
         return Err(Mismatch::OtherVariant);
@@ -197,13 +198,14 @@ impl<S: Inner<B>, B: Send + 'static> PendingRequest<S, B> {
     }
 
     fn answer_from(&mut self, copy: &EntryCopy, source: Source) -> Read<Answer<S, B>> {
-        let stored = match match_variant(copy, &mut self.key, &self.head.headers) {
-            Ok(stored) => stored,
-            Err(Mismatch::Unreadable) => return Read::Unreadable,
-            Err(Mismatch::OtherVariant) => {
-                return Read::Redirect(self.key.name.target(&self.options.engine.namespace));
-            }
-        };
+        let stored =
+            match match_variant(copy, Prepared::of(copy), &mut self.key, &self.head.headers) {
+                Ok(stored) => stored,
+                Err(Mismatch::Unreadable) => return Read::Unreadable,
+                Err(Mismatch::OtherVariant) => {
+                    return Read::Redirect(self.key.name.target(&self.options.engine.namespace));
+                }
+            };
         let mut response = answer::from_copy(
             copy,
             stored,

@@ -20,6 +20,7 @@ use super::key::{BodyDigest, Identity, RequestKey};
 use super::options::Options;
 use super::rules::etag::{self, WantsEtag};
 use super::rules::request::{is_plain_read, is_plain_read_with_body, switches_protocol};
+use super::stored::Prepared;
 use super::tags::call_tagged;
 use super::{CacheStatus, ResponseBody, ResponseFuture, status, write};
 use crate::cache::{Event, Findings, Source};
@@ -188,7 +189,10 @@ impl<S: Clone> Stampede<S> {
         // The first copy is the response, or a Vary index that leads to the second.
         for _ in 0..2 {
             let Some(copy) = engine.near_hit(key.name.as_bytes(), now) else { break };
-            let Ok(stored) = match_variant(&copy, &mut key, &request.headers) else { continue };
+            let prepared = Prepared::of_hit(&copy);
+            let Ok(stored) = match_variant(&copy, prepared, &mut key, &request.headers) else {
+                continue;
+            };
             let response = answer::from_copy(
                 &copy,
                 stored,

@@ -9,7 +9,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 use super::status::{self, CACHE_STATUS};
 use super::stream::WholeBody;
 use crate::Policy;
-use crate::cache::EntryCopy;
+use crate::cache::{EntryCopy, NearHit};
 use crate::store::{Digest, Entry};
 
 const VARY_INDEX: u8 = b'S';
@@ -61,7 +61,25 @@ impl Prepared {
         copy.content.parsed(Self::new)
     }
 
+    /// A hit clones the headers and the body. So for a hot key, each thread has a form with
+    /// reference counts of its own.
+    pub(super) fn of_hit(hit: &NearHit) -> Option<&Self> {
+        hit.parsed_for_thread(Self::for_one_thread).or_else(|| Self::of(hit))
+    }
+
+    fn for_one_thread(entry: &Entry) -> Option<Self> {
+        // The bound on what slow clients keep alive needs one `WholeBody` for a large body.
+        if !WholeBody::is_small(&entry.body) {
+            return None;
+        }
+        Self::with_body(entry, Bytes::from_owner(entry.body.clone()))
+    }
+
     fn new(entry: &Entry) -> Option<Self> {
+        Self::with_body(entry, entry.body.clone())
+    }
+
+    fn with_body(entry: &Entry, body: Bytes) -> Option<Self> {
         let Stored { vary, head } = Stored::decode(entry)?;
         let Some(mut head) = head else { return Some(Self { vary, response: None }) };
         if let Some(etag) = head.generated_etag.take() {
@@ -72,7 +90,7 @@ impl Prepared {
         if head.trailers.is_none() && !entry.body.is_empty() {
             head.headers.try_insert(CONTENT_LENGTH, entry.body.len().into()).ok()?;
         }
-        let body = WholeBody::new(entry.body.clone(), head.trailers.take());
+        let body = WholeBody::new(body, head.trailers.take());
         Some(Self { vary, response: Some(PreparedResponse { head, body }) })
     }
 }

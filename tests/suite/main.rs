@@ -28,6 +28,7 @@ mod fleet;
 mod flights;
 mod format;
 mod grpc;
+mod hot_keys;
 mod http_answers;
 mod http_bodies;
 mod http_keys;

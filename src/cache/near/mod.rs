@@ -3,11 +3,13 @@
 mod backlog;
 mod catch_up;
 mod coherence;
+mod copies;
 mod copy;
 mod generation;
 mod heard;
 mod heartbeat;
 mod history;
+mod hot_keys;
 mod in_use;
 mod log;
 mod lost_writes;
@@ -21,18 +23,19 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use quick_cache::sync::{Cache, DefaultLifecycle};
-use quick_cache::{DefaultHashBuilder, OptionsBuilder, Weighter};
+use quick_cache::sync::Cache;
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
 use self::backlog::Backlog;
 pub(crate) use self::backlog::Queued;
 use self::coherence::Coherence;
+use self::copies::Copies;
 pub(crate) use self::copy::{Age, Content, EntryCopy, FillResult, Freshness, LiveBody};
 use self::generation::KnownGeneration;
 use self::heartbeat::Heartbeats;
 use self::history::History;
+pub(crate) use self::hot_keys::NearHit;
 use self::in_use::EntriesInUse;
 use self::log::InvalidationLog;
 pub(crate) use self::log::Moment;
@@ -46,45 +49,9 @@ use super::stats::Counters;
 use crate::Error;
 use crate::store::{Digest, Namespace, Store};
 
-/// What a copy costs beside its bytes: its structures, its place in the map, the allocator's share.
-const OVERHEAD: usize = 1300;
-
-/// Parsed headers take several times their stored size.
-const PARSED_FACTOR: usize = 3;
-
-/// A decoded value is taken to be this many times its stored size.
-const DECODED_FACTOR: usize = 3;
-
 const MAX_MARKERS: usize = 10_000;
 
 const SWEEP_PAUSE: Duration = Duration::from_secs(20);
-
-#[derive(Clone)]
-struct Weighed {
-    copy: Arc<EntryCopy>,
-    /// In bytes. The map needs a size that does not change while it holds the copy.
-    size: u64,
-}
-
-impl Weighed {
-    fn new(copy: &Arc<EntryCopy>) -> Self {
-        let entry = &copy.content.entry;
-        let digests = entry.head.tags.len() + 2 * entry.head.dependencies.len();
-        let parsed = PARSED_FACTOR * entry.head.meta.len() + Digest::LEN * digests;
-        let decoded = if copy.content.is_decoded() { DECODED_FACTOR * entry.body.len() } else { 0 };
-        let size = OVERHEAD + copy.target.name.len() + entry.encoded.len() + parsed + decoded;
-        Self { copy: copy.clone(), size: size as u64 }
-    }
-}
-
-#[derive(Clone)]
-struct BySize;
-
-impl Weighter<Arc<[u8]>, Weighed> for BySize {
-    fn weight(&self, _: &Arc<[u8]>, held: &Weighed) -> u64 {
-        held.size
-    }
-}
 
 /// What the last compute of a key means for the callers after it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -113,7 +80,7 @@ pub(crate) struct NearCache {
     max_lifetime: Duration,
     /// `near_ttl`, or zero if the near cache is off.
     ttl: Duration,
-    copies: Cache<Arc<[u8]>, Weighed, BySize>,
+    copies: Copies,
     markers: Cache<Digest, (Marker, Instant)>,
     reads: SharedCalls<Digest, ReadResult>,
     sweeper: Mutex<Option<AbortOnDropHandle<()>>>,
@@ -127,16 +94,7 @@ impl NearCache {
         limits: &Limits,
         counters: &Arc<Counters>,
     ) -> Result<Self, Error> {
-        // An entry has to fit in one shard, and the shards come in powers of two.
-        let shards = 1 << (limits.near_size / (2 * limits.max_body)).clamp(1, 64).ilog2();
-        let options = OptionsBuilder::new()
-            .shards(shards)
-            .weight_capacity(limits.near_size as u64)
-            .estimated_items_capacity((limits.near_size / 4096).clamp(64 * shards, 1 << 20))
-            .build()
-            .map_err(|error| Error::invalid("near_size", error))?;
-        let hasher = DefaultHashBuilder::default();
-        let lifecycle = DefaultLifecycle::default();
+        let copies = Copies::new(limits)?;
         let log = Arc::new(InvalidationLog::new());
         let coherence = Arc::new(Coherence::new(limits.trust()));
         let history = Arc::new(History::default());
@@ -161,7 +119,7 @@ impl NearCache {
             namespace: namespace.clone(),
             ttl: limits.trust(),
             max_lifetime: limits.max_lifetime,
-            copies: Cache::with_options(options, BySize, hasher, lifecycle),
+            copies,
             markers: Cache::new(MAX_MARKERS),
             reads: SharedCalls::default(),
             sweeper: Mutex::default(),
@@ -170,23 +128,27 @@ impl NearCache {
 
     /// Returns the copy if a caller who arrives now may have it without asking the store.
     pub(crate) fn valid_copy(&self, name: &[u8], now: Instant) -> Option<Arc<EntryCopy>> {
-        self.copies
-            .get(name)
-            .map(|held| held.copy)
-            .filter(|copy| self.trust(copy, Moment::latest(now)) == Trust::Valid)
+        self.copies.get(name).filter(|copy| self.trust(copy, Moment::latest(now)) == Trust::Valid)
+    }
+
+    /// Like [`valid_copy`](Self::valid_copy), for a caller who only answers from the copy.
+    #[inline]
+    pub(crate) fn valid_hit(&self, name: &[u8], now: Instant) -> Option<NearHit> {
+        let hit = self.copies.hit(name, now)?;
+        (self.trust(&hit, Moment::latest(now)) == Trust::Valid).then_some(hit)
     }
 
     /// Returns the copy unless it is known to be invalidated.
     pub(crate) fn unconfirmed_copy(&self, name: &[u8]) -> Option<Arc<EntryCopy>> {
-        self.copies.get(name).map(|held| held.copy).filter(|copy| !self.is_invalidated(copy))
+        self.copies.get(name).filter(|copy| !self.is_invalidated(copy))
     }
 
     /// Keeps the copy. A slow reply may bring one that is older than the copy held, which then stays.
     pub(crate) fn insert(self: &Arc<Self>, copy: &Arc<EntryCopy>) {
         let held = self.copies.peek(&copy.target.name);
-        let is_older = held.is_some_and(|held| held.copy.validated_at > copy.validated_at);
+        let is_older = held.is_some_and(|held| held.validated_at > copy.validated_at);
         if copy.fill == FillResult::Local || !is_older {
-            self.copies.insert(copy.target.name.clone(), Weighed::new(copy));
+            self.copies.insert(copy);
             self.keep_sweeping();
             self.keep_beating(Some(copy));
         }
@@ -194,15 +156,14 @@ impl NearCache {
 
     /// Counts a value that was decoded from the copy against the near cache's size.
     pub(crate) fn reweigh(&self, copy: &EntryCopy) {
-        if let Some(Weighed { copy: held, .. }) =
-            self.copies.peek(&copy.target.name).filter(|held| held.copy.is_same_fill(copy))
-        {
-            let _ = self.copies.replace(held.target.name.clone(), Weighed::new(&held), true);
+        let held = self.copies.peek(&copy.target.name);
+        if let Some(held) = held.filter(|held| held.is_same_fill(copy)) {
+            self.copies.reweigh(&held);
         }
     }
 
     pub(crate) fn remove_older(&self, name: &[u8], sequence: u64) {
-        self.copies.remove_if(name, |held| held.copy.validated_at < sequence);
+        self.copies.remove_if(name, |held| held.validated_at < sequence);
     }
 
     pub(crate) fn set_marker(self: &Arc<Self>, variant: Digest, marker: Marker, time: Duration) {
@@ -240,7 +201,7 @@ async fn sweep(near: Weak<NearCache>) {
         tokio::time::sleep(SWEEP_PAUSE).await;
         let Some(near) = near.upgrade() else { return };
         let now = Instant::now();
-        near.copies.retain(|_, Weighed { copy, .. }| copy.age(now) < copy.head().lifetime.kept);
+        near.copies.retain(|copy| copy.age(now) < copy.head().lifetime.kept);
         near.markers.retain(|_, (_, end)| now < *end);
         if near.copies.is_empty() && near.markers.is_empty() {
             return;

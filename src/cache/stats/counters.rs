@@ -13,6 +13,7 @@ use super::events::{Event, FailureKind, Level, METRICS, Metric, Timer};
 #[cfg(feature = "metrics")]
 use super::report::Reporter;
 use crate::cache::Route;
+use crate::cache::stripe::{STRIPES, stripe};
 use crate::store::{Failure, Health, Key, Namespace, Scope, Store};
 
 /// The shortest time between two log lines about one kind of failure.
@@ -32,7 +33,7 @@ struct Remark {
 /// What all of a cache's layers count together.
 #[derive(Default)]
 struct Totals {
-    stripes: [Stripe; STRIPES],
+    stripes: Stripes,
     timers: [TimerTotal; 2],
     levels: [AtomicUsize; 2],
     backlog: AtomicUsize,
@@ -45,24 +46,17 @@ struct Totals {
     other_remarks: Mutex<BTreeSet<Remark>>,
 }
 
-const STRIPES: usize = 16;
+struct Stripes([Stripe; STRIPES]);
+
+impl Default for Stripes {
+    fn default() -> Self {
+        Self([const { Stripe([const { AtomicU64::new(0) }; Event::COUNT]) }; STRIPES])
+    }
+}
 
 /// Threads count on cache lines of their own, so that hits do not contend.
 #[repr(align(128))]
 struct Stripe([AtomicU64; Event::COUNT]);
-
-impl Default for Stripe {
-    fn default() -> Self {
-        Self([const { AtomicU64::new(0) }; Event::COUNT])
-    }
-}
-
-/// Which of the [`STRIPES`] is this thread's.
-fn stripe() -> usize {
-    static THREADS: AtomicUsize = AtomicUsize::new(0);
-    thread_local!(static NUMBER: usize = THREADS.fetch_add(1, Relaxed) % STRIPES);
-    NUMBER.with(|number| *number)
-}
 
 #[derive(Default)]
 struct TimerTotal {
@@ -127,13 +121,15 @@ impl Counters {
     }
 
     pub(crate) fn count(&self, event: Event) {
-        self.count_at(event, Instant::now());
+        self.totals.add(event);
+        #[cfg(feature = "metrics")]
+        self.reporter.count(event, Instant::now());
     }
 
     /// For hits, which know the time already. Reading the clock again would slow a near hit down.
     #[cfg_attr(not(feature = "metrics"), expect(unused_variables))]
     pub(crate) fn count_at(&self, event: Event, now: Instant) {
-        self.totals.stripes[stripe()].0[event as usize].fetch_add(1, Relaxed);
+        self.totals.add(event);
         #[cfg(feature = "metrics")]
         self.reporter.count(event, now);
     }
@@ -285,12 +281,16 @@ impl Totals {
             && remarks.insert(Remark { route: route.name().clone(), subject })
     }
 
+    fn add(&self, event: Event) {
+        self.stripes.0[stripe()].0[event as usize].fetch_add(1, Relaxed);
+    }
+
     fn of(&self, event: Event) -> u64 {
         self.at(event as usize)
     }
 
     fn at(&self, index: usize) -> u64 {
-        self.stripes.iter().map(|stripe| stripe.0[index].load(Relaxed)).sum()
+        self.stripes.0.iter().map(|stripe| stripe.0[index].load(Relaxed)).sum()
     }
 
     /// The counts of all events whose metric is of this variant, such as `Metric::Bypass`.

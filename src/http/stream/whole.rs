@@ -50,12 +50,16 @@ struct Surplus {
 impl WholeBody {
     pub(crate) fn new(mut data: Bytes, trailers: Option<Box<HeaderMap>>) -> Self {
         let mut pinned = None;
-        if data.len() > MAX_IN_MEMORY {
+        if !Self::is_small(&data) {
             let share = Arc::new(Pinned::default());
             data = Bytes::from_owner(Owner { data, _pinned: share.clone() });
             pinned = Some(share);
         }
         Self { data, trailers, pinned, surplus: OnceLock::new() }
+    }
+
+    pub(crate) fn is_small(data: &Bytes) -> bool {
+        data.len() <= MAX_IN_MEMORY
     }
 
     pub(crate) fn len(&self) -> usize {
