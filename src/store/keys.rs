@@ -165,6 +165,9 @@ impl Namespace {
     }
 }
 
+/// No name has this digest.
+const VOIDED_FAMILY: Digest = Digest([0xff; Digest::LEN]);
+
 /// Where one entry lives. All records of a resource share a Cluster slot.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Key {
@@ -190,8 +193,14 @@ impl Key {
         format!("{PREFIX}:{}:{{{}}}:epoch", self.namespace.0, self.resource)
     }
 
+    /// Where a voided value is kept. It is read like an entry, but no request leads to it.
+    pub(crate) fn voided(&self, variant: Digest) -> Self {
+        Self { family: VOIDED_FAMILY, variant, ..self.clone() }
+    }
+
     pub(crate) fn entry(&self) -> String {
-        self.record("entry", self.variant)
+        let kind = if self.family == VOIDED_FAMILY { "voided" } else { "entry" };
+        self.record(kind, self.variant)
     }
 
     /// The lease, and the channel that tells of its release.

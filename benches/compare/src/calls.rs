@@ -143,7 +143,7 @@ pub async fn run() {
     ];
     table("A bypass", &entrants);
 
-    let router = || Router::<()>::new().fallback_service(page(1 << 10));
+    let router = || Router::<()>::new().fallback(async || vec![7_u8; 1 << 10]);
     let entrants = [
         entrant("7f784c2", with_cookie, vec![router().layer(layer!(first_release, redis))]).await,
         entrant("9ea508c", with_cookie, vec![router().layer(layer!(second_release, redis))]).await,

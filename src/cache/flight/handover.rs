@@ -58,7 +58,7 @@ impl Flights {
         if began_at_latest <= first_arrival {
             return None;
         }
-        let call = Call::Read { key: target.key.sibling(handover.variant), id_only: false };
+        let call = Call::Read { key: target.key.voided(handover.variant), id_only: false };
         let found: Found = self.store.send(call).await.ok()?;
         let age = KEPT.checked_sub(found.left?)?;
         let began = began_at_latest.checked_sub(age + ROUNDING)?;

@@ -159,7 +159,7 @@ impl State {
     }
 
     pub(super) fn keep_voided(&mut self, key: &Key, write: Write) {
-        let name = key.sibling(write.variant).entry();
+        let name = key.voided(write.variant).entry();
         if self.records.fits(&write.encoded) && self.records.get(&name).is_none() {
             self.records.set(&name, write.encoded, write.keep);
         }

@@ -20,7 +20,7 @@ pub(super) async fn keep_voided(
         write.encoded.len() > PIECE && transfer::upload(link, &upload, &write.encoded).await?;
     let bytes = if is_uploaded { Bytes::new() } else { write.encoded.clone() };
     let lane = if bytes.len() > SMALL { Lane::Bulk } else { Lane::Values };
-    let eval = Eval::new(script!("keep_voided"), key.sibling(write.variant).entry());
+    let eval = Eval::new(script!("keep_voided"), key.voided(write.variant).entry());
     eval.keys([upload]).bytes(bytes).time(write.keep).run(link, lane).await?;
     Ok(())
 }
