@@ -101,6 +101,7 @@ pub mod manual {
         performance "performance",
         recipes "recipes",
         settings "settings",
+        simulation "simulation",
         upgrading "upgrading",
         values "values",
     }
