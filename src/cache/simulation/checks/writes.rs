@@ -54,6 +54,11 @@ impl Facts<'_> {
         if is_soft && self.may_serve_marked(version, served_as) {
             return;
         }
+        // A caller takes the third marked entry that it meets, and a failover can bring an old one back.
+        let restart = self.ledger.failover.map_or(When::NEVER, |failover| failover.restarted);
+        if is_soft && (request.began..request.ended).contains(&restart) {
+            return tally.excuse(Check::MarkHolds);
+        }
         let check = match self.force(write, request) {
             Force::NotYet => return,
             Force::Excused => return tally.excuse(Check::WriteWins),
