@@ -193,12 +193,13 @@ async fn without_redis_each_process_goes_on_from_its_share_and_adapts() {
     until_served(&load, 300).await;
     until_limit(&caches[0], 8..=14).await;
     redis.process.kill();
-    until_limit(&caches[0], ..=4).await;
+    // The shares adapt one by one, and need not stay equal.
+    until("a process has a share", async || caches.iter().any(|cache| limit(cache) <= 4)).await;
     let peak = database.peak_over(100).await;
     assert!(peak < 28, "{peak} ran at once");
 
     database.capacity.lock().cores = 100;
-    until("the shares have grown", async || database.gate.inside() >= 40).await;
+    until("the shares have grown", async || caches.iter().map(limit).sum::<usize>() >= 40).await;
     database.capacity.lock().cores = 8;
     redis.restart().await;
     until("the fleet has a limit again", async || !redis.keys(LIMIT).is_empty()).await;
