@@ -213,7 +213,8 @@ async fn a_limit_that_is_lost_or_junk_is_restored() {
     let database = Database::with_cores(100);
     let load = Load::on(&caches, 60, "page", &database);
     for cache in &caches {
-        until_limit(cache, 100..).await;
+        // Beyond the number of callers nothing queues, so the limit need not grow further.
+        until_limit(cache, 60..).await;
     }
     // With no calls under way, nothing but the loss can change the limit.
     drop(load);
