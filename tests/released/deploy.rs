@@ -182,6 +182,29 @@ async fn each_respects_the_others_leases_slots_and_locks() {
 }
 
 #[tokio::test]
+async fn the_adaptive_limit_shares_its_slots_with_a_released_cap() {
+    let redis = Redis::start().await;
+    let first = open_first(&redis, HOUR);
+    let second = open_second(&redis, HOUR);
+    let new = tower_stampede::Cache::builder(&redis.store(), "test").adaptive_recomputes(true);
+    let new = new.max_recomputes(1).build().unwrap();
+    let turns: [[&dyn Version; 2]; 4] =
+        [[&first, &new], [&new, &first], [&second, &new], [&new, &second]];
+    let keys = [["a", "b"], ["c", "d"], ["e", "f"], ["g", "h"]];
+    for ([holding, queueing], [held_key, queued_key]) in turns.into_iter().zip(keys) {
+        let gate = Gate::closed();
+        let holder = holding.value(held_key, &gate);
+        gate.reached(1).await;
+        let queued = queueing.value(queued_key, &gate);
+        let claims = || redis.ask::<usize>("ZCARD stampede:1:{test}:slots");
+        until("it queues", async || claims() == 2).await;
+        gate.open();
+        assert_eq!((holder.await, queued.await, gate.peak()), (1, 2, 1));
+        until("no slot is lost", async || claims() == 0).await;
+    }
+}
+
+#[tokio::test]
 async fn each_sees_the_others_invalidations() {
     for near_ttl in [secs(0), HOUR] {
         both_ways(near_ttl, async |first, second| {

@@ -11,6 +11,7 @@ use crate::support::*;
 
 const LIMIT: &str = "stampede:1:{test}:limit";
 const SLOTS: &str = "stampede:1:{test}:slots";
+const FIRST_LIMIT: usize = 4;
 
 crate::on_both_stores!(
     the_limit_follows_the_origin,
@@ -44,8 +45,7 @@ async fn grows_and_shrinks(caches: &[Cache]) {
     let database = Database::with_cores(100);
     let _load = Load::on(caches, 60, "page", &database);
     until_limit(&caches[0], 30..).await;
-    // To keep all 30 slots busy, a busy machine may be too slow.
-    until("twice the first limit runs", async || database.gate.peak() >= 16).await;
+    until("30 run at once", async || database.gate.peak() >= 30).await;
     database.capacity.lock().cores = 3;
     until_limit(&caches[1], ..=6).await;
     until("few run at once", async || database.peak_over(20).await <= 6).await;
@@ -56,13 +56,33 @@ async fn the_limit_follows_the_origin(world: World) {
     grows_and_shrinks(&caches).await;
     let diagnosis = world.cache().diagnose().await.unwrap();
     assert!(diagnosis.recompute_limit.is_some());
-    assert!(diagnosis.usual_durations["page"] >= ms(20), "{diagnosis:?}");
+    assert!(diagnosis.usual_durations["page"] >= Database::COST / 2, "{diagnosis:?}");
 }
 
 #[tokio::test]
 async fn it_works_on_a_cluster() {
     let cluster = Cluster::start().await;
     grows_and_shrinks(&fleet_of::<2>(|| Redis::patient_store(&cluster.url()))).await;
+}
+
+#[tokio::test]
+async fn the_limit_outlasts_a_sentinel_failover() {
+    let mut sentinels = Sentinels::start().await;
+    let url = sentinels.url().replace("/main/2", "/main/0");
+    let caches: [_; 2] = fleet_of(|| Store::open(&url).unwrap());
+    let database = Database::with_cores(8);
+    let load = Load::on(&caches, 60, "page", &database);
+    until("the primary has a limit", async || !sentinels.primary.keys(LIMIT).is_empty()).await;
+    sentinels.primary.process.kill();
+    sentinels.until_replica_is_primary().await;
+    until("the new primary has slots", async || sentinels.replica.keys(SLOTS).len() == 1).await;
+    until_served(&load, 100).await;
+    database.capacity.lock().cores = 3;
+    let is_low = async || {
+        let diagnosis = caches[0].diagnose().await;
+        diagnosis.is_ok_and(|diagnosis| diagnosis.recompute_limit.is_some_and(|limit| limit <= 6))
+    };
+    until("the fleet's limit has followed", is_low).await;
 }
 
 #[tokio::test]
@@ -88,7 +108,8 @@ async fn max_recomputes_is_the_ceiling(world: World) {
 }
 
 async fn a_burst_is_served_whole(world: World) {
-    let caches: [_; 2] = fleet_of(|| world.store());
+    // How long the burst takes is for the benchmark.
+    let caches = [(); 2].map(|()| world.cache_with(|cache| adaptive(cache).wait(HOUR)));
     let gate = Gate::default();
     join_all((0..1000).map(|key| count(&caches[key % 2], &format!("{key}:"), &gate))).await;
     assert_eq!(gate.calls(), 1000);
@@ -151,7 +172,7 @@ async fn quick_errors_lower_the_limit_and_it_returns_when_the_origin_does() {
     let failures = || caches[0].stats().failed_computes["error"];
     let wanted = failures() + 400;
     until("the origin has been down for a while", async || failures() >= wanted).await;
-    assert!(caches[0].diagnose().await.unwrap().usual_durations["page"] >= ms(20));
+    assert!(caches[0].diagnose().await.unwrap().usual_durations["page"] >= Database::COST / 2);
     database.capacity.lock().pool = usize::MAX;
     until_limit(&caches[0], 30..).await;
 }
@@ -163,12 +184,15 @@ async fn routes_that_fail_or_hang_leave_the_others_their_slots() {
     let [sound, failing, hanging] = [(); 3].map(|()| Database::with_cores(100));
     failing.capacity.lock().pool = 0;
     hanging.gate.close();
+    // Each process knows that the route hangs once two of its computes have gone a second unanswered.
+    let _first = Load::on(&caches, FIRST_LIMIT, "hangs", &hanging);
+    hanging.gate.reached(FIRST_LIMIT).await;
+    outlast(secs(1)).await;
     let _hanging = Load::on(&caches, 100, "hangs", &hanging);
-    hanging.gate.reached(8).await;
     let _failing = Load::on(&caches, 10, "fails", &failing);
     let _pages = Load::on(&caches, 30, "page", &sound);
     until("20 pages run at once", async || sound.gate.inside() >= 20).await;
-    assert!(hanging.gate.calls() < 50, "{}", hanging.gate.calls());
+    assert!(hanging.gate.calls() < 20, "{}", hanging.gate.calls());
 }
 
 #[tokio::test]
@@ -178,9 +202,9 @@ async fn slower_queries_become_usual() {
     let database = Database::with_cores(100);
     let load = Load::on(&caches, 40, "page", &database);
     until_served(&load, 300).await;
-    database.capacity.lock().cost = ms(160);
+    database.capacity.lock().cost = 3 * Database::COST;
     let usual = async || caches[0].diagnose().await.unwrap().usual_durations["page"];
-    until("the usual duration has risen", async || usual().await > ms(110)).await;
+    until("the usual duration has risen", async || usual().await > 2 * Database::COST).await;
     until_limit(&caches[0], 30..).await;
 }
 
@@ -264,10 +288,10 @@ async fn a_killed_process_loses_no_slot_and_the_tool_shows_the_limit() {
     let mut fleet = Fleet::of(2, &redis.url(), "--max-recomputes auto --lease 1s").await;
     let mut doomed = fleet.proxies.remove(0);
     fleet.gate.close();
-    for key in 0..8 {
+    for key in 0..FIRST_LIMIT {
         tokio::spawn(doomed.client.get(&format!("/page/doomed{key}")).attempt());
     }
-    fleet.gate.reached(8).await;
+    fleet.gate.reached(FIRST_LIMIT).await;
     doomed.process.kill();
     fleet.gate.open();
     fleet.upstream.set_delay(ms(20));

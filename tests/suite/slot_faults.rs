@@ -91,9 +91,9 @@ async fn a_burst_beside_one_stuck_key_uses_the_slots_that_it_asks_for() {
     outlast(SILENCE).await;
     count(&cache, "other:1", &Gate::default()).await;
     let _burst: Vec<_> =
-        (0..6).map(|key| count(&cache, &format!("product:{key}"), &gate)).collect();
+        (0..3).map(|key| count(&cache, &format!("product:{key}"), &gate)).collect();
     outlast(BRIEF).await;
-    assert_eq!(gate.calls(), 7);
+    assert_eq!(gate.calls(), 4);
 }
 
 fn runtime() -> Runtime {

@@ -28,8 +28,12 @@ pub struct Database {
 }
 
 impl Database {
+    /// The limit follows real durations. Beside a query this long, the delays of a busy machine do
+    /// not pass for an overload, and the callers need little of its time.
+    pub const COST: Duration = ms(120);
+
     pub fn with_cores(cores: usize) -> Self {
-        let capacity = Capacity { cores, pool: usize::MAX, cost: ms(40) };
+        let capacity = Capacity { cores, pool: usize::MAX, cost: Self::COST };
         Self { capacity: Arc::new(Mutex::new(capacity)), gate: Gate::default() }
     }
 

@@ -15,11 +15,16 @@
 //! program has declared it, or it is asked for often and has given a value. All other routes compete
 //! as one, and divide what they get by the same order.
 
+mod lane;
+#[cfg(test)]
+mod tests;
+
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
+use self::lane::{HANGS_AFTER, Lane, Load, Rank, Usage};
 use super::{Priority, Route};
 use crate::store::Answer;
 
@@ -32,8 +37,6 @@ const MAX_RARE_LANES: usize = 16;
 const FREQUENT: usize = 16;
 const RECENT: usize = 128;
 
-/// A route's time counts only after this many turns, so that a short queue keeps the plain order.
-const FREE_TURNS: u32 = 2;
 /// All times are halved after this many turns.
 const HALF_LIFE: u64 = 64;
 /// A proven route's lane can be replaced after this long without an arrival.
@@ -41,12 +44,6 @@ const FORGET_AFTER: Duration = Duration::from_secs(600);
 
 /// The longest that a process lets others go ahead of a slow route.
 const MAX_DELAY: Duration = Duration::from_secs(1);
-
-/// A route hangs if several of its computes run, and none has given an answer for this long or for
-/// eight times as long as usual.
-const HANGS_AFTER: Duration = Duration::from_secs(1);
-/// The pause before a trial starts at half that time, and doubles up to this many times.
-const MAX_DOUBLINGS: u32 = 4;
 
 /// Names a lane. `None` is the lane of the routes that have none of their own.
 type LaneName = Option<Arc<str>>;
@@ -60,46 +57,6 @@ pub(super) struct Order<T> {
     turns: u64,
     len: usize,
     holds_back_hanging_routes: bool,
-}
-
-struct Lane<T> {
-    waiting: BTreeMap<Rank, T>,
-    running: usize,
-    /// The running computes that have not answered. A large body keeps its slot after its answer.
-    unanswered: usize,
-    usage: Usage,
-    is_frequent: bool,
-    has_given_value: bool,
-    /// How long its recent values took.
-    mean_time: Option<Duration>,
-    last_arrival: Duration,
-    /// When it last gave an answer, or else began to wait for several.
-    last_progress: Duration,
-    last_start: Duration,
-    /// How many computes it has begun since it began to hang.
-    trials: u32,
-}
-
-/// What a route has had while others waited.
-#[derive(Clone, Copy, Default)]
-struct Usage {
-    turns: u32,
-    time: Duration,
-}
-
-/// The order within a lane. Lower goes first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Rank {
-    priority: Priority,
-    waiters: Reverse<usize>,
-    arrival: Reverse<u64>,
-}
-
-/// A route's claim to the next slot. Lower goes first.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Load {
-    running: usize,
-    time: Duration,
 }
 
 /// A process's claim in the fleet's queue. Lower goes first.
@@ -136,73 +93,6 @@ impl Place {
 impl Urgency {
     pub(super) fn is_well_ahead_of(self, other: Self) -> bool {
         self.priority < other.priority || self.delay < other.delay / 2
-    }
-}
-
-impl Usage {
-    fn add(&mut self, time: Duration) {
-        self.turns = self.turns.saturating_add(1);
-        self.time += time;
-    }
-
-    fn counted(self) -> Duration {
-        if self.turns > FREE_TURNS { self.time } else { Duration::ZERO }
-    }
-}
-
-impl<T> Lane<T> {
-    fn is_proven(&self) -> bool {
-        self.is_frequent && self.has_given_value
-    }
-
-    fn is_idle(&self) -> bool {
-        self.running == 0 && self.waiting.is_empty()
-    }
-
-    fn patience(&self) -> Duration {
-        HANGS_AFTER.max(8 * self.mean_time.unwrap_or_default())
-    }
-
-    fn hangs(&self, now: Duration) -> bool {
-        self.unanswered >= 2 && now.saturating_sub(self.last_progress) > self.patience()
-    }
-
-    fn is_due_for_trial(&self, now: Duration) -> bool {
-        let pause = self.patience() / 2 * (1 << self.trials.min(MAX_DOUBLINGS));
-        now.saturating_sub(self.last_start) >= pause
-    }
-
-    fn begin(&mut self, now: Duration) {
-        // A start never makes the lane hang, since slots have already been taken for all its items.
-        if self.unanswered < 2 {
-            self.last_progress = now;
-        }
-        self.trials = if self.hangs(now) { self.trials.saturating_add(1) } else { 0 };
-        self.last_start = now;
-        self.running += 1;
-        self.unanswered += 1;
-    }
-
-    fn load(&self) -> Load {
-        Load { running: self.running, time: self.usage.counted() }
-    }
-}
-
-impl<T> Default for Lane<T> {
-    fn default() -> Self {
-        Self {
-            waiting: BTreeMap::new(),
-            running: 0,
-            unanswered: 0,
-            usage: Usage::default(),
-            is_frequent: false,
-            has_given_value: false,
-            mean_time: None,
-            last_arrival: Duration::ZERO,
-            last_progress: Duration::ZERO,
-            last_start: Duration::ZERO,
-            trials: 0,
-        }
     }
 }
 
@@ -423,6 +313,3 @@ impl<T> Order<T> {
         has_room(&self.lanes)
     }
 }
-
-#[cfg(test)]
-mod tests;

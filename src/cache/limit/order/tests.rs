@@ -1,3 +1,4 @@
+use super::lane::FREE_TURNS;
 use super::*;
 
 const NOW: Duration = Duration::from_secs(100);

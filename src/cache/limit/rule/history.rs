@@ -7,6 +7,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::mean::{MEMORY, Mean};
+use super::round::Round;
 use crate::store::{Answer, TimedReport};
 
 const MAX_ROUTES: usize = 48;
@@ -23,8 +25,6 @@ const DECLINED: &str = "(not found)";
 
 /// Added to each duration, in seconds. Differences below it are the scheduler's, and not the origin's.
 const GRAIN: f64 = 0.001;
-/// A usual duration is the mean of about this many computes.
-const MEMORY: f64 = 100.0;
 /// A round has at least this many computes, unless fewer can run at once.
 const FEWEST: f64 = 8.0;
 /// The standard error at which a round's slowdown is known well enough.
@@ -64,13 +64,6 @@ struct Route {
     tally: Tally,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-struct Mean {
-    value: f64,
-    /// How many samples the value stands for.
-    weight: f64,
-}
-
 /// A route's computes in this round. The sums are of the successful ones.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 struct Tally {
@@ -90,68 +83,11 @@ struct SlotTally {
     with_queue: f64,
 }
 
-/// What a round has shown so far.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Round {
-    /// How many times longer than usual its computes took. A route counts by the time that it took.
-    pub slowdown: f64,
-    /// The standard error of the slowdown's logarithm.
-    pub error: f64,
-    /// How many computes ran at once.
-    pub running: f64,
-    /// The share of computes that failed beyond the usual, if that is more than chance.
-    pub excess_failures: Option<f64>,
-    pub has_successes: bool,
-    /// Whether routes that can succeed spent most of their time on failures.
-    pub mostly_fails: bool,
-    /// Whether computes queued for a slot.
-    pub is_pressed: bool,
-    /// Whether it is more than a moment's delay.
-    pub is_substantial: bool,
-    /// Whether the computes that have ended account for most of the slots' time.
-    pub is_representative: bool,
-    /// Whether it has waited long enough for the computes that still run.
-    pub is_overdue: bool,
-    /// How many slots the computes that have ended held, on average.
-    pub reported_running: f64,
-    pub is_precise: bool,
-    /// How long it has lasted, if it counts only computes that began within it.
-    pub cut_off_after: Option<f64>,
-}
-
-impl Round {
-    /// The slowdown, less so many standard errors.
-    pub(super) fn slowdown_less(&self, errors: f64) -> f64 {
-        self.slowdown * (-errors * self.error).exp()
-    }
-
-    pub(super) fn is_failing(&self) -> bool {
-        !self.has_successes || (self.mostly_fails && self.excess_failures.is_some())
-    }
-}
-
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Lesson {
     /// The round may have been under overload.
     OnlyImprovements,
     Everything,
-}
-
-impl Mean {
-    fn add(&mut self, value: f64, weight: f64) {
-        self.value += (value - self.value) * weight / (self.weight + weight);
-        self.weight += weight;
-    }
-
-    /// Like `add`, but forgets the past if `value` is too far from it to be chance.
-    fn add_or_replace(&mut self, value: f64, weight: f64, variance: f64) {
-        let error = (variance / weight + variance / self.weight.max(1.0)).sqrt();
-        if (value - self.value).abs() > 2.5 * error {
-            self.weight = 0.0;
-        }
-        self.weight = self.weight.min(MEMORY);
-        self.add(value, weight);
-    }
 }
 
 impl Route {

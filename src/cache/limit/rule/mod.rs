@@ -19,9 +19,13 @@
 mod history;
 #[cfg(test)]
 mod light_load_tests;
+mod mean;
 #[cfg(test)]
 mod model;
 mod probe;
+mod round;
+#[cfg(test)]
+mod scenario;
 #[cfg(test)]
 mod tests;
 
@@ -29,12 +33,14 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use self::history::{History, Lesson, Round};
+use self::history::{History, Lesson};
 use self::probe::Before;
+use self::round::Round;
 use crate::store::{Occupancy, TimedReport};
 
-/// The first limit. It is low, because the first round has to show what is usual.
-const START: usize = 8;
+/// The first limit. It is low, because the first round has to show what is usual, also on a small
+/// origin. Otherwise the limit would grow from an overload that it takes for normal.
+const START: usize = 4;
 const FLOOR: usize = 2;
 const HIGHEST: usize = 1 << 20;
 
@@ -49,7 +55,7 @@ const OVERLOAD: f64 = 1.6;
 
 /// The factors by which the limit grows in consecutive rounds: at the start, and once it has met
 /// the origin's capacity.
-const FIRST_GROWTH: [f64; 4] = [4.0, 3.5, 3.0, 3.0];
+const FIRST_GROWTH: [f64; 4] = [2.5, 3.5, 3.5, 3.0];
 const LATER_GROWTH: [f64; 4] = [1.15, 1.25, 1.5, 2.0];
 
 /// The rounds with a queue between two probes that nothing else calls for.

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::history::{Lesson, Round};
+use super::history::Lesson;
+use super::round::Round;
 use super::{FLOOR, LATER_GROWTH, Phase, ROOM, Rule, TARGET};
 
 /// The round that a probe is compared with.

@@ -1,6 +1,7 @@
 //! The rule in a model of a fleet and a database. Each case runs with steady and with noisy durations.
 
-use super::model::{Behaviour, Cap, Kind, Origin, Scenario, Score, kind, origin, scenario};
+use super::model::{Cap, Score};
+use super::scenario::{Behaviour, Kind, Origin, Scenario, kind, origin, scenario};
 
 const NOISES: [f64; 2] = [0.0, 0.5];
 
@@ -71,6 +72,12 @@ fn other_capacities_and_fleets_do_as_well() {
     assert_near_ideal(scenario(32, &[pages(0.6)]), 0.85);
     assert_near_ideal(Scenario { processes: 16, ..scenario(4, &crawl(Behaviour::Query)) }, 0.85);
     assert_near_ideal(Scenario { processes: 1, ..scenario(8, &pages_and_reports()) }, 0.9);
+}
+
+#[test]
+fn a_small_origin_with_slow_queries_is_not_buried_at_the_start() {
+    assert_near_ideal(scenario(2, &[pages(0.2)]), 0.8);
+    assert_near_ideal(scenario(4, &[pages(0.6)]), 0.8);
 }
 
 #[test]
