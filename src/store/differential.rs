@@ -266,12 +266,15 @@ async fn the_memory_store_replies_as_redis_does() {
     for seed in 0..100 {
         let tokens: Vec<_> = (0..150).map(|_| Token::new()).collect();
         let mut sides = [Store::memory(), redis.clone()].map(|store| {
-            let (leases, positions, last_outcome) = Default::default();
-            let namespace = Namespace::new(&seed.to_string()).unwrap();
-            (
-                Side { store, namespace, leases, positions, last_outcome, last_review: None },
-                fastrand::Rng::with_seed(seed),
-            )
+            let side = Side {
+                store,
+                namespace: Namespace::new(&seed.to_string()).unwrap(),
+                leases: Default::default(),
+                positions: Default::default(),
+                last_outcome: Default::default(),
+                last_review: None,
+            };
+            (side, fastrand::Rng::with_seed(seed))
         });
         for step in 0..tokens.len() {
             let [(memory, memory_rng), (redis, redis_rng)] = &mut sides;

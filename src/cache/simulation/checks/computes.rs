@@ -29,13 +29,22 @@ const ALL_REASONS: [Permit; 8] = [
     Permit::Alone(Alone::PassAfterWait),
 ];
 
+/// Whether the network's earlier faults may stand in for what a reason claims. They can void a
+/// compute or keep a value from being stored, and leave no other trace.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Faults {
+    Ignored,
+    Allowed,
+}
+
 impl Facts<'_> {
     pub(super) fn check_computes(&self, tally: &mut Tally) {
         let leases = self.ledger.leases.iter();
         let mut unused: Vec<_> = leases.filter(|lease| !lease.is_forced).collect();
         for (version, compute) in self.history.computes() {
             let details = || format!("{version:?}");
-            let is_true = |reason| self.is_true(reason, version, compute);
+            let is_true = |reason| self.is_true(reason, version, compute, Faults::Ignored);
+            let may_be_true = |reason| self.is_true(reason, version, compute, Faults::Allowed);
             match compute.permit {
                 Some(Permit::Lease) => {
                     let lease = self.take_lease(&mut unused, version, compute);
@@ -45,8 +54,11 @@ impl Facts<'_> {
                         self.check_need(lease, version, tally);
                     }
                 }
+                Some(reason) if !is_true(reason) && may_be_true(reason) => {
+                    tally.excuse(Check::TrueReason);
+                }
                 Some(reason) => tally.expect(Check::TrueReason, is_true(reason), details),
-                None if ALL_REASONS.into_iter().any(is_true) => tally.excuse(Check::HasLease),
+                None if ALL_REASONS.into_iter().any(may_be_true) => tally.excuse(Check::HasLease),
                 None => {
                     let lease = self.take_lease(&mut unused, version, compute);
                     tally.expect(Check::HasLease, lease.is_some(), details);
@@ -95,30 +107,46 @@ impl Facts<'_> {
     /// No process takes the lease while the store has a valid value in the first half of its lifetime.
     fn check_need(&self, lease: &Lease, version: &Version, tally: &mut Tally) {
         let history = self.history;
-        if version.item.is_page() || !version.item.inputs().is_empty() {
-            return;
-        }
         let last_fill = self.ledger.fills.iter().rfind(|fill| {
             fill.when < lease.won && history.versions[fill.version].item == version.item
         });
         let Some(fill) = last_fill else { return };
         let stored = &history.versions[fill.version];
-        if stored.compute.is_none() || history.has_trouble_before(lease.won) {
+        let is_plain = !version.item.is_page() && version.item.inputs().is_empty();
+        if !is_plain || stored.compute.is_none() || history.has_trouble_before(lease.won) {
             return tally.excuse(Check::NoNeedlessCompute);
         }
         let since = stored.began.minus(LEASE);
-        let is_written = history.writes.iter().any(|write| {
-            let may_void = write.scope == Scope::All || write.returned.at >= since;
-            write.scope.covers(version.item) && write.began < lease.won && may_void
-        });
-        let is_evicted = self.ledger.evictions.iter().any(|when| *when < lease.won);
+        let mut writes = history
+            .writes
+            .iter()
+            .filter(|write| write.scope.covers(version.item) && write.began < lease.won);
+        let is_written = writes.clone().any(|write| write.returned.at >= since);
+        let is_evicted = self.is_evicted(since, lease.won);
         let is_young = lease.won.at + 3 * LATENCY < fill.when.at + fill.fresh / 2;
         let holds = !is_young || is_written || is_evicted;
+        // With shards, a process can take until its next read of the generation to learn of a clear.
+        if !holds && self.has_shards() && writes.any(|write| write.scope == Scope::All) {
+            return tally.excuse(Check::NoNeedlessCompute);
+        }
         tally.expect(Check::NoNeedlessCompute, holds, || format!("{version:?} after {fill:?}"));
     }
 
-    fn is_true(&self, reason: Permit, version: &Version, compute: Compute) -> bool {
+    fn has_shards(&self) -> bool {
+        self.scenario.topology != Topology::OneServer
+    }
+
+    fn is_evicted(&self, since: Duration, by: When) -> bool {
+        self.ledger.evictions.iter().any(|when| when.at >= since && *when < by)
+    }
+
+    fn is_true(&self, reason: Permit, version: &Version, compute: Compute, faults: Faults) -> bool {
         let history = self.history;
+        let is_rough = faults == Faults::Allowed && history.has_trouble_before(version.began);
+        // On a rough network, the record of a result can reach the store at any later time.
+        let results = |result, since| {
+            self.results(version, result, if is_rough { Duration::ZERO } else { since })
+        };
         let process = version.process;
         let began = version.began;
         let request = &history.requests[compute.request];
@@ -133,11 +161,10 @@ impl Facts<'_> {
             Permit::NoLease(NoLease::StoreDown) => was_told(NoticeKind::NoReply),
             Permit::NoLease(NoLease::Oversize) => {
                 // While the shard with the tags or the generation is down, no value can be stored.
-                let is_shard_down = self.scenario.topology != Topology::OneServer
-                    && history.has_trouble_before(began);
+                let is_shard_down = self.has_shards() && is_rough;
                 let recently = decided.minus(PASS_FOR + LINGER + WAIT + COMPUTE_TIMEOUT);
                 was_told(NoticeKind::LeaseIsHeld)
-                    && (is_shard_down || self.results(version, Outcome::Oversize, recently) > 0)
+                    && (is_shard_down || results(Outcome::Oversize, recently) > 0)
             }
             Permit::NoLease(NoLease::Voided) => {
                 // The flight may have begun as a refresh, and so after its request had ended.
@@ -149,7 +176,7 @@ impl Facts<'_> {
                 });
                 has_waited
                     && was_told(NoticeKind::LeaseIsHeld)
-                    && self.voided_attempts(version, compute) >= 2
+                    && self.voided_attempts(version, compute, is_rough) >= 2
             }
             // The simulated store never contradicts itself, but a read and a script can fall on
             // different sides of a failover.
@@ -159,11 +186,10 @@ impl Facts<'_> {
                 .is_some_and(|failover| (since..=began.at).contains(&failover.restarted.at)),
             Permit::NoLease(NoLease::ShutDown) => history.is_shut_down(process, began),
             Permit::Alone(Alone::HitForPass) => {
-                self.results(version, Outcome::Private, decided.minus(PASS_FOR + LINGER)) > 0
+                results(Outcome::Private, decided.minus(PASS_FOR + LINGER)) > 0
             }
             Permit::Alone(Alone::NoProgress) => {
-                let declined =
-                    self.results(version, Outcome::Declined, request.began.minus(LINGER));
+                let declined = results(Outcome::Declined, request.began.minus(LINGER));
                 // A caller can hear of one compute twice: from the flight that ran it, and then from a
                 // second flight of its process, which was waiting for the first one's lease.
                 let since = request.began.minus(WAIT);
@@ -184,9 +210,6 @@ impl Facts<'_> {
 
     /// How many computes of the same resource have had that result, between `since` and this one.
     fn results(&self, later: &Version, result: Outcome, since: Duration) -> usize {
-        // On a rough network, the record of a result can reach the store at any later time.
-        let since =
-            if self.history.has_trouble_before(later.began) { Duration::ZERO } else { since };
         let counts = |version: &&Version| {
             version.item.has_resource_of(later.item)
                 && version.result == result
@@ -197,14 +220,15 @@ impl Facts<'_> {
     }
 
     /// How many earlier leases and lease-less computes of the key were made useless.
-    fn voided_attempts(&self, later: &Version, compute: Compute) -> usize {
+    fn voided_attempts(&self, later: &Version, compute: Compute, is_rough: bool) -> usize {
         let leases = self.ledger.leases.iter().filter(|lease| lease.key.variant == compute.variant);
         let without_lease = self.history.computes().filter(|(_, earlier)| {
             earlier.variant == compute.variant && earlier.permit != Some(Permit::Lease)
         });
         let starts = leases.map(|lease| lease.won).chain(without_lease.map(|(run, _)| run.began));
         starts
-            .filter(|start| *start < later.began && self.is_voided(later.item, *start, later.began))
+            .filter(|start| *start < later.began)
+            .filter(|start| is_rough || self.is_voided(later.item, *start, later.began))
             .count()
     }
 
@@ -218,8 +242,6 @@ impl Facts<'_> {
                 && write.began < by
                 && is_late_enough
         });
-        is_written
-            || self.history.has_trouble_before(by)
-            || self.ledger.evictions.iter().any(|when| when.at >= since && *when < by)
+        is_written || self.is_evicted(since, by)
     }
 }
