@@ -8,9 +8,11 @@ use crate::store::{Dependency, Digest, Head, Invalidation, Key, Namespace, Valid
 
 /// Labelled parts: those of the resource, then of the family, then of the variant. A near hit
 /// needs only these bytes, so it pays for no digest. They may hold credentials, hence no `Debug`.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub(crate) struct Name {
-    bytes: SmallVec<[u8; 112]>,
+    /// The first `len` bytes count. Copying into a buffer is much quicker than extending a `SmallVec`.
+    buffer: SmallVec<[u8; INLINE]>,
+    len: usize,
     resource_len: usize,
     family_len: usize,
     /// The resource of a URL's normal spelling, if the URL is spelt in another way.
@@ -19,6 +21,16 @@ pub(crate) struct Name {
 
 /// The bytes in front of each part of a name: its label and its length.
 const PART_HEADER: usize = 6;
+
+/// Most names fit into this many bytes, and need no allocation.
+const INLINE: usize = 104;
+
+impl Default for Name {
+    fn default() -> Self {
+        let buffer = SmallVec::from_buf([0; INLINE]);
+        Self { buffer, len: 0, resource_len: 0, family_len: 0, canonical: None }
+    }
+}
 
 impl Name {
     /// The name of a key of `get_or_compute`.
@@ -31,45 +43,58 @@ impl Name {
 
     /// The label and the length keep any two lists of parts apart.
     pub(crate) fn push(&mut self, label: u8, part: &[u8]) {
-        let [a, b, c, d, e, ..] = (part.len() as u64).to_le_bytes();
-        self.bytes.extend_from_slice(&[label, a, b, c, d, e]);
-        self.bytes.extend_from_slice(part);
+        self.add_part(label, part.len()).copy_from_slice(part);
     }
 
     pub(crate) fn push_lowercase(&mut self, label: u8, part: &[u8]) {
-        self.push(label, part);
-        let start = self.bytes.len() - part.len();
-        self.bytes[start..].make_ascii_lowercase();
+        for (place, byte) in self.add_part(label, part.len()).iter_mut().zip(part) {
+            *place = byte.to_ascii_lowercase();
+        }
+    }
+
+    /// Returns the room for the part's bytes.
+    #[inline]
+    fn add_part(&mut self, label: u8, len: usize) -> &mut [u8] {
+        let start = self.len;
+        self.len += PART_HEADER + len;
+        if self.len > self.buffer.len() {
+            self.buffer.resize(self.len, 0);
+        }
+        let (header, room) = self.buffer[start..self.len].split_at_mut(PART_HEADER);
+        let [a, b, c, d, e, ..] = (len as u64).to_le_bytes();
+        header.copy_from_slice(&[label, a, b, c, d, e]);
+        room
     }
 
     pub(crate) fn end_resource(&mut self) {
-        self.resource_len = self.bytes.len();
+        self.resource_len = self.len;
         self.end_family();
     }
 
     pub(crate) fn end_family(&mut self) {
-        self.family_len = self.bytes.len();
+        self.family_len = self.len;
     }
 
     pub(crate) fn clear_variant(&mut self) {
-        self.bytes.truncate(self.family_len);
+        self.len = self.family_len;
     }
 
+    #[inline]
     pub(crate) fn as_bytes(&self) -> &[u8] {
-        &self.bytes
+        &self.buffer[..self.len]
     }
 
     pub(crate) fn resource(&self) -> Digest {
-        Digest::of(&self.bytes[..self.resource_len])
+        Digest::of(&self.buffer[..self.resource_len])
     }
 
     pub(crate) fn target(&self, namespace: &Namespace) -> Arc<Target> {
         let resource = self.resource();
         let digest_to = |len, shorter_len, shorter| {
-            if len == shorter_len { shorter } else { Digest::of(&self.bytes[..len]) }
+            if len == shorter_len { shorter } else { Digest::of(&self.buffer[..len]) }
         };
         let family = digest_to(self.family_len, self.resource_len, resource);
-        let variant = digest_to(self.bytes.len(), self.family_len, family);
+        let variant = digest_to(self.len, self.family_len, family);
         let key = Key { namespace: namespace.clone(), resource, family, variant };
         let resources = [resource].into_iter().chain(self.canonical).collect();
         Arc::new(Target {

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 pub(super) const STRIPES: usize = 64;
 
 /// Which of the [`STRIPES`] is this thread's.
+#[inline]
 pub(super) fn stripe() -> usize {
     static THREADS: AtomicUsize = AtomicUsize::new(0);
     thread_local!(static NUMBER: usize = THREADS.fetch_add(1, Relaxed) % STRIPES);

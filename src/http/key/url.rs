@@ -74,13 +74,15 @@ impl<'a> Url<'a> {
         (normal.as_bytes() != self.resource(rules).as_bytes()).then(|| normal.resource())
     }
 
-    /// A quick check that most URLs pass: there is nothing to escape or decode, and no dot segment.
+    /// A quick check that most URLs pass: there is nothing to escape or decode, and no segment starts
+    /// with a dot.
     fn is_plainly_normal(&self) -> bool {
         let is_plain = |text: &[u8]| text.is_ascii() && !text.contains(&b'%');
         self.host.is_none_or(is_plain)
             && self.query.is_none_or(|query| is_plain(query.as_bytes()))
             && is_plain(self.path.as_bytes())
-            && !self.path.split('/').any(|segment| matches!(segment, "." | ".."))
+            && !self.path.starts_with('.')
+            && !self.path.contains("/.")
     }
 
     /// The resources that an invalidation of this URL has to name.

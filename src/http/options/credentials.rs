@@ -80,6 +80,7 @@ impl CredentialRules {
     }
 
     /// Whether this header may hold credentials.
+    #[inline]
     pub(crate) fn covers(&self, name: &HeaderName) -> bool {
         name == COOKIE
             || name == AUTHORIZATION
