@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
+use tokio::runtime;
 use tokio::sync::Notify;
 use tokio::time::timeout;
 use tracing::{Instrument, Span};
@@ -41,6 +42,7 @@ pub(crate) struct JobContext {
     /// Made when the job computes, since most jobs only wait.
     pub findings: OnceLock<Arc<Findings>>,
     pub span: Span,
+    pub runtime: runtime::Id,
     /// The job replaces a value that is still being served.
     pub is_refresh: bool,
     /// Set when the job is started.

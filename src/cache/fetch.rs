@@ -3,6 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use futures_util::future::BoxFuture;
+use tokio::runtime::Handle;
 use tokio::time::Instant;
 use tracing::Span;
 
@@ -193,6 +194,7 @@ impl Engine {
             timeouts,
             counters: self.counters.clone(),
             span,
+            runtime: Handle::current().id(),
             is_refresh: job.is_refresh(),
             running: Default::default(),
             findings: OnceLock::new(),

@@ -25,8 +25,6 @@ pub(crate) struct RunningCompute {
     /// The longest time-out of this compute and those around it. What they read has to last that long.
     pub longest_timeout: Duration,
     /// Why the compute may run. The simulation checks that the reason is true.
-    #[cfg(test)]
-    #[allow(dead_code)]
     pub permit: Permit,
     reads: Mutex<Reads>,
 }
@@ -85,7 +83,6 @@ impl RunningCompute {
             slot,
             is_refresh: context.is_refresh
                 || context.parent.as_ref().is_some_and(|parent| parent.is_refresh),
-            #[cfg(test)]
             permit,
             reads: Mutex::new(Reads { follows, entry_follows: own, ..Reads::default() }),
         })

@@ -13,12 +13,14 @@ const OLDER_ENTRIES: usize = 2;
 pub(super) struct Rejected {
     pub marked_stale: MarkedStale,
     too_old: Vec<Bytes>,
+    /// One of those was computed in this process without the lease, beside the two in the store.
+    has_one_without_lease: bool,
     unreadable: Option<Bytes>,
 }
 
 impl Rejected {
     pub(super) fn new(marked_stale: MarkedStale) -> Self {
-        Self { marked_stale, too_old: Vec::new(), unreadable: None }
+        Self { marked_stale, too_old: Vec::new(), has_one_without_lease: false, unreadable: None }
     }
 
     /// Whether the caller has to wait for a newer value than this one, which is outdated.
@@ -27,9 +29,12 @@ impl Rejected {
             return false;
         }
         let id = copy.content.entry.id();
-        // A variant is also filled by a compute that began before the URL's `Vary` was known.
         let key = &copy.target.key;
-        let older_entries = OLDER_ENTRIES + usize::from(key.variant != key.family);
+        // A variant is also filled by a compute that began before the URL's `Vary` was known.
+        let is_variant = key.variant != key.family;
+        self.has_one_without_lease |= copy.had_no_lease;
+        let older_entries =
+            OLDER_ENTRIES + usize::from(is_variant) + usize::from(self.has_one_without_lease);
         if self.too_old.len() < older_entries && !self.too_old.contains(&id) {
             self.too_old.push(id.clone());
         }

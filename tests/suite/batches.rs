@@ -22,6 +22,7 @@ crate::on_both_stores!(
     a_queued_batch_takes_what_another_process_fills,
     a_queued_batch_is_refused_after_wait_and_fails_nobody_else,
     the_keys_of_one_run_are_computed_together_again,
+    a_cancelled_batch_fails_nobody_although_it_computed_a_key_for_itself,
 );
 
 /// Each key's value is the number of the query that loaded it.
@@ -58,6 +59,23 @@ impl Database {
     fn loads(&self) -> usize {
         self.loaded.lock().len()
     }
+}
+
+async fn a_cancelled_batch_fails_nobody_although_it_computed_a_key_for_itself(world: World) {
+    let cache = world.cache();
+    let unshareable = async || Ok::<_, ()>(Computed::new(Policy::fresh_for(secs(0)), 0_usize));
+    cache.get_or_compute_with("0", unshareable).await.unwrap();
+    let database = Database::default();
+    database.gate.close();
+    let cancelled = database.batch(&cache, 0..2);
+    database.gate.reached(1).await;
+    let waiter = count(&cache, "1", &Gate::closed());
+    until_waiting(std::slice::from_ref(&cache), 1).await;
+
+    drop(cancelled);
+    tokio::task::yield_now().await;
+    database.gate.open();
+    assert_eq!(waiter.await, 1);
 }
 
 async fn a_batch_computes_only_what_nobody_else_does(world: World) {

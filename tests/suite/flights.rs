@@ -95,6 +95,35 @@ fn a_caller_takes_over_from_a_refresh_whose_runtime_has_gone_idle() {
 }
 
 #[test]
+fn a_callers_compute_is_not_started_on_the_runtime_of_one_who_has_left() {
+    let cache = Cache::builder(&Store::memory(), "test").max_recomputes(1).build().unwrap();
+    let caches = [cache.clone()];
+    let blocker = Gate::closed();
+    let gate = Gate::closed();
+    let first = runtime();
+    let second = Runtime::new().unwrap();
+    let staying = first.block_on(async {
+        let blocking = count(&cache, "blocks", &blocker);
+        blocker.reached(1).await;
+        let leaving = count(&cache, "key", &Gate::default());
+        until_waiting(&caches, 1).await;
+        let staying = {
+            let _on_second = second.enter();
+            count(&cache, "key", &gate)
+        };
+        until_waiting(&caches, 2).await;
+        drop(leaving);
+        until_waiting(&caches, 1).await;
+        blocker.open();
+        blocking.await;
+        gate.reached(1).await;
+        Some(staying)
+    });
+    gate.open();
+    assert_eq!(second.block_on(staying.unwrap()), 1);
+}
+
+#[test]
 fn the_caller_of_a_flight_that_stood_still_gets_its_own_value_afterwards() {
     let cache = Cache::builder(&Store::memory(), "test").wait(ms(500)).build().unwrap();
     let stuck = Gate::closed();

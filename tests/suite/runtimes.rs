@@ -62,3 +62,19 @@ fn the_replay_of_invalidations_outlives_the_runtime_that_began_it() {
         until("both are replayed", async || redis.keys("*:entry:*").is_empty()).await;
     });
 }
+
+#[test]
+fn heartbeats_go_on_when_the_runtime_that_sent_them_goes_idle() {
+    let redis = runtime().block_on(Redis::start());
+    let near_ttl = ms(200);
+    let cache = Cache::builder(&redis.store(), "test").near_ttl(near_ttl).build().unwrap();
+    let idle = runtime();
+    idle.block_on(async { count(&cache, "key", &Gate::default()).await });
+    let is_near_hit_after_a_pause = async || {
+        let before = cache.stats().near_hits;
+        outlast(2 * near_ttl).await;
+        assert_eq!(cache.get("key").await, Some(1));
+        cache.stats().near_hits > before
+    };
+    runtime().block_on(until("the proof covers the copy", is_near_hit_after_a_pause));
+}

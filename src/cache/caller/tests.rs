@@ -1,4 +1,5 @@
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
@@ -6,18 +7,30 @@ use parking_lot::Mutex;
 use tokio::time::sleep;
 
 use crate::store::memory::State;
-use crate::store::{Backend, Call, Hub, Reply, StoreError};
-use crate::{Cache, CacheBuilder, Policy, Store};
+use crate::store::{Backend, Call, Hub, Reply, StoreError, StoreErrorKind};
+use crate::{Cache, CacheBuilder, Computed, Policy, Store};
 
 /// A store whose messages are all lost.
 struct Mute {
     state: Arc<Mutex<State>>,
     hub: Arc<Hub>,
+    /// As on a cluster whose shard with the generation fails.
+    hides_generation: Arc<AtomicBool>,
 }
 
 impl Backend for Mute {
     fn call(&self, call: Call) -> BoxFuture<'_, Result<Reply, StoreError>> {
-        Box::pin(std::future::ready(self.state.lock().apply(call)))
+        let reply = if matches!(call, Call::Generation { .. }) && self.hides_generation.load(SeqCst)
+        {
+            Err(StoreError::new(StoreErrorKind::Refused, "the shard is busy"))
+        } else {
+            self.state.lock().apply(call)
+        };
+        Box::pin(std::future::ready(reply))
+    }
+
+    fn is_one_server(&self) -> bool {
+        false
     }
 
     fn hub(&self) -> &Arc<Hub> {
@@ -26,11 +39,18 @@ impl Backend for Mute {
 }
 
 fn two_processes(settings: impl Fn(CacheBuilder) -> CacheBuilder) -> [Cache; 2] {
+    two_stores(&Arc::default())
+        .map(|store| settings(Cache::builder(&store, "test")).build().unwrap())
+}
+
+fn two_stores(hides_generation: &Arc<AtomicBool>) -> [Store; 2] {
     let state = Arc::new(Mutex::new(State::new(1 << 20)));
     std::array::from_fn(|_| {
-        let store =
-            Store::with_backend(Mute { state: state.clone(), hub: Arc::new(Hub::direct()) });
-        settings(Cache::builder(&store, "test")).build().unwrap()
+        Store::with_backend(Mute {
+            state: state.clone(),
+            hub: Arc::new(Hub::direct()),
+            hides_generation: hides_generation.clone(),
+        })
     })
 }
 
@@ -76,4 +96,54 @@ async fn a_caller_turns_down_its_near_copy_and_the_stored_value_and_the_one_unde
         ask(&reader, 3).await
     };
     assert_eq!(tokio::join!(ask(&writer, 2), after_a_mark), (2, 3));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_fill_that_could_not_look_for_a_clear_is_not_covered_by_the_proof() {
+    let secs = Duration::from_secs;
+    let hides_generation = Arc::default();
+    let [holder, writer] =
+        two_stores(&hides_generation).map(|store| Cache::new(&store, "test").unwrap());
+    let policy = Policy::fresh_for(secs(600));
+    holder.set("keeps the heartbeats going", policy, 0).await.unwrap();
+    // This is long enough for the heartbeats to give up on the clear's message.
+    let compute = async move || {
+        sleep(secs(5)).await;
+        Ok::<_, ()>(1_u8)
+    };
+    let clear = async {
+        sleep(secs(1)).await;
+        writer.clear().await.unwrap();
+        hides_generation.store(true, SeqCst);
+    };
+    let (value, ()) = tokio::join!(holder.get_or_compute("key", policy, compute), clear);
+    assert_eq!(value, Ok(1));
+    hides_generation.store(false, SeqCst);
+
+    sleep(secs(2)).await;
+    assert!(holder.stats().has_proof);
+    assert_eq!(holder.get::<u8>("key").await, None);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refresh_also_turns_down_an_earlier_compute_that_had_no_lease() {
+    let ms = Duration::from_millis;
+    let [own, other] = two_processes(|cache| cache.max_body(1024).pass_for(ms(100)));
+    let policy = Policy::fresh_for(ms(60_000)).stale_while_revalidate(ms(60_000));
+    let refresh = async |cache: &Cache, arrival: u64, length: u64| {
+        sleep(ms(arrival)).await;
+        let compute = async move || {
+            sleep(ms(length)).await;
+            Ok::<_, ()>(Computed::new(policy, arrival.to_string()))
+        };
+        cache.refresh("key", compute).await.unwrap()
+    };
+    own.set("key", policy, "stored".to_owned()).await.unwrap();
+    // For `pass_for` after this, a process does not wait for the holder of the lease.
+    let large = Computed::new(policy, "large".repeat(1024));
+    own.refresh("key", async || Ok::<_, ()>(large)).await.unwrap();
+
+    let (.., last) =
+        tokio::join!(refresh(&other, 10, 500), refresh(&own, 20, 200), refresh(&own, 50, 10));
+    assert_eq!(last, "50");
 }

@@ -31,7 +31,7 @@ pub(super) enum Event<V> {
         /// How long the job may keep the lease and the slot.
         longest_hold: Duration,
     },
-    /// No job is left that can run on the flight's slot.
+    /// No job is left that can run on the flight's slot and runtime.
     NoJob,
     /// A response's head has arrived, and its body is still to come.
     HeadArrived,

@@ -6,9 +6,9 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::future::join;
 
-use super::Flights;
 use super::lease::{Attempt, Baseline, Lease, Seen};
 use super::plan::{Plan, PlannedEntry};
+use super::{Flights, Permit};
 use crate::cache::ending::{Ending, SharedEnding};
 use crate::cache::job::Draft;
 use crate::cache::name::Target;
@@ -185,6 +185,11 @@ impl Fill {
             content: content.clone(),
             fill: FillResult::Local,
             validated_at: self.began.sequence,
+            generation_read_at: near.generation_read_at(head),
+            had_no_lease: self
+                .compute
+                .as_ref()
+                .is_some_and(|compute| compute.permit != Permit::Lease),
             trusted_until: near.offline_trust(),
             age: Age::new(sent.at, Duration::ZERO, head),
             checked_through: Default::default(),

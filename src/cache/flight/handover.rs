@@ -72,6 +72,8 @@ impl Flights {
             content: Content::new(entry, None),
             fill: FillResult::Refused,
             validated_at: 0,
+            generation_read_at: 0,
+            had_no_lease: false,
             trusted_until: began,
             marked_stale: false,
             checked_through: Default::default(),

@@ -199,8 +199,8 @@ impl Flights {
         let Some(task) = Task::new(self, flight, read, turns) else {
             return self.end(flight, None);
         };
-        let batch = flight.next_job().and_then(|job| job.source.batch);
-        let run = Member::scope(batch.map(|key| key.calls), task.run());
+        let calls = flight.next_job().and_then(|job| job.source.call_group());
+        let run = Member::scope(calls, task.run());
         flight.runner.spawn(run.instrument(tracing::debug_span!("flight", key = %variant)));
     }
 

@@ -10,7 +10,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::batch::{BatchKey, Claim};
 use super::{Limiter, Need, Priority, Slot, Ticket};
-use crate::store::Answer;
+use crate::store::{Answer, Member};
 
 /// The slot of a running compute, which it lends to one nested call at a time. Otherwise parents
 /// could hold all slots while their children wait for one.
@@ -60,6 +60,11 @@ impl SlotSource {
     /// The priority of the job while its caller waits.
     pub(crate) fn priority(&self) -> Priority {
         if self.parent.is_some() { Priority::Nested } else { Priority::Miss }
+    }
+
+    /// Jobs that share a slot also share their calls to the store.
+    pub(crate) fn call_group(&self) -> Option<Member> {
+        self.batch.as_ref().map(|key| key.calls.clone())
     }
 
     /// Says that the job will not be started soon, so that its batch starts without it.

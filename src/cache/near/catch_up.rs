@@ -47,13 +47,14 @@ impl NearCache {
     pub(crate) fn was_valid_after(&self, copy: &EntryCopy, moment: Moment) -> bool {
         copy.validated_at > moment.sequence
             || (self.can_be_proven(copy)
-                && self.coherence.covers_until(copy.validated_at, moment.sequence))
+                && self.coherence.covers_until(copy.fully_checked_at(), moment.sequence))
     }
 
     /// Sends a heartbeat if that may show [`was_valid_after`](Self::was_valid_after) for `copy`, and so
     /// for most other copies too. Returns whether it has sent one.
     pub(crate) async fn try_to_prove(self: &Arc<Self>, copy: &EntryCopy) -> bool {
-        let is_worth_it = self.can_be_proven(copy) && copy.validated_at > self.coherence.since();
+        let is_worth_it =
+            self.can_be_proven(copy) && copy.fully_checked_at() > self.coherence.since();
         if is_worth_it {
             let _ = self.beat_shared().await;
         }
@@ -73,14 +74,14 @@ impl NearCache {
         let is_candidate = self.sends_heartbeats()
             && held.fill != FillResult::Local
             && held.freshness(Instant::now()) != Freshness::Expired
-            && held.validated_at > self.coherence.since();
+            && held.fully_checked_at() > self.coherence.since();
         if !is_candidate {
             return None;
         }
         let beat = self.beat_and_settle().await.ok()?;
         // A released process does not announce that it has removed an entry.
         let is_complete = beat.reply.listeners == Listeners::Current
-            && self.coherence.covers_until(held.validated_at, beat.sent.sequence);
+            && self.coherence.covers_until(held.fully_checked_at(), beat.sent.sequence);
         let removal = Invalidation::Removed(held.target.key.variant);
         let heard = self.log.since_copy(held);
         if !is_complete
@@ -92,6 +93,7 @@ impl NearCache {
         Some(Arc::new(EntryCopy {
             fill: FillResult::Fallback,
             validated_at: beat.sent.sequence,
+            generation_read_at: beat.sent.sequence,
             trusted_until: beat.sent.at + self.ttl,
             marked_stale: held.marked_stale || heard == Validity::MarkedStale,
             ..held.clone()

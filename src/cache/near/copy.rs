@@ -109,6 +109,11 @@ pub(crate) struct EntryCopy {
     /// No invalidation with a lower sequence number covers the entry. This is when the command
     /// that confirmed the entry was sent or, without such a command, when its compute began.
     pub validated_at: u64,
+    /// No clear with a lower sequence number covers the entry. On a cluster another shard says so, and
+    /// if that shard did not answer, this is well before `validated_at`.
+    pub generation_read_at: u64,
+    /// The entry comes from a compute of this process that had no lease, so the store never had it.
+    pub had_no_lease: bool,
     /// Until then, the copy is served without asking the store. Later, that needs the heartbeat's proof.
     pub trusted_until: Instant,
     pub age: Age,
@@ -142,14 +147,25 @@ impl EntryCopy {
         self.age.then.saturating_add(now.saturating_duration_since(self.age.known_at))
     }
 
+    /// The heartbeats vouch for the copy only if their proof began before this sequence number.
+    pub(super) fn fully_checked_at(&self) -> u64 {
+        self.validated_at.min(self.generation_read_at)
+    }
+
+    #[inline]
     pub(crate) fn freshness(&self, now: Instant) -> Freshness {
-        let is_servable = self.fill != FillResult::Fallback;
-        if now.max(self.age.known_at) < self.age.fresh_until && !self.marked_stale && is_servable {
+        let Age { known_at, fresh_until, .. } = self.age;
+        let is_young = now < fresh_until && known_at < fresh_until;
+        if is_young && !self.marked_stale && self.fill != FillResult::Fallback {
             return Freshness::Fresh;
         }
+        self.staleness(now)
+    }
+
+    fn staleness(&self, now: Instant) -> Freshness {
         let age = self.age(now);
         let lifetime = &self.head().lifetime;
-        if age < lifetime.servable && is_servable {
+        if age < lifetime.servable && self.fill != FillResult::Fallback {
             Freshness::Stale
         } else if age < lifetime.on_error {
             Freshness::StaleIfError

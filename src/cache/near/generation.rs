@@ -52,6 +52,12 @@ impl NearCache {
         (is_of_entry && self.store.is_one_server()).then_some(GenerationCheck { expected, keep })
     }
 
+    /// The sequence number from when the store last showed that no clear covers this entry, or zero.
+    pub(crate) fn generation_read_at(&self, head: &Head) -> u64 {
+        let known = self.known_generation().filter(|known| known.generation.admits(head));
+        known.map_or(0, |known| known.asked.sequence)
+    }
+
     fn known_generation(&self) -> Option<Known> {
         let known = self.generation.0.lock().clone();
         known.filter(|known| !self.log.has_since(known.asked.sequence, Invalidation::Clear))

@@ -6,10 +6,10 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
-use tokio_util::task::AbortOnDropHandle;
 
 use super::coherence::{Beat, NoProof};
 use super::shared_calls::SharedCalls;
+use super::upkeep::Upkeep;
 use super::{EntryCopy, NearCache};
 use crate::store::{Call, Heartbeat, StoreError};
 
@@ -25,7 +25,7 @@ const LOG_PAUSE: Duration = Duration::from_secs(60);
 pub(super) struct Heartbeats {
     /// Notified when the subscription to the announcements begins.
     pub subscribed: Arc<Notify>,
-    task: Mutex<Option<AbortOnDropHandle<()>>>,
+    task: Mutex<Upkeep>,
     horizon: Mutex<Horizon>,
     shared: SharedCalls<(), Result<Beat, StoreError>>,
     /// The last reason that was logged for having no proof, and when.
@@ -43,11 +43,11 @@ struct Horizon {
 }
 
 impl Heartbeats {
-    pub(super) fn new() -> Self {
+    pub(super) fn new(ttl: Duration) -> Self {
         let now = Instant::now();
         Self {
             subscribed: Arc::default(),
-            task: Mutex::default(),
+            task: Mutex::new(Upkeep::new(ttl)),
             horizon: Mutex::new(Horizon { fresh: now, kept: now, counter: now }),
             shared: SharedCalls::default(),
             logged: Mutex::default(),
@@ -76,10 +76,7 @@ impl NearCache {
             horizon.fresh = horizon.fresh.max(end(lifetime.fresh));
             horizon.kept = horizon.kept.max(end(lifetime.kept));
         }
-        if task.as_ref().is_none_or(AbortOnDropHandle::is_finished) {
-            let beating = tokio::spawn(beat_while_needed(Arc::downgrade(self)));
-            *task = Some(AbortOnDropHandle::new(beating));
-        }
+        task.keep_running(|| beat_while_needed(Arc::downgrade(self)));
     }
 
     /// Returns a heartbeat that was sent after this call. Callers who arrive together share it.
@@ -169,8 +166,8 @@ async fn beat_while_needed(near: Weak<NearCache>) {
         let Some(cache) = near.upgrade() else { return };
         let mut task = cache.heartbeats.task.lock();
         if !has_resubscribed && cache.heartbeats.horizon.lock().fresh <= Instant::now() {
-            *task = None;
-            return;
+            return task.stop();
         }
+        task.note_round();
     }
 }

@@ -16,6 +16,7 @@ mod lost_writes;
 mod reads;
 mod shared_calls;
 mod subscriptions;
+mod upkeep;
 mod validity;
 
 use std::sync::atomic::AtomicU64;
@@ -25,7 +26,6 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use quick_cache::sync::Cache;
 use tokio::time::Instant;
-use tokio_util::task::AbortOnDropHandle;
 
 use self::backlog::Backlog;
 pub(crate) use self::backlog::Queued;
@@ -43,6 +43,7 @@ use self::lost_writes::LostWrites;
 pub(crate) use self::reads::ReadResult;
 use self::shared_calls::SharedCalls;
 use self::subscriptions::Subscriptions;
+use self::upkeep::Upkeep;
 pub(crate) use self::validity::Trust;
 use super::settings::Limits;
 use super::stats::Counters;
@@ -83,7 +84,7 @@ pub(crate) struct NearCache {
     copies: Copies,
     markers: Cache<Digest, (Marker, Instant)>,
     reads: SharedCalls<Digest, ReadResult>,
-    sweeper: Mutex<Option<AbortOnDropHandle<()>>>,
+    sweeper: Mutex<Upkeep>,
     subscriptions: Subscriptions,
 }
 
@@ -98,7 +99,7 @@ impl NearCache {
         let log = Arc::new(InvalidationLog::new());
         let coherence = Arc::new(Coherence::new(limits.trust()));
         let history = Arc::new(History::default());
-        let heartbeats = Heartbeats::new();
+        let heartbeats = Heartbeats::new(limits.trust());
         let subscribed = heartbeats.subscribed.clone();
         Ok(Self {
             subscriptions: Subscriptions::new(
@@ -122,7 +123,7 @@ impl NearCache {
             copies,
             markers: Cache::new(MAX_MARKERS),
             reads: SharedCalls::default(),
-            sweeper: Mutex::default(),
+            sweeper: Mutex::new(Upkeep::new(SWEEP_PAUSE)),
         })
     }
 
@@ -183,10 +184,7 @@ impl NearCache {
     }
 
     fn keep_sweeping(self: &Arc<Self>) {
-        let mut sweeper = self.sweeper.lock();
-        if sweeper.as_ref().is_none_or(AbortOnDropHandle::is_finished) {
-            *sweeper = Some(AbortOnDropHandle::new(tokio::spawn(sweep(Arc::downgrade(self)))));
-        }
+        self.sweeper.lock().keep_running(|| sweep(Arc::downgrade(self)));
     }
 
     #[cfg(test)]
@@ -200,6 +198,7 @@ async fn sweep(near: Weak<NearCache>) {
     loop {
         tokio::time::sleep(SWEEP_PAUSE).await;
         let Some(near) = near.upgrade() else { return };
+        near.sweeper.lock().note_round();
         let now = Instant::now();
         near.copies.retain(|copy| copy.age(now) < copy.head().lifetime.kept);
         near.markers.retain(|_, (_, end)| now < *end);

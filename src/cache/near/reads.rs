@@ -139,6 +139,8 @@ impl NearCache {
             content: content.clone(),
             fill: FillResult::Confirmed,
             validated_at: sent.sequence,
+            generation_read_at: generation.asked.sequence,
+            had_no_lease: false,
             trusted_until: validated.at + self.ttl,
             age: Age::new(sent.at, age, head),
             marked_stale: validity == Validity::MarkedStale,

@@ -42,8 +42,10 @@ impl NearCache {
         if heard == Validity::MarkedStale || self.is_below_floor(copy) {
             return Trust::Unconfirmed;
         }
-        let is_proven =
-            || self.coherence.covers(copy.validated_at, arrived.at) && copy.is_provable(arrived.at);
+        let is_proven = || {
+            self.coherence.covers(copy.fully_checked_at(), arrived.at)
+                && copy.is_provable(arrived.at)
+        };
         let is_cut_off = || {
             self.store.health(Scope::Key(&copy.target.key)) == Health::Unreachable
                 && !self.coherence.has_gap_after(copy.validated_at)

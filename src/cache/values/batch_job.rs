@@ -2,6 +2,7 @@
 //! time share one run of the user's closure.
 
 use std::collections::HashMap;
+use std::panic::resume_unwind;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -10,7 +11,9 @@ use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::{oneshot, watch};
+use tokio::task::JoinError;
 use tokio::time::{Instant, sleep, timeout};
+use tracing::Instrument;
 
 use super::Computed;
 use super::job::{FAILED, decode};
@@ -194,6 +197,23 @@ impl<T, E> Batch<T, E> {
     }
 }
 
+impl<T: Send + 'static, E: Send + 'static> Batch<T, E> {
+    /// A key that the caller computes for itself runs in the caller's task, and is dropped with it.
+    /// But others may wait for the rest of the run's keys.
+    async fn load_in_own_task(self: Arc<Self>, route: Route) {
+        let Some(running) = RunningCompute::current() else { return };
+        let load = async move {
+            if timeout(self.cache.timeouts.compute, self.load_together(route)).await.is_err() {
+                *self.error.lock() = Some(ComputeError::Cache(Error::ComputeTimeout));
+            }
+        };
+        let loaded = tokio::spawn(running.around(load).in_current_span()).await;
+        if let Err(Ok(panic)) = loaded.map_err(JoinError::try_into_panic) {
+            resume_unwind(panic);
+        }
+    }
+}
+
 pub(super) struct KeyJob<T, E> {
     batch: Arc<Batch<T, E>>,
     key: String,
@@ -229,7 +249,13 @@ where
         self.share.settle();
         Box::pin(async move {
             if is_first {
-                batch.load_together(batch.cache.engine.route_of(&input.target)).await;
+                let engine = &batch.cache.engine;
+                let route = engine.route_of(&input.target);
+                if input.is_shared || !engine.limits.enabled {
+                    batch.load_together(route).await;
+                } else {
+                    batch.clone().load_in_own_task(route).await;
+                }
             }
             let Ok(Loaded { computed, jitter, ended, inputs }) = loaded.await else {
                 return (KeyResult::Failed, FAILED.into());

@@ -210,11 +210,23 @@ impl Waiters {
         source: &SlotSource,
     ) -> Option<(Arc<dyn AnyJob>, Moment)> {
         let mut state = self.state.lock();
+        if self.has_only_guests(&state) {
+            return None;
+        }
         let fits = |_: &Place, queued: &mut QueuedJob| queued.job.context().slot_source == *source;
         let (place, queued) = state.jobs.extract_if(.., fits).next()?;
         let began = near.log.now();
         state.holder = Some(HolderJob { place, began });
         Some((queued.job, began))
+    }
+
+    /// Whether callers wait, and all of them are on other runtimes than the flight. Nothing then keeps
+    /// the flight's runtime from going idle with a caller's compute, which cannot be run again. So
+    /// the flight ends, and those callers start one of their own.
+    fn has_only_guests(&self, state: &State) -> bool {
+        let callers = state.jobs.range(..Place::Background);
+        let mut runtimes = callers.map(|(_, queued)| queued.job.context().runtime).peekable();
+        runtimes.peek().is_some() && runtimes.all(|runtime| runtime != self.runtime)
     }
 
     /// Resolves at the next change by a waiter. It must be made before the state is looked at.
@@ -250,7 +262,9 @@ impl Waiters {
     }
 
     pub(super) fn set_stale(&self, copy: Option<Arc<EntryCopy>>) {
-        self.state.lock().stale = copy;
+        // A copy may hold a user's value, whose destructor must not run under the lock.
+        let replaced = std::mem::replace(&mut self.state.lock().stale, copy);
+        drop(replaced);
     }
 
     pub(super) fn set_blocked(&self, is_blocked: bool) {
