@@ -6,7 +6,6 @@ use std::sync::{Arc, OnceLock};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
-use tokio::runtime;
 use tokio::sync::Notify;
 use tokio::time::timeout;
 use tracing::{Instrument, Span};
@@ -42,7 +41,6 @@ pub(crate) struct JobContext {
     /// Made when the job computes, since most jobs only wait.
     pub findings: OnceLock<Arc<Findings>>,
     pub span: Span,
-    pub runtime: runtime::Id,
     /// The job replaces a value that is still being served.
     pub is_refresh: bool,
     /// Set when the job is started.

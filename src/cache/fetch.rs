@@ -3,7 +3,6 @@
 use std::sync::{Arc, OnceLock};
 
 use futures_util::future::BoxFuture;
-use tokio::runtime::Handle;
 use tokio::time::Instant;
 use tracing::Span;
 
@@ -194,7 +193,6 @@ impl Engine {
             timeouts,
             counters: self.counters.clone(),
             span,
-            runtime: Handle::current().id(),
             is_refresh: job.is_refresh(),
             running: Default::default(),
             findings: OnceLock::new(),

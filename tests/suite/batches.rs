@@ -22,6 +22,7 @@ crate::on_both_stores!(
     a_queued_batch_takes_what_another_process_fills,
     a_queued_batch_is_refused_after_wait_and_fails_nobody_else,
     the_keys_of_one_run_are_computed_together_again,
+    a_batch_that_is_cancelled_in_the_queue_runs_no_query_for_its_own_keys,
     a_cancelled_batch_fails_nobody_although_it_computed_a_key_for_itself,
 );
 
@@ -76,6 +77,25 @@ async fn a_cancelled_batch_fails_nobody_although_it_computed_a_key_for_itself(wo
     tokio::task::yield_now().await;
     database.gate.open();
     assert_eq!(waiter.await, 1);
+}
+
+async fn a_batch_that_is_cancelled_in_the_queue_runs_no_query_for_its_own_keys(world: World) {
+    let cache = world.cache_with(|cache| cache.max_recomputes(1).near_ttl(HOUR));
+    let unshareable = async || Ok::<_, ()>(Computed::new(Policy::fresh_for(secs(0)), 0_usize));
+    cache.get_or_compute_with("0", unshareable).await.unwrap();
+    let blocker = Gate::closed();
+    let blocking = count(&cache, "blocks", &blocker);
+    blocker.reached(1).await;
+    let database = Database::default();
+    let cancelled = database.batch(&cache, 0..1);
+    until("it queues", async || cache.stats().queued_now == 1).await;
+
+    drop(cancelled);
+    blocker.open();
+    blocking.await;
+    until("it has left the queue", async || cache.stats().queued_now == 0).await;
+    count(&cache, "gets the slot after it", &blocker).await;
+    assert_eq!(database.loads(), 0);
 }
 
 async fn a_batch_computes_only_what_nobody_else_does(world: World) {

@@ -78,3 +78,15 @@ fn heartbeats_go_on_when_the_runtime_that_sent_them_goes_idle() {
     };
     runtime().block_on(until("the proof covers the copy", is_near_hit_after_a_pause));
 }
+
+#[test]
+fn a_call_that_moves_to_another_runtime_gets_its_value() {
+    let cache = Cache::new(&Store::memory(), "test").unwrap();
+    let mut call = Box::pin(cache.get_or_compute("key", LASTING, async || Ok::<_, ()>(7)));
+    runtime().block_on(async {
+        assert_eq!(futures_util::FutureExt::now_or_never(&mut call), None);
+        // The call's read of the store is a task of this runtime.
+        tokio::task::yield_now().await;
+    });
+    assert_eq!(runtime().block_on(async { soon(call).await }), Ok(7));
+}

@@ -38,6 +38,20 @@ async fn a_few_stuck_keys_do_not_shut_their_route() {
     }
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_few_stuck_keys_do_not_shut_their_route_while_another_is_never_idle() {
+    let cache = adaptive(&Store::memory()).build().unwrap();
+    let database = Database::with_cores(100);
+    let _busy = Load::on(std::slice::from_ref(&cache), 50, "other", &database);
+    let row_lock = Gate::closed();
+    let _stuck = ["product:a", "product:b"].map(|key| count(&cache, key, &row_lock));
+    row_lock.reached(2).await;
+    outlast(SILENCE).await;
+    let began = tokio::time::Instant::now();
+    count(&cache, "product:sound", &Gate::default()).await;
+    assert!(began.elapsed() < secs(1), "{:?}", began.elapsed());
+}
+
 #[tokio::test]
 async fn large_downloads_do_not_shut_their_route() {
     let cache = adaptive(&Store::memory()).max_body(1024).build().unwrap();
@@ -129,6 +143,28 @@ fn a_flight_that_queues_on_an_idle_runtime_does_not_hold_up_other_runtimes() {
         });
         assert_eq!(gate.calls(), 12);
     }
+}
+
+#[tokio::test]
+async fn the_fleets_limit_is_shown_again_although_a_compute_from_the_outage_ends_later() {
+    let mut redis = Redis::start().await;
+    let caches = [(); 2].map(|()| adaptive(&Store::open(&redis.url()).unwrap()).build().unwrap());
+    for (cache, key) in caches.iter().zip(["a", "b"]) {
+        count(cache, key, &Gate::default()).await;
+    }
+    let cache = &caches[1];
+    let of_fleet = cache.stats().recompute_limit;
+    redis.process.kill();
+    let gate = Gate::closed();
+    let from_outage = count(cache, "slow", &gate);
+    gate.reached(1).await;
+    assert!(cache.stats().recompute_limit < of_fleet);
+    redis.restart().await;
+    until("Redis is back", async || cache.set("probe", LASTING, 1).await.is_ok()).await;
+    count(cache, "c", &Gate::default()).await;
+    gate.open();
+    from_outage.await;
+    assert!(cache.stats().recompute_limit >= of_fleet);
 }
 
 #[tokio::test]

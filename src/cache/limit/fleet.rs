@@ -88,6 +88,10 @@ impl FleetQueue {
 }
 
 impl FleetSlot {
+    pub(super) fn is_from_store(&self) -> bool {
+        matches!(self.backing, Backing::Store { .. })
+    }
+
     pub(super) fn set_report(&mut self, report: Report) {
         self.report = Some(report);
     }
@@ -105,7 +109,9 @@ impl FleetSlot {
             Backing::Store { claim, .. } => Some(*claim),
             Backing::Local => {
                 self.fleet.local_slots.lock().count -= 1;
-                self.fleet.local_cap(self.report.take());
+                if self.fleet.adaptive.as_ref().is_some_and(AdaptiveLimit::has_share) {
+                    self.fleet.local_cap(self.report.take());
+                }
                 None
             }
             Backing::Released => return None,
@@ -198,6 +204,7 @@ impl FleetCap {
         }
         if granted < wanted {
             place.last_full = Some(sent);
+            self.queue.congest();
         }
         if granted == 0 {
             if due == Due::WithNextCall {
@@ -222,7 +229,6 @@ impl FleetCap {
     }
 
     async fn wait_for_a_free_slot(&self, place: &mut FleetQueue) {
-        self.queue.congest();
         let watch =
             place.watch.get_or_insert_with(|| self.store.hub().watch(self.namespace.slots()));
         tokio::select! {

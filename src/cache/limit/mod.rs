@@ -10,6 +10,8 @@ mod queue;
 mod route;
 mod rule;
 mod source;
+#[cfg(test)]
+mod tests;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
@@ -194,7 +196,7 @@ impl Limiter {
         }
         let first_permit = self.local.clone().acquire_owned().await.ok();
         let Some(fleet) = &self.fleet else {
-            return self.queue.grant(first_permit, None);
+            return self.queue.grant(first_permit, None, u64::MAX);
         };
         let Some(urgency) = self.queue.urgency() else {
             // Only routes that hang have tickets.
@@ -205,10 +207,23 @@ impl Limiter {
         };
         let mut permits = Vec::from_iter(first_permit);
         let more = std::iter::from_fn(|| self.local.clone().try_acquire_owned().ok());
-        let wanted = self.queue.ready().min(tickets).min(MAX_BATCH);
+        let queued = self.queue.len();
+        let ready = self.queue.ready();
+        if ready < queued {
+            self.queue.congest();
+        }
+        let wanted = ready.min(tickets).min(MAX_BATCH);
         permits.extend(more.take(wanted.saturating_sub(1)));
-        for slot in fleet.take(place, urgency, permits.len()).await {
-            self.queue.grant(permits.pop(), Some(slot));
+        let asked_for = self.queue.arrivals();
+        let slots = fleet.take(place, urgency, permits.len()).await;
+        // With a distant store, new tickets come during every call, so the queue is never empty.
+        if slots.len() >= queued {
+            self.queue.relieve();
+        }
+        for slot in slots {
+            // The newest go first, so those tickets would also take the slots of the earlier ones.
+            let arrived_by = if slot.is_from_store() { asked_for } else { u64::MAX };
+            self.queue.grant(permits.pop(), Some(slot), arrived_by);
         }
     }
 

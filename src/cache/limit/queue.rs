@@ -98,6 +98,16 @@ impl Queue {
         }
     }
 
+    /// Notes that the tickets only wait for the store to answer.
+    pub(super) fn relieve(&self) {
+        let _order = self.order.lock();
+        self.set_congested(false);
+    }
+
+    pub(super) fn arrivals(&self) -> u64 {
+        self.order.lock().arrivals()
+    }
+
     pub(super) fn push(self: &Arc<Self>, need: &Need, dispatcher: Arc<Dispatcher>) -> Ticket {
         let (grant, granted) = oneshot::channel();
         let waiting = Waiting { route: need.route.clone(), grant };
@@ -115,13 +125,15 @@ impl Queue {
         self.running(route.clone(), turn)
     }
 
-    /// Gives a slot to the ticket that is next.
+    /// Gives a slot to the ticket that is next among the first so many [`arrivals`](Self::arrivals).
     pub(super) fn grant(
         self: &Arc<Self>,
         local: Option<OwnedSemaphorePermit>,
         fleet: Option<FleetSlot>,
+        arrived_by: u64,
     ) {
-        let Some((waiting, turn)) = self.change(Order::pop) else { return };
+        let next = self.change(|order, now| order.pop_among(arrived_by, now));
+        let Some((waiting, turn)) = next else { return };
         let fleet = fleet.map(Box::new);
         let running = Some(self.running(waiting.route, turn));
         let _ = waiting.grant.send(Slot { _local: local, fleet, running });

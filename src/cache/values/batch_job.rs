@@ -157,7 +157,12 @@ impl<T, E> Batch<T, E> {
             }
         }
         let _running = claim.run().await;
-        let won = gathering.take();
+        let mut won = gathering.take();
+        // The keys that a cancelled caller would have computed for itself are of use to nobody.
+        won.retain(|won| !won.reply.is_closed());
+        if won.is_empty() {
+            return;
+        }
         let keys = won.iter().map(|won| won.key.clone()).collect();
         // This report stands if the closure times out or panics.
         claim.report(Answer::Failure, self.cache.timeouts.compute, won.len());

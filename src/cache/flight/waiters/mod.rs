@@ -83,6 +83,8 @@ enum Place {
 
 struct QueuedJob {
     job: Arc<dyn AnyJob>,
+    /// Where its caller waits.
+    runtime: runtime::Id,
     /// Counts the caller among this process's waiters.
     _counted: Option<Raised>,
 }
@@ -126,17 +128,19 @@ impl Waiters {
         let counted = job.context().counters.raise(Level::Waiters);
         let waiting_in_process = counted.level;
         let precedence = job.context().slot_source.precedence();
+        let runtime = Handle::current().id();
         let place = self.request(|state| {
             state.arrivals += 1;
             let place = Place::Caller { precedence, arrival: state.arrivals };
-            state.jobs.insert(place, QueuedJob { job, _counted: Some(counted) });
+            state.jobs.insert(place, QueuedJob { job, runtime, _counted: Some(counted) });
             place
         });
         Waiter { waiters: self.clone(), place, waiting_in_process }
     }
 
     pub(super) fn add_background_job(&self, job: Arc<dyn AnyJob>) {
-        self.state.lock().jobs.insert(Place::Background, QueuedJob { job, _counted: None });
+        let queued = QueuedJob { job, runtime: self.runtime, _counted: None };
+        self.state.lock().jobs.insert(Place::Background, queued);
     }
 
     /// Whether the entry that the flight replaces may still be served without waiting.
@@ -225,7 +229,7 @@ impl Waiters {
     /// the flight ends, and those callers start one of their own.
     fn has_only_guests(&self, state: &State) -> bool {
         let callers = state.jobs.range(..Place::Background);
-        let mut runtimes = callers.map(|(_, queued)| queued.job.context().runtime).peekable();
+        let mut runtimes = callers.map(|(_, queued)| queued.runtime).peekable();
         runtimes.peek().is_some() && runtimes.all(|runtime| runtime != self.runtime)
     }
 

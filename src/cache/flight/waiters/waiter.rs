@@ -72,9 +72,9 @@ impl Waiter {
         self.waiters.request(|state| {
             if state.holder.is_none()
                 && !state.jobs.contains_key(&Place::Background)
-                && let Some(QueuedJob { job, .. }) = state.jobs.remove(&self.place)
+                && let Some(QueuedJob { job, runtime, .. }) = state.jobs.remove(&self.place)
             {
-                state.jobs.insert(Place::Background, QueuedJob { job, _counted: None });
+                state.jobs.insert(Place::Background, QueuedJob { job, runtime, _counted: None });
             }
         });
     }

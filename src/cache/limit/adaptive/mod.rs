@@ -113,6 +113,11 @@ impl AdaptiveLimit {
         }
     }
 
+    /// Whether this process goes on alone, since the store has failed to give it a slot.
+    pub(super) fn has_share(&self) -> bool {
+        self.state.lock().share.is_some()
+    }
+
     /// Notes that the store hands out slots again.
     pub(super) fn rejoin(&self) {
         self.state.lock().share = None;

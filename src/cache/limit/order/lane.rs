@@ -45,7 +45,9 @@ pub(super) struct Usage {
 pub(super) struct Rank {
     pub priority: Priority,
     pub waiters: Reverse<usize>,
+    /// When it came, or last gained a waiter.
     pub arrival: Reverse<u64>,
+    pub first_arrival: u64,
 }
 
 /// A route's claim to the next slot. Lower goes first.
@@ -71,6 +73,11 @@ impl<T> Lane<T> {
         self.is_frequent && self.has_given_value
     }
 
+    /// The best rank among the items that had come by then.
+    pub(super) fn best(&self, arrived_by: u64) -> Option<Rank> {
+        self.waiting.keys().find(|rank| rank.first_arrival <= arrived_by).copied()
+    }
+
     pub(super) fn is_idle(&self) -> bool {
         self.running == 0 && self.waiting.is_empty()
     }
@@ -83,8 +90,9 @@ impl<T> Lane<T> {
         self.unanswered >= 2 && now.saturating_sub(self.last_progress) > self.patience()
     }
 
-    pub(super) fn is_due_for_trial(&self, now: Duration) -> bool {
-        let pause = self.patience() / 2 * (1 << self.trials.min(MAX_DOUBLINGS));
+    /// Whether the pause before a trial is over, if that has doubled so many times.
+    pub(super) fn has_paused(&self, doublings: u32, now: Duration) -> bool {
+        let pause = self.patience() / 2 * (1 << doublings.min(MAX_DOUBLINGS));
         now.saturating_sub(self.last_start) >= pause
     }
 

@@ -30,7 +30,9 @@ use crate::store::Answer;
 
 /// The most routes that are told apart. The rest share one lane.
 const MAX_LANES: usize = 128;
-/// How many of those may be routes that are neither declared nor frequent.
+/// Only declared routes get a lane beyond this many, so that invented ones cannot take them all.
+const MAX_OPEN_LANES: usize = 64;
+/// How many lanes may be of routes that are neither declared nor frequent.
 const MAX_RARE_LANES: usize = 16;
 
 /// A route is frequent once it has had this many of the last [`RECENT`] arrivals of rare routes.
@@ -132,13 +134,14 @@ impl<T> Order<T> {
     }
 
     /// How many of the lane's items could have a slot now, while routes that hang are held back. A trial
-    /// may hang too, so it starts only while the other routes need no slots.
+    /// may hang too, so while other routes queue, it always waits for the longest pause.
     fn ready_unless_hanging(&self, lane: &Lane<T>, now: Duration) -> usize {
         if !lane.hangs(now) {
             return lane.waiting.len();
         }
-        let are_others_idle = self.lanes.values().all(|other| other.is_idle() || other.hangs(now));
-        if are_others_idle && lane.is_due_for_trial(now) { lane.waiting.len().min(1) } else { 0 }
+        let queues = |other: &Lane<T>| !other.waiting.is_empty() && !other.hangs(now);
+        let doublings = if self.lanes.values().any(queues) { u32::MAX } else { lane.trials };
+        if lane.has_paused(doublings, now) { lane.waiting.len().min(1) } else { 0 }
     }
 
     /// Whether routes that hang have to leave the slots to others.
@@ -156,8 +159,9 @@ impl<T> Order<T> {
 
     /// How the item that is next competes with those of other processes.
     pub(super) fn urgency(&self, now: Duration) -> Option<Urgency> {
-        let lane = self.lanes.get(self.next_lane(now)?)?;
-        let priority = lane.waiting.keys().next()?.priority;
+        let next = self.next(u64::MAX, now)?;
+        let lane = self.lanes.get(&next.lane)?;
+        let priority = next.priority();
         let proven = self.lanes.values().filter(|lane| lane.is_proven());
         let quickest = proven.filter_map(|lane| lane.mean_time).min().unwrap_or(Duration::MAX);
         let delay = lane.mean_time.unwrap_or_default().saturating_sub(quickest.saturating_mul(2));
@@ -173,7 +177,12 @@ impl<T> Order<T> {
         now: Duration,
     ) -> Place {
         let lane = self.arrive(route, now);
-        let rank = Rank { priority, waiters: Reverse(waiters), arrival: Reverse(self.arrivals) };
+        let rank = Rank {
+            priority,
+            waiters: Reverse(waiters),
+            arrival: Reverse(self.arrivals),
+            first_arrival: self.arrivals,
+        };
         self.lanes.entry(lane.clone()).or_default().waiting.insert(rank, item);
         self.len += 1;
         Place { lane, rank }
@@ -197,23 +206,36 @@ impl<T> Order<T> {
         Some(item)
     }
 
-    fn next_lane(&self, now: Duration) -> Option<&LaneName> {
+    fn next(&self, arrived_by: u64, now: Duration) -> Option<Place> {
         let unproven_lanes = self.lanes.values().filter(|lane| !lane.is_proven());
         let running = unproven_lanes.map(|lane| lane.running).sum();
         let unproven = Load { running, time: self.unproven.counted() };
         let claims = self.ready_lanes(now).filter_map(|(name, lane)| {
-            let rank = *lane.waiting.keys().next()?;
+            let rank = lane.best(arrived_by)?;
             let share = if lane.is_proven() { lane.load() } else { unproven };
             Some(((rank.priority, share, lane.load(), rank), name))
         });
-        claims.min_by_key(|(claim, _)| *claim).map(|(_, name)| name)
+        let ((.., rank), name) = claims.min_by_key(|(claim, _)| *claim)?;
+        Some(Place { lane: name.clone(), rank })
     }
 
-    /// Takes out the item that is next, and counts it as running.
+    #[cfg(test)]
     pub(super) fn pop(&mut self, now: Duration) -> Option<(T, Turn)> {
-        let name = self.next_lane(now)?.clone();
+        self.pop_among(u64::MAX, now)
+    }
+
+    /// Counts up with each item that comes.
+    pub(super) fn arrivals(&self) -> u64 {
+        self.arrivals
+    }
+
+    /// Takes out the item that is next, and counts it as running. Items that came after so many
+    /// [`arrivals`](Self::arrivals) go last.
+    pub(super) fn pop_among(&mut self, arrived_by: u64, now: Duration) -> Option<(T, Turn)> {
+        let next = self.next(arrived_by, now).or_else(|| self.next(u64::MAX, now))?;
+        let Place { lane: name, rank } = next;
         let lane = self.lanes.get_mut(&name)?;
-        let (_, item) = lane.waiting.pop_first()?;
+        let item = lane.waiting.remove(&rank)?;
         lane.begin(now);
         self.len -= 1;
         let was_contested = self.len > lane.waiting.len();
@@ -282,7 +304,7 @@ impl<T> Order<T> {
         let known = self.lanes.get(&name).map(|lane| lane.is_frequent);
         let is_frequent =
             known == Some(true) || route.is_declared() || self.note_rare(route.name());
-        if known.is_none() && !self.make_room(is_frequent, now) {
+        if known.is_none() && !self.make_room(route, is_frequent, now) {
             return None;
         }
         let lane = self.lanes.entry(name.clone()).or_default();
@@ -299,10 +321,11 @@ impl<T> Order<T> {
         self.recent_rare.iter().filter(|recent| *recent == name).count() >= FREQUENT
     }
 
-    fn make_room(&mut self, is_frequent: bool, now: Duration) -> bool {
+    fn make_room(&mut self, route: &Route, is_frequent: bool, now: Duration) -> bool {
+        let most = if route.is_declared() { MAX_LANES } else { MAX_OPEN_LANES };
         let has_room = |lanes: &HashMap<LaneName, Lane<T>>| {
             let rare = lanes.values().filter(|lane| !lane.is_frequent).count();
-            lanes.len() < MAX_LANES && (is_frequent || rare < MAX_RARE_LANES)
+            lanes.len() < most && (is_frequent || rare < MAX_RARE_LANES)
         };
         if !has_room(&self.lanes) {
             let oldest = now.saturating_sub(FORGET_AFTER);

@@ -89,6 +89,19 @@ fn invented_routes_share_one_part_and_leave_the_table_bounded() {
 }
 
 #[test]
+fn invented_routes_that_give_values_leave_room_for_declared_ones() {
+    let mut order = Names::default();
+    for name in 0..2 * MAX_LANES {
+        for _ in 0..2 * FREQUENT {
+            order.push(&Route::of_path(&format!("/{name}")), Priority::Miss, 1, "invented", NOW);
+            serve(&mut order, BRIEF);
+        }
+    }
+    let place = order.push(&Route::declared("late"), Priority::Miss, 1, "late", NOW);
+    assert_eq!(place.lane.as_deref(), Some("late"));
+}
+
+#[test]
 fn a_route_that_hangs_gets_only_trials_while_another_is_in_use() {
     let mut order = Names::holding_back_hanging_routes();
     let mut turns = [(); 3].map(|()| order.begin(&Route::declared("hangs"), NOW));
@@ -115,6 +128,19 @@ fn a_route_that_hangs_gets_only_trials_while_another_is_in_use() {
     assert_eq!(order.ready(now), 0, "a timeout is no progress");
     order.note_answer(&mut turns[1], Answer::Declined, now - NOW, now);
     assert_eq!(order.ready(now), 4);
+}
+
+#[test]
+fn a_route_that_hangs_gets_a_rare_trial_even_while_another_always_queues() {
+    let mut order = Names::holding_back_hanging_routes();
+    let _hanging = [(); 2].map(|()| order.begin(&Route::declared("hangs"), NOW));
+    push(&mut order, "hangs", 1, "trial");
+    let ready_after = |seconds| {
+        let now = NOW + Duration::from_secs(seconds);
+        order.push(&Route::declared("other"), Priority::Miss, 1, "other", now);
+        order.ready(now)
+    };
+    assert_eq!([7, 8].map(ready_after), [1, 3]);
 }
 
 #[test]
