@@ -1,3 +1,4 @@
+use std::future::ready;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
@@ -6,6 +7,7 @@ use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::time::sleep;
 
+use crate::cache::Name;
 use crate::store::memory::State;
 use crate::store::{Backend, Call, Hub, Reply, StoreError, StoreErrorKind};
 use crate::{Cache, CacheBuilder, Computed, Policy, Store};
@@ -14,19 +16,30 @@ use crate::{Cache, CacheBuilder, Computed, Policy, Store};
 struct Mute {
     state: Arc<Mutex<State>>,
     hub: Arc<Hub>,
+    faults: Arc<Faults>,
+}
+
+#[derive(Default)]
+struct Faults {
     /// As on a cluster whose shard with the generation fails.
-    hides_generation: Arc<AtomicBool>,
+    hides_generation: AtomicBool,
+    /// The next read finds no entry, as if it had overtaken the fill.
+    hides_entry: AtomicBool,
 }
 
 impl Backend for Mute {
     fn call(&self, call: Call) -> BoxFuture<'_, Result<Reply, StoreError>> {
-        let reply = if matches!(call, Call::Generation { .. }) && self.hides_generation.load(SeqCst)
+        let Faults { hides_generation, hides_entry } = &*self.faults;
+        if matches!(call, Call::Generation { .. }) && hides_generation.load(SeqCst) {
+            return Box::pin(ready(Err(StoreError::new(StoreErrorKind::Refused, "it is busy"))));
+        }
+        let mut reply = self.state.lock().apply(call);
+        if let Ok(Reply::Found(found)) = &mut reply
+            && hides_entry.swap(false, SeqCst)
         {
-            Err(StoreError::new(StoreErrorKind::Refused, "the shard is busy"))
-        } else {
-            self.state.lock().apply(call)
-        };
-        Box::pin(std::future::ready(reply))
+            found.stored.clear();
+        }
+        Box::pin(ready(reply))
     }
 
     fn is_one_server(&self) -> bool {
@@ -43,13 +56,13 @@ fn two_processes(settings: impl Fn(CacheBuilder) -> CacheBuilder) -> [Cache; 2] 
         .map(|store| settings(Cache::builder(&store, "test")).build().unwrap())
 }
 
-fn two_stores(hides_generation: &Arc<AtomicBool>) -> [Store; 2] {
+fn two_stores(faults: &Arc<Faults>) -> [Store; 2] {
     let state = Arc::new(Mutex::new(State::new(1 << 20)));
     std::array::from_fn(|_| {
         Store::with_backend(Mute {
             state: state.clone(),
             hub: Arc::new(Hub::direct()),
-            hides_generation: hides_generation.clone(),
+            faults: faults.clone(),
         })
     })
 }
@@ -101,9 +114,8 @@ async fn a_caller_turns_down_its_near_copy_and_the_stored_value_and_the_one_unde
 #[tokio::test(start_paused = true)]
 async fn a_fill_that_could_not_look_for_a_clear_is_not_covered_by_the_proof() {
     let secs = Duration::from_secs;
-    let hides_generation = Arc::default();
-    let [holder, writer] =
-        two_stores(&hides_generation).map(|store| Cache::new(&store, "test").unwrap());
+    let faults = Arc::default();
+    let [holder, writer] = two_stores(&faults).map(|store| Cache::new(&store, "test").unwrap());
     let policy = Policy::fresh_for(secs(600));
     holder.set("keeps the heartbeats going", policy, 0).await.unwrap();
     // This is long enough for the heartbeats to give up on the clear's message.
@@ -114,11 +126,11 @@ async fn a_fill_that_could_not_look_for_a_clear_is_not_covered_by_the_proof() {
     let clear = async {
         sleep(secs(1)).await;
         writer.clear().await.unwrap();
-        hides_generation.store(true, SeqCst);
+        faults.hides_generation.store(true, SeqCst);
     };
     let (value, ()) = tokio::join!(holder.get_or_compute("key", policy, compute), clear);
     assert_eq!(value, Ok(1));
-    hides_generation.store(false, SeqCst);
+    faults.hides_generation.store(false, SeqCst);
 
     sleep(secs(2)).await;
     assert!(holder.stats().has_proof);
@@ -146,4 +158,22 @@ async fn a_refresh_also_turns_down_an_earlier_compute_that_had_no_lease() {
     let (.., last) =
         tokio::join!(refresh(&other, 10, 500), refresh(&own, 20, 200), refresh(&own, 50, 10));
     assert_eq!(last, "50");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_read_that_overtakes_the_fill_causes_no_second_compute() {
+    let faults = Arc::default();
+    let [cache, _] = two_stores(&faults).map(|store| Cache::new(&store, "test").unwrap());
+    let minute = Duration::from_secs(60);
+    let policy = Policy::fresh_for(minute).stale_if_error(minute);
+    let ask = |key, value: u8| cache.get_or_compute(key, policy, async move || Ok::<_, ()>(value));
+    ask("starts the heartbeats", 0).await.unwrap();
+    sleep(Duration::from_secs(1)).await;
+    ask("key", 1).await.unwrap();
+
+    // The near copy is now taken for evicted, and is only a fallback.
+    faults.hides_entry.store(true, SeqCst);
+    cache.engine.near.read(&Name::of_value("key").target(&cache.engine.namespace)).await;
+    faults.hides_entry.store(true, SeqCst);
+    assert_eq!(ask("key", 2).await, Ok(1));
 }

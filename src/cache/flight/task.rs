@@ -267,6 +267,8 @@ impl Task {
         let known = std::mem::replace(&mut self.last_read, read).copy;
         let Some(copy) = self.last_read.copy.clone() else { return Event::Read(Finding::NoValue) };
 
+        // A read that overtakes a fill finds no entry, and so takes the near copy for evicted.
+        let known = known.filter(|known| known.fill != FillResult::Fallback);
         // If the store takes no writes, the read may return this process's own copy again.
         let is_new = known.is_none_or(|known| !known.is_same_fill(&copy));
         // The value that the flight waited for is its answer, even if it expired before this read.
