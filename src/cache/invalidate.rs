@@ -12,10 +12,12 @@ use tokio::time::timeout;
 
 use super::near::{NearCache, Queued};
 use super::settings::Limits;
+use super::shared_calls::SharedCalls;
 use super::stats::{Counters, Event};
 use crate::Error;
 use crate::store::{
     Announcement, Call, Health, Invalidation, Namespace, Outgoing, Scope, Store, StoreError,
+    StoreErrorKind,
 };
 
 /// The most invalidations in one call. Redis runs nothing else meanwhile, so this bounds a hit's delay.
@@ -38,6 +40,7 @@ pub(crate) struct Invalidator {
     write_memory: Duration,
     replica_lag: Option<Duration>,
     replay: Mutex<Replay>,
+    singles: SharedCalls<(), Outgoing, Result<(), StoreError>>,
 }
 
 /// Reset whenever the backlog is empty, so that each outage is logged once.
@@ -59,7 +62,12 @@ pub(super) struct Unconfirmed<'a> {
 
 impl Unconfirmed<'_> {
     async fn send(self) -> Result<(), StoreError> {
-        self.invalidator.send_call(self.all.clone()).await?;
+        match self.all[..] {
+            [single] if self.invalidator.store.is_one_server() => {
+                self.invalidator.send_with_others(single).await?;
+            }
+            _ => self.invalidator.send_call(self.all.clone()).await?,
+        }
         self.confirm();
         Ok(())
     }
@@ -99,6 +107,7 @@ impl Invalidator {
             write_memory: limits.longest_hold(limits.compute_timeout).max(SHORTEST_WRITE_MEMORY),
             replica_lag: limits.replica_lag,
             replay: Mutex::default(),
+            singles: SharedCalls::default(),
         });
         let weak = Arc::downgrade(&invalidator);
         near.on_lost_invalidation(move |item| {
@@ -129,6 +138,23 @@ impl Invalidator {
 
     fn calls_at_once<T>(calls: &[Vec<T>]) -> usize {
         MAX_UNDER_WAY / calls.first().map_or(1, Vec::len)
+    }
+
+    /// Each call costs the store a message to every process. So single invalidations share a call if
+    /// they come faster than the store takes them.
+    async fn send_with_others(self: &Arc<Self>, single: Outgoing) -> Result<(), StoreError> {
+        let invalidator = self.clone();
+        let send = move |all: Vec<Outgoing>| {
+            let invalidator = invalidator.clone();
+            async move {
+                for call in invalidator.split_into_calls(all, |item| item.what) {
+                    invalidator.send_call(call).await?;
+                }
+                Ok(())
+            }
+        };
+        let dropped = || Err(StoreError::new(StoreErrorKind::Unanswered, "the runtime has ended"));
+        self.singles.call((), single, send).await.unwrap_or_else(dropped)
     }
 
     async fn send_call(&self, all: Vec<Outgoing>) -> Result<(), StoreError> {

@@ -19,6 +19,7 @@ mod nesting;
 mod rejected;
 mod revalidation;
 mod settings;
+mod shared_calls;
 #[cfg(test)]
 mod simulation;
 mod stats;

@@ -112,3 +112,18 @@ async fn many_single_invalidations_at_once_all_arrive() {
         until("it is gone", async || reader.get::<usize>(key).await.is_none()).await;
     }
 }
+
+#[tokio::test]
+async fn single_invalidations_that_come_together_share_their_messages() {
+    let redis = Redis::start().await;
+    let cache = Cache::new(&redis.store(), "test").unwrap();
+    let keys: Vec<_> = (0..300).map(|key| key.to_string()).collect();
+    join_all(keys.iter().map(|key| count(&cache, key, &Gate::default()))).await;
+    until_listening(&redis, 1).await;
+    let commands = redis.monitor();
+    let results = join_all(keys.iter().map(|key| cache.invalidate(key))).await;
+    assert!(results.iter().all(Result::is_ok));
+    assert!(redis.keys("*:entry:*").is_empty());
+    let messages = commands().iter().filter(|line| line.contains("\"PUBLISH\"")).count();
+    assert!((2..10).contains(&messages), "{messages}");
+}

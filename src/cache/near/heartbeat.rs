@@ -8,9 +8,9 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
 use super::coherence::{Beat, NoProof};
-use super::shared_calls::SharedCalls;
 use super::upkeep::Upkeep;
 use super::{EntryCopy, NearCache};
+use crate::cache::shared_calls::SharedCalls;
 use crate::store::{Call, Heartbeat, StoreError};
 
 /// With a very short `near_ttl`, heartbeats would cost more than the checks that they save.
@@ -27,7 +27,7 @@ pub(super) struct Heartbeats {
     pub subscribed: Arc<Notify>,
     task: Mutex<Upkeep>,
     horizon: Mutex<Horizon>,
-    shared: SharedCalls<(), Result<Beat, StoreError>>,
+    shared: SharedCalls<(), (), Result<Beat, StoreError>>,
     /// The last reason that was logged for having no proof, and when.
     logged: Mutex<Option<(NoProof, Instant)>>,
 }
@@ -82,11 +82,15 @@ impl NearCache {
     /// Returns a heartbeat that was sent after this call. Callers who arrive together share it.
     pub(super) async fn beat_shared(self: &Arc<Self>) -> Result<Beat, StoreError> {
         let near = self.clone();
-        let beat = move || {
+        let beat = move |_| {
             let near = near.clone();
             async move { near.beat().await }
         };
-        self.heartbeats.shared.call((), beat).await.unwrap_or_else(|| Err(StoreError::odd_reply()))
+        self.heartbeats
+            .shared
+            .call((), (), beat)
+            .await
+            .unwrap_or_else(|| Err(StoreError::odd_reply()))
     }
 
     async fn beat(&self) -> Result<Beat, StoreError> {

@@ -14,7 +14,6 @@ mod in_use;
 mod log;
 mod lost_writes;
 mod reads;
-mod shared_calls;
 mod subscriptions;
 mod upkeep;
 mod validity;
@@ -41,11 +40,11 @@ use self::log::InvalidationLog;
 pub(crate) use self::log::Moment;
 use self::lost_writes::LostWrites;
 pub(crate) use self::reads::ReadResult;
-use self::shared_calls::SharedCalls;
 use self::subscriptions::Subscriptions;
 use self::upkeep::Upkeep;
 pub(crate) use self::validity::Trust;
 use super::settings::Limits;
+use super::shared_calls::SharedCalls;
 use super::stats::Counters;
 use crate::Error;
 use crate::store::{Digest, Namespace, Store};
@@ -83,7 +82,7 @@ pub(crate) struct NearCache {
     ttl: Duration,
     copies: Copies,
     markers: Cache<Digest, (Marker, Instant)>,
-    reads: SharedCalls<Digest, ReadResult>,
+    reads: SharedCalls<Digest, (), ReadResult>,
     sweeper: Mutex<Upkeep>,
     subscriptions: Subscriptions,
 }

@@ -46,12 +46,12 @@ impl NearCache {
         let variant = target.key.variant;
         let target = target.clone();
         let next_call = NextCall::of_this_task();
-        let read = move || {
+        let read = move |_| {
             let near = near.clone();
             let target = target.clone();
             Member::scope(next_call.take(), async move { near.read(&target).await })
         };
-        self.reads.call(variant, read).await.unwrap_or_default()
+        self.reads.call(variant, (), read).await.unwrap_or_default()
     }
 
     /// Reads the store, and brings the near cache in line with it.

@@ -17,55 +17,62 @@ type Key<K> = (K, runtime::Id);
 
 /// The callers who wait for one call. A `watch` channel would wake them in a random order, which the
 /// simulation could not repeat.
-struct Callers<T> {
+struct Callers<I, T> {
+    /// What each has brought for the call.
+    inputs: Vec<I>,
     reply: oneshot::Sender<T>,
     result: Shared<oneshot::Receiver<T>>,
 }
 
-impl<T: Clone> Default for Callers<T> {
+impl<I, T: Clone> Default for Callers<I, T> {
     fn default() -> Self {
         let (reply, result) = oneshot::channel();
-        Self { reply, result: result.shared() }
+        Self { inputs: Vec::new(), reply, result: result.shared() }
     }
 }
 
-type AllCalls<K, T> = HashMap<Key<K>, Calls<T>>;
+type AllCalls<K, I, T> = HashMap<Key<K>, Calls<I, T>>;
 
-struct Calls<T> {
+struct Calls<I, T> {
     tasks: usize,
     /// The callers who wait for the next call. They cannot use a call that was sent before they
     /// came, because an invalidation may have returned in between.
-    next: Option<Callers<T>>,
+    next: Option<Callers<I, T>>,
 }
 
-pub(super) struct SharedCalls<K, T>(Arc<Mutex<AllCalls<K, T>>>);
+pub(super) struct SharedCalls<K, I, T>(Arc<Mutex<AllCalls<K, I, T>>>);
 
-impl<K, T> Default for SharedCalls<K, T> {
+impl<K, I, T> Default for SharedCalls<K, I, T> {
     fn default() -> Self {
         Self(Arc::default())
     }
 }
 
-impl<K, T> SharedCalls<K, T>
+impl<K, I, T> SharedCalls<K, I, T>
 where
     K: Copy + Eq + Hash + Send + 'static,
+    I: Send + 'static,
     T: Clone + Send + Sync + 'static,
 {
-    /// Returns the result of a `call` for `key` that began after this, or `None` if its task was dropped.
+    /// Returns the result of a `call` for `key` that began after this, and that had `input` among its
+    /// inputs. Returns `None` if the call's task was dropped.
     pub(super) fn call<C, F>(
         &self,
         key: K,
+        input: I,
         call: C,
-    ) -> impl Future<Output = Option<T>> + use<K, T, C, F>
+    ) -> impl Future<Output = Option<T>> + use<K, I, T, C, F>
     where
-        C: Fn() -> F + Send + 'static,
+        C: Fn(Vec<I>) -> F + Send + 'static,
         F: Future<Output = T> + Send + 'static,
     {
         let key = (key, Handle::current().id());
         let mut all = self.0.lock();
         let calls = all.entry(key).or_insert(Calls { tasks: 0, next: None });
         let needs_task = calls.next.is_none() && calls.tasks < MAX_TASKS;
-        let result = calls.next.get_or_insert_default().result.clone();
+        let callers = calls.next.get_or_insert_default();
+        callers.inputs.push(input);
+        let result = callers.result.clone();
         if needs_task {
             calls.tasks += 1;
             drop(all);
@@ -81,31 +88,31 @@ where
 }
 
 /// Makes the call for one group of callers after another.
-struct Task<K: Copy + Eq + Hash, T> {
-    all: Arc<Mutex<AllCalls<K, T>>>,
+struct Task<K: Copy + Eq + Hash, I, T> {
+    all: Arc<Mutex<AllCalls<K, I, T>>>,
     /// `None` once the task has counted itself out.
     key: Option<Key<K>>,
 }
 
-impl<K: Copy + Eq + Hash, T> Task<K, T> {
-    async fn run<F: Future<Output = T>>(mut self, call: impl Fn() -> F) {
-        while let Some(reply) = self.next_callers() {
-            let _ = reply.send(call().await);
+impl<K: Copy + Eq + Hash, I, T> Task<K, I, T> {
+    async fn run<F: Future<Output = T>>(mut self, call: impl Fn(Vec<I>) -> F) {
+        while let Some(Callers { inputs, reply, .. }) = self.next_callers() {
+            let _ = reply.send(call(inputs).await);
         }
     }
 
     /// If nobody waits, counts the task out under the same lock.
-    fn next_callers(&mut self) -> Option<oneshot::Sender<T>> {
+    fn next_callers(&mut self) -> Option<Callers<I, T>> {
         let mut all = self.all.lock();
         let callers = all.get_mut(&self.key?)?.next.take();
         if callers.is_none() {
             leave(&mut all, self.key.take()?);
         }
-        callers.map(|callers| callers.reply)
+        callers
     }
 }
 
-impl<K: Copy + Eq + Hash, T> Drop for Task<K, T> {
+impl<K: Copy + Eq + Hash, I, T> Drop for Task<K, I, T> {
     /// The task may be dropped with its runtime.
     fn drop(&mut self) {
         if let Some(key) = self.key {
@@ -114,7 +121,7 @@ impl<K: Copy + Eq + Hash, T> Drop for Task<K, T> {
     }
 }
 
-fn leave<K: Eq + Hash, T>(all: &mut AllCalls<K, T>, key: Key<K>) {
+fn leave<K: Eq + Hash, I, T>(all: &mut AllCalls<K, I, T>, key: Key<K>) {
     let Some(calls) = all.get_mut(&key) else { return };
     calls.tasks -= 1;
     if calls.tasks == 0 {
