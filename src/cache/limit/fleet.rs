@@ -309,6 +309,11 @@ impl FleetCap {
         due
     }
 
+    #[cfg(test)]
+    pub(super) fn held(&self) -> usize {
+        self.held.load(SeqCst)
+    }
+
     fn show_limit(&self) {
         self.queue.meter.set_limit(self.adaptive.as_ref().map_or(self.cap, AdaptiveLimit::limit));
     }

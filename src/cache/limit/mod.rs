@@ -74,7 +74,7 @@ pub(crate) struct Shutdown {
 pub(crate) struct Limiter {
     local: Arc<Semaphore>,
     fleet: Option<Arc<FleetCap>>,
-    max_queued_refreshes: usize,
+    max_local_computes: usize,
     queue: Arc<Queue>,
     dispatchers: Mutex<HashMap<runtime::Id, Weak<Dispatcher>>>,
 }
@@ -118,7 +118,7 @@ impl Limiter {
         Self {
             local: Arc::new(Semaphore::new(limits.max_local_computes.min(Semaphore::MAX_PERMITS))),
             fleet: FleetCap::new(store, namespace, limits, &queue, shutdown),
-            max_queued_refreshes: limits.max_local_computes,
+            max_local_computes: limits.max_local_computes,
             queue,
             dispatchers: Mutex::default(),
         }
@@ -139,7 +139,7 @@ impl Limiter {
 
     /// `max_waiters` bounds the misses in the queue, and this bounds the refreshes.
     pub(crate) fn has_room_for_refresh(&self) -> bool {
-        self.queue.len() < self.max_queued_refreshes
+        self.queue.len() < self.max_local_computes
     }
 
     pub(crate) fn enqueue(&self, need: &Need) -> Ticket {
@@ -229,6 +229,12 @@ impl Limiter {
 
     pub(super) fn read_into(&self, stats: &mut Stats) {
         self.queue.meter.read_into(stats);
+    }
+
+    #[cfg(test)]
+    pub(super) fn len(&self) -> usize {
+        let taken = self.max_local_computes - self.local.available_permits();
+        taken + self.queue.len() + self.fleet.as_ref().map_or(0, |fleet| fleet.held())
     }
 }
 

@@ -39,9 +39,15 @@ pub(super) async fn run(world: &Arc<World>) -> Result<(), String> {
     for Process { cache, .. } in &processes {
         let engine = &cache.engine;
         let stats = cache.stats();
-        let left = [engine.flights.len(), engine.near.len(), stats.waiters_now, stats.computes_now];
-        if left != [0; 4] {
-            return Err(format!("the flights, copies, waiters and computes left are {left:?}"));
+        let counts = [
+            ("flights", engine.flights.len()),
+            ("copies", engine.near.len()),
+            ("waiters", stats.waiters_now),
+            ("computes", stats.computes_now),
+            ("slots and tickets", engine.flights.limiter.len()),
+        ];
+        if let Some((what, count)) = counts.into_iter().find(|(_, count)| *count > 0) {
+            return Err(format!("{count} {what} are left"));
         }
     }
     drop(processes);
@@ -132,7 +138,14 @@ async fn play_theme(process: Process) {
 
 async fn shut_down(process: Process) {
     if process.scenario().has_shutdown {
-        sleep(up_to(ms(2000))).await;
-        process.shut_down(up_to(ms(200))).await;
+        sleep(up_to(ms(1500))).await;
+        // A shutdown has the most to give back while a compute runs.
+        let computes = async {
+            while process.cache.stats().computes_now == 0 {
+                sleep(ms(10)).await;
+            }
+        };
+        let _ = timeout(ms(500), computes).await;
+        process.shut_down(up_to(one_of(&[ms(10), ms(200)]))).await;
     }
 }
