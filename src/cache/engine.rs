@@ -95,7 +95,7 @@ impl Engine {
         // A compute that ends during the grace may still invalidate, so the backlog is awaited last.
         let finished = async {
             holds.wait().await;
-            self.invalidator.replay_all().await;
+            self.invalidator.flush().await;
         };
         let _ = timeout(grace, finished).await;
         deadline.cancel();

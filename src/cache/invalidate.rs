@@ -4,11 +4,13 @@ use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use futures_util::future::{join, join_all};
 use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
 use tokio::runtime::{self, Handle};
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
+use tokio_util::task::task_tracker::{TaskTracker, TaskTrackerToken};
 
 use super::near::{NearCache, Queued};
 use super::settings::Limits;
@@ -40,6 +42,8 @@ pub(crate) struct Invalidator {
     write_memory: Duration,
     replica_lag: Option<Duration>,
     replay: Mutex<Replay>,
+    /// Counts the calls that are [`Unconfirmed`].
+    under_way: TaskTracker,
     singles: SharedCalls<(), Outgoing, Result<(), StoreError>>,
 }
 
@@ -58,6 +62,7 @@ pub(super) struct Unconfirmed<'a> {
     invalidator: &'a Arc<Invalidator>,
     all: Vec<Outgoing>,
     runtime: Handle,
+    _tracked: TaskTrackerToken,
 }
 
 impl Unconfirmed<'_> {
@@ -107,6 +112,7 @@ impl Invalidator {
             write_memory: limits.longest_hold(limits.compute_timeout).max(SHORTEST_WRITE_MEMORY),
             replica_lag: limits.replica_lag,
             replay: Mutex::default(),
+            under_way: TaskTracker::new(),
             singles: SharedCalls::default(),
         });
         let weak = Arc::downgrade(&invalidator);
@@ -196,7 +202,8 @@ impl Invalidator {
     }
 
     pub(super) fn guard(self: &Arc<Self>, all: Vec<Outgoing>) -> Unconfirmed<'_> {
-        Unconfirmed { invalidator: self, all, runtime: Handle::current() }
+        let _tracked = self.under_way.token();
+        Unconfirmed { invalidator: self, all, runtime: Handle::current(), _tracked }
     }
 
     /// The invalidation holds in this process at once, and in the others when the store takes it.
@@ -232,7 +239,7 @@ impl Invalidator {
         while let Some((first, rest)) = self.next_calls().split_first()
             && self.replay_call(first).await
         {
-            futures_util::future::join_all(rest.iter().map(|call| self.replay_call(call))).await;
+            join_all(rest.iter().map(|call| self.replay_call(call))).await;
         }
     }
 
@@ -248,9 +255,10 @@ impl Invalidator {
         calls
     }
 
-    /// Replays until the backlog is empty.
-    pub(super) async fn replay_all(&self) {
-        self.replay().await;
+    /// Waits for the invalidations that are on their way, and replays until the backlog is empty.
+    pub(super) async fn flush(&self) {
+        self.under_way.close();
+        join(self.under_way.wait(), self.replay()).await;
         while self.near.backlog.len() > 0 {
             tokio::time::sleep(REPLAY_PAUSE).await;
             self.replay().await;

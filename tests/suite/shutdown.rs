@@ -89,3 +89,22 @@ async fn a_shutdown_leaves_no_slot_and_no_place_in_the_queue() {
     tokio::join!(biased; caches[0].shutdown(secs(1)), async { gate.release(1) });
     assert_eq!(world.redis.as_ref().unwrap().keys("*:slots"), [""; 0]);
 }
+
+#[tokio::test]
+async fn shutdown_waits_for_the_invalidations_that_other_tasks_have_begun() {
+    let redis = Redis::start().await;
+    let relay = Relay::to(redis.port, ms(100), 1000);
+    let near = Cache::new(&redis.store(), "test").unwrap();
+    let distant = Cache::new(&Redis::patient_store(&relay.url()), "test").unwrap();
+    distant.invalidate("loads the script").await.unwrap();
+    for key in 0..8 {
+        near.set(&key.to_string(), LASTING, key).await.unwrap();
+    }
+    for key in 0..8 {
+        let distant = distant.clone();
+        tokio::spawn(async move { distant.invalidate(&key.to_string()).await });
+        outlast(ms(0)).await;
+    }
+    distant.shutdown(PATIENCE).await;
+    assert_eq!(redis.keys("*:entry:*"), [""; 0]);
+}

@@ -268,9 +268,11 @@ impl Task {
         let Some(copy) = self.last_read.copy.clone() else { return Event::Read(Finding::NoValue) };
 
         // A read that overtakes a fill finds no entry, and so takes the near copy for evicted.
-        let known = known.filter(|known| known.fill != FillResult::Fallback);
+        let is_back = |known: &EntryCopy| {
+            known.fill == FillResult::Fallback && copy.fill == FillResult::Confirmed
+        };
         // If the store takes no writes, the read may return this process's own copy again.
-        let is_new = known.is_none_or(|known| !known.is_same_fill(&copy));
+        let is_new = known.is_none_or(|known| !known.is_same_fill(&copy) || is_back(&known));
         // The value that the flight waited for is its answer, even if it expired before this read.
         let was_awaited = self.machine.has_seen_holder()
             && !copy.marked_stale

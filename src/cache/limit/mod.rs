@@ -207,22 +207,22 @@ impl Limiter {
         };
         let mut permits = Vec::from_iter(first_permit);
         let more = std::iter::from_fn(|| self.local.clone().try_acquire_owned().ok());
-        let queued = self.queue.len();
-        let ready = self.queue.ready();
-        if ready < queued {
+        let queue = self.queue.snapshot();
+        let own = queue.ready.min(tickets);
+        let wanted = own.min(MAX_BATCH);
+        permits.extend(more.take(wanted.saturating_sub(1)));
+        if queue.holds_some_back || permits.len() < wanted {
             self.queue.congest();
         }
-        let wanted = ready.min(tickets).min(MAX_BATCH);
-        permits.extend(more.take(wanted.saturating_sub(1)));
-        let asked_for = self.queue.arrivals();
         let slots = fleet.take(place, urgency, permits.len()).await;
         // With a distant store, new tickets come during every call, so the queue is never empty.
-        if slots.len() >= queued {
+        let has_served_all = slots.len() >= own && !queue.holds_some_back;
+        if has_served_all && self.local.available_permits() > 0 {
             self.queue.relieve();
         }
         for slot in slots {
             // The newest go first, so those tickets would also take the slots of the earlier ones.
-            let arrived_by = if slot.is_from_store() { asked_for } else { u64::MAX };
+            let arrived_by = if slot.is_from_store() { queue.arrivals } else { u64::MAX };
             self.queue.grant(permits.pop(), Some(slot), arrived_by);
         }
     }

@@ -27,6 +27,16 @@ pub(super) struct Queue {
     pub meter: Meter,
 }
 
+/// The queue at one moment.
+pub(super) struct Snapshot {
+    /// How many tickets could have a slot.
+    pub ready: usize,
+    /// Whether a route that hangs has tickets beside those.
+    pub holds_some_back: bool,
+    /// Counts up with each ticket.
+    pub arrivals: u64,
+}
+
 struct Waiting {
     route: Route,
     grant: oneshot::Sender<Slot>,
@@ -77,9 +87,10 @@ impl Queue {
         self.order.lock().len()
     }
 
-    /// How many tickets could have a slot now.
-    pub(super) fn ready(&self) -> usize {
-        self.order.lock().ready(self.now())
+    pub(super) fn snapshot(&self) -> Snapshot {
+        let order = self.order.lock();
+        let ready = order.ready(self.now());
+        Snapshot { ready, holds_some_back: ready < order.len(), arrivals: order.arrivals() }
     }
 
     pub(super) fn urgency(&self) -> Option<Urgency> {
@@ -104,10 +115,6 @@ impl Queue {
         self.set_congested(false);
     }
 
-    pub(super) fn arrivals(&self) -> u64 {
-        self.order.lock().arrivals()
-    }
-
     pub(super) fn push(self: &Arc<Self>, need: &Need, dispatcher: Arc<Dispatcher>) -> Ticket {
         let (grant, granted) = oneshot::channel();
         let waiting = Waiting { route: need.route.clone(), grant };
@@ -125,7 +132,7 @@ impl Queue {
         self.running(route.clone(), turn)
     }
 
-    /// Gives a slot to the ticket that is next among the first so many [`arrivals`](Self::arrivals).
+    /// Gives a slot to the ticket that is next among the first so many [`Snapshot::arrivals`].
     pub(super) fn grant(
         self: &Arc<Self>,
         local: Option<OwnedSemaphorePermit>,

@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::store::memory::State;
 use crate::store::{Backend, Call, Hub, Reply, StoreError};
-use crate::{Cache, Policy, Store};
+use crate::{Cache, CacheBuilder, Policy, Store};
 
 const ROUND_TRIP: Duration = Duration::from_millis(20);
 const COMPUTE: Duration = Duration::from_millis(100);
@@ -32,10 +32,14 @@ impl Backend for Distant {
     }
 }
 
-fn cache() -> Cache {
+fn distant() -> CacheBuilder {
     let state = Mutex::new(State::new(1 << 24));
     let store = Store::with_backend(Distant { state, hub: Arc::new(Hub::direct()) });
-    Cache::builder(&store, "test").max_recomputes(40).wait(WAIT).build().unwrap()
+    Cache::builder(&store, "test").wait(WAIT)
+}
+
+fn cache() -> Cache {
+    distant().max_recomputes(40).build().unwrap()
 }
 
 /// Asks for a new key after each pause, and returns how long each caller took. The slots allow about
@@ -70,9 +74,12 @@ async fn newcomers_do_not_take_the_slots_that_were_asked_for_earlier_callers() {
 
 #[tokio::test(start_paused = true)]
 async fn wait_runs_out_although_every_call_wins_some_slots() {
-    let times = ask(&cache(), repeat_n(5, 200).chain(repeat_n(2, 1000))).await;
-    let slowest = times.into_iter().max().unwrap();
-    assert!(slowest <= WAIT + COMPUTE + 5 * ROUND_TRIP, "{slowest:?}");
+    let under_local_cap = distant().max_recomputes(1000).max_local_computes(45).build().unwrap();
+    for cache in [cache(), under_local_cap] {
+        let times = ask(&cache, repeat_n(5, 200).chain(repeat_n(2, 1000))).await;
+        let slowest = times.into_iter().max().unwrap();
+        assert!(slowest <= WAIT + COMPUTE + 5 * ROUND_TRIP, "{slowest:?}");
+    }
 }
 
 #[tokio::test(start_paused = true)]
