@@ -1,6 +1,7 @@
 //! What invalidations cost, and where their replays go.
 
 use futures_util::future::join_all;
+use tokio::task::JoinSet;
 use tower_stampede::{Cache, Invalidations, Store};
 
 use crate::support::*;
@@ -121,9 +122,15 @@ async fn single_invalidations_that_come_together_share_their_messages() {
     join_all(keys.iter().map(|key| count(&cache, key, &Gate::default()))).await;
     until_listening(&redis, 1).await;
     let commands = redis.monitor();
-    let results = join_all(keys.iter().map(|key| cache.invalidate(key))).await;
-    assert!(results.iter().all(Result::is_ok));
+    // All these tasks run before the one that calls Redis. `join_all` would start only two in each
+    // turn of the scheduler, and the number of calls would then depend on how soon Redis answers.
+    let mut writers = JoinSet::new();
+    for key in keys {
+        let cache = cache.clone();
+        writers.spawn(async move { cache.invalidate(&key).await });
+    }
+    assert!(writers.join_all().await.iter().all(Result::is_ok));
     assert!(redis.keys("*:entry:*").is_empty());
     let messages = commands().iter().filter(|line| line.contains("\"PUBLISH\"")).count();
-    assert!((2..10).contains(&messages), "{messages}");
+    assert_eq!(messages, 2, "a call takes 256 invalidations");
 }
