@@ -35,9 +35,9 @@ async fn a_miss_sends_five_commands_and_its_scripts_run_ten() {
     all.retain(|line| !line.contains("PING"));
     let sent = all.iter().filter(|line| !line.contains(" lua]")).count();
     assert_eq!(sent, 5, "three for the read, the lease, the fill: {all:#?}");
-    // Redis 6.2 needs one more to extend the epoch.
-    let in_scripts = if redis.info("redis_version").starts_with("6.") { 11 } else { 10 };
-    assert_eq!(all.len() - sent, in_scripts, "{all:#?}");
+    // Redis 6.2 needs one more to extend the epoch, unless it lasts long enough already.
+    let most = if redis.info("redis_version").starts_with("6.") { 11 } else { 10 };
+    assert!((10..=most).contains(&(all.len() - sent)), "{all:#?}");
 }
 
 #[tokio::test]
