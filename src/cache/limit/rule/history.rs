@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::failures::{Failures, NEGLIGIBLE};
 use super::mean::{MEMORY, Mean};
 use super::round::Round;
 use crate::store::{Answer, TimedReport};
@@ -282,8 +283,9 @@ impl History {
         let error = weighted_variance.sqrt() / time;
 
         let is_pressed = self.slots.with_queue >= computes / 4.0;
-        let excess_failures = self.excess_failures();
         let mean_running = (self.slots.running / computes).clamp(1.0, limit as f64);
+        let failures = self.failures(mean_running);
+        let excess_failures = failures.excess();
         let running =
             if is_pressed && excess_failures.is_none() { limit as f64 } else { mean_running };
         let is_covered = self.slots.held_seconds >= 0.5 * mean_running * seconds;
@@ -304,6 +306,8 @@ impl History {
             slowdown: (weighted_logs / time).exp(),
             error: (weighted_variance + usual_variance).sqrt() / time,
             running,
+            succeeding: self.successful_seconds() / seconds.max(GRAIN),
+            failures,
             excess_failures,
             has_successes: self.routes.iter().any(|route| route.tally.successes > 0.0),
             mostly_fails: self.mostly_fails(),
@@ -322,18 +326,22 @@ impl History {
         self.routes.iter().filter(|route| route.log_duration.weight + route.tally.successes > 0.0)
     }
 
-    fn excess_failures(&self) -> Option<f64> {
-        let mut computes = 0.0;
-        let mut failures = 0.0;
-        let mut expected = 0.0;
+    fn failures(&self, running: f64) -> Failures {
+        let mut failures = Failures::default();
         for Route { tally, failure_share, .. } in self.working_routes() {
-            computes += tally.successes + tally.failures;
-            failures += tally.failures;
-            expected += (tally.successes + tally.failures) * failure_share.value;
+            failures.add_route(tally.successes, tally.failures, *failure_share);
         }
-        let by_chance = 2.0 + 2.5 * (expected * (1.0 - expected / computes)).max(0.0).sqrt();
-        let excess = failures - expected;
-        (excess > by_chance.max(0.05 * computes)).then(|| excess / computes)
+        if !self.is_continued {
+            failures.allow_for_unfinished(running);
+        }
+        failures
+    }
+
+    /// About how long the round's successful computes took together.
+    fn successful_seconds(&self) -> f64 {
+        let tallies = self.routes.iter().map(|route| route.tally);
+        let successful = tallies.filter(|tally| tally.successes > 0.0);
+        successful.map(|tally| tally.successes * (tally.logs / tally.successes).exp()).sum()
     }
 
     fn mostly_fails(&self) -> bool {
@@ -364,7 +372,7 @@ impl History {
                 let share = failures / computes;
                 let usual = route.failure_share.value;
                 // A few failures in each round must not add up to a share that hides an overload.
-                if lesson == Lesson::Everything || share <= usual || usual > 0.1 {
+                if lesson == Lesson::Everything || share <= usual || usual > NEGLIGIBLE {
                     route.failure_share.add_or_replace(
                         share,
                         computes,

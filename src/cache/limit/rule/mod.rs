@@ -13,9 +13,10 @@
 //! A probe shows whether the load was the cause. If computes get faster, the limit settles a little
 //! above the point where they began to slow down. If they do not, the queries have changed: what the
 //! probe measured becomes usual, and the limit is restored. Nothing else raises a usual duration, so
-//! it cannot drift up with an overload. A limit that stays for long is probed too, in case the usual
-//! durations were learnt under overload.
+//! it cannot drift up with an overload. Failures become usual in the same way. A limit that stays for
+//! long is probed too, in case the usual durations were learnt under overload.
 
+mod failures;
 mod history;
 #[cfg(test)]
 mod light_load_tests;
@@ -227,7 +228,7 @@ impl Rule {
         let has_waited = round.is_representative || round.is_overdue;
         let is_known = round.is_precise || round.is_failing();
         match self.phase {
-            Phase::Probing(_) => has_waited && is_known,
+            Phase::Probing(before) => has_waited && is_known && before.can_compare_with(round),
             Phase::Down { .. } => has_waited || round.has_successes,
             _ if round.excess_failures.is_some() => true,
             _ if round.slowdown_less(3.0) > OVERLOAD => round.is_substantial,

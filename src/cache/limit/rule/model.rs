@@ -303,6 +303,7 @@ impl World<'_> {
             uses_database: false,
             answer: Answer::Value,
         };
+        let is_broken = origin.broken > 0.0 && self.rng.f64() < origin.broken;
         match kind.behaviour {
             Behaviour::Sleep => {}
             Behaviour::NotFound => compute.answer = Answer::Declined,
@@ -311,9 +312,9 @@ impl World<'_> {
                 compute.answer = Answer::Failure;
                 compute.work_left = COMPUTE_TIMEOUT;
             }
-            _ if self.queries() >= origin.pool => {
+            _ if self.queries() >= origin.pool || is_broken => {
                 compute.answer = Answer::Failure;
-                compute.work_left = 2.0 * TICK;
+                compute.work_left = origin.seconds_to_refuse.max(2.0 * TICK);
             }
             _ => compute.uses_database = true,
         }

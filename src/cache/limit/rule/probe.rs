@@ -15,10 +15,16 @@ pub(super) struct Before {
     limit: usize,
     pub running: f64,
     slowdown: f64,
-    /// The share of computes that failed beyond the usual, if that was what called for the probe.
-    excess_failures: Option<f64>,
-    /// Whether a first probe has found the computes no faster.
+    had_excess_failures: bool,
+    /// Whether a first probe has found the computes no better.
     is_repeated: bool,
+}
+
+impl Before {
+    /// A few computes without a failure do not show that the failures have stopped.
+    pub(super) fn can_compare_with(&self, round: &Round) -> bool {
+        !self.had_excess_failures || round.failures.are_known() || round.is_overdue
+    }
 }
 
 impl Rule {
@@ -28,7 +34,7 @@ impl Rule {
             limit,
             running: round.running,
             slowdown: round.slowdown,
-            excess_failures: round.excess_failures,
+            had_excess_failures: round.excess_failures.is_some(),
             is_repeated: false,
         });
         round.running / round.slowdown.clamp(2.0, 4.0)
@@ -44,6 +50,15 @@ impl Rule {
         if !round.has_successes {
             self.phase = Phase::Down { running: before.running };
             return FLOOR as f64;
+        }
+
+        // A full pool refuses computes at any limit above its size. So failures become usual only
+        // after a second look, at a limit that is surely below it.
+        let still_fails = before.had_excess_failures && round.failures.persist();
+        if can_go_lower && still_fails && !before.is_repeated {
+            let running = round.running;
+            self.phase = Phase::Probing(Before { running, is_repeated: true, ..before });
+            return running.min(round.succeeding) / 2.0;
         }
 
         let speedup = before.slowdown / round.slowdown;
@@ -76,8 +91,7 @@ impl Rule {
             self.rounds_since_probe = 0;
             self.last_probe = now;
         }
-        let failures_now = round.excess_failures.unwrap_or(0.0);
-        if before.excess_failures.is_some_and(|failures| failures_now < failures / 3.0) {
+        if before.had_excess_failures && !still_fails {
             // The errors came with the load, so the limit stays just below where they began.
             self.pause(now);
             return (before.running * 0.9).min(before.running - 1.0).floor().max(round.running);

@@ -1,5 +1,7 @@
 //! What the rule knows about one round of computes.
 
+use super::failures::Failures;
+
 /// What a round has shown so far.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Round {
@@ -9,6 +11,9 @@ pub(super) struct Round {
     pub error: f64,
     /// How many computes ran at once.
     pub running: f64,
+    /// How many of those succeeded. Behind a pool that is full, this is about the pool's size.
+    pub succeeding: f64,
+    pub failures: Failures,
     /// The share of computes that failed beyond the usual, if that is more than chance.
     pub excess_failures: Option<f64>,
     pub has_successes: bool,

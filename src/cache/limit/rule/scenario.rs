@@ -32,8 +32,11 @@ pub(super) struct Origin {
     pub cores: f64,
     /// Multiplies the cost of every query.
     pub cost: f64,
-    /// Queries beyond this many fail at once.
+    /// Queries beyond this many fail, after `seconds_to_refuse`.
     pub pool: usize,
+    pub seconds_to_refuse: f64,
+    /// The share of queries that fail in the same way, whatever the load.
+    pub broken: f64,
     /// Queries of other programs that are always running.
     pub others: f64,
 }
@@ -51,7 +54,14 @@ pub(super) struct Scenario {
 }
 
 pub(super) fn origin(cores: usize) -> Origin {
-    Origin { cores: cores as f64, cost: 1.0, pool: usize::MAX, others: 0.0 }
+    Origin {
+        cores: cores as f64,
+        cost: 1.0,
+        pool: usize::MAX,
+        seconds_to_refuse: 0.0,
+        broken: 0.0,
+        others: 0.0,
+    }
 }
 
 pub(super) fn kind(

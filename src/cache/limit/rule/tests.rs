@@ -117,6 +117,29 @@ fn quick_errors_count_as_overload_and_never_as_usual() {
 }
 
 #[test]
+fn errors_do_not_become_usual_when_the_pool_shrinks_far_below_the_limit() {
+    for pool in [4, 10, 20] {
+        for seconds_to_refuse in [0.0, 0.01, 0.03] {
+            let shrunk = Origin { pool, seconds_to_refuse, ..origin(999) };
+            let traffic = scenario(999, &[cold_pages(500.0, 0.12)]);
+            for score in runs(&changing(traffic, &[(5.0, shrunk)])) {
+                let limit = median(&score.limits[13..]);
+                assert!((pool / 2..=pool + 1).contains(&limit), "pool {pool}: {:?}", score.limits);
+            }
+        }
+    }
+}
+
+#[test]
+fn errors_that_begin_without_an_overload_do_not_keep_the_limit_low() {
+    for (broken, seconds) in [(0.1, 0.05), (0.3, 0.5), (0.6, 0.5)] {
+        let traffic = scenario(999, &[cold_pages(200.0, seconds)]);
+        let traffic = changing(traffic, &[(8.0, Origin { broken, ..origin(999) })]);
+        assert_near_ideal(Scenario { seconds: 30.0, ..traffic }, 0.85);
+    }
+}
+
+#[test]
 fn what_always_fails_hangs_or_is_not_found_leaves_the_rest_alone() {
     let bad = |behaviour, route, per_second, keys| Kind {
         behaviour,
