@@ -2,9 +2,9 @@
 
 use super::mean::Mean;
 
-/// A smaller share of failures is not worth telling from none.
+/// A share of failures up to this counts as none.
 pub(super) const NEGLIGIBLE: f64 = 0.03;
-/// So many computes in a row are unlikely to succeed by chance, if failures had called for a probe.
+/// If failures go on, a round with this many computes is likely to show some.
 const ENOUGH_COMPUTES: f64 = 32.0;
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -12,8 +12,8 @@ pub(super) struct Failures {
     computes: f64,
     counted: f64,
     expected: f64,
-    /// The variance of `expected`, since a usual share rests on a limited number of computes.
-    doubt: f64,
+    /// `expected` is uncertain, since each usual share was learnt from a limited number of computes.
+    variance_of_expected: f64,
 }
 
 impl Failures {
@@ -23,7 +23,8 @@ impl Failures {
         self.computes += computes;
         self.counted += failures;
         self.expected += computes * share;
-        self.doubt += computes * computes * share * (1.0 - share) / usual_share.weight.max(1.0);
+        self.variance_of_expected +=
+            computes * computes * share * (1.0 - share) / usual_share.weight.max(1.0);
     }
 
     /// Failures are often quick, so a new round sees them before the successes that began with them.
@@ -31,20 +32,20 @@ impl Failures {
         self.expected += unfinished * self.expected / self.computes.max(1.0);
     }
 
-    /// The share of computes that failed beyond the usual, if that is more than chance.
-    pub(super) fn excess(&self) -> Option<f64> {
+    /// Whether more computes failed than usual, by more than chance explains.
+    pub(super) fn are_excessive(&self) -> bool {
         let by_chance = 2.0 + 2.5 * self.deviation();
-        (self.extra() > by_chance.max(0.05 * self.computes)).then(|| self.extra() / self.computes)
+        self.extra() > by_chance.max(0.05 * self.computes)
     }
 
-    /// Whether they are still above the usual. This takes less evidence than it took to raise the alarm.
+    /// Whether they are still above the usual. This needs less evidence than `are_excessive`.
     pub(super) fn persist(&self) -> bool {
         self.extra() > (1.0 + self.deviation()).max(NEGLIGIBLE * self.computes)
     }
 
     /// Whether the round is long enough to say if they persist.
     pub(super) fn are_known(&self) -> bool {
-        self.computes >= ENOUGH_COMPUTES || self.excess().is_some()
+        self.computes >= ENOUGH_COMPUTES || self.are_excessive()
     }
 
     fn extra(&self) -> f64 {
@@ -54,6 +55,6 @@ impl Failures {
     /// The standard deviation of their number, if they are as likely as usual.
     fn deviation(&self) -> f64 {
         let variance = self.expected * (1.0 - self.expected / self.computes);
-        (variance.max(0.0) + self.doubt).sqrt()
+        (variance.max(0.0) + self.variance_of_expected).sqrt()
     }
 }

@@ -285,9 +285,8 @@ impl History {
         let is_pressed = self.slots.with_queue >= computes / 4.0;
         let mean_running = (self.slots.running / computes).clamp(1.0, limit as f64);
         let failures = self.failures(mean_running);
-        let excess_failures = failures.excess();
         let running =
-            if is_pressed && excess_failures.is_none() { limit as f64 } else { mean_running };
+            if is_pressed && !failures.are_excessive() { limit as f64 } else { mean_running };
         let is_covered = self.slots.held_seconds >= 0.5 * mean_running * seconds;
         let is_overdue = length >= self.longest_round();
         // One late wake-up must not pass for a round, least of all when durations vary.
@@ -308,7 +307,6 @@ impl History {
             running,
             succeeding: self.successful_seconds() / seconds.max(GRAIN),
             failures,
-            excess_failures,
             has_successes: self.routes.iter().any(|route| route.tally.successes > 0.0),
             mostly_fails: self.mostly_fails(),
             is_pressed,
@@ -367,7 +365,7 @@ impl History {
                 route.log_duration.add_or_replace(measured - due_to_load, successes, variance);
             }
             let computes = successes + failures;
-            let is_harmless = round.has_successes && round.excess_failures.is_none();
+            let is_harmless = round.has_successes && !round.failures.are_excessive();
             if computes > 0.0 && (lesson == Lesson::Everything || is_harmless) {
                 let share = failures / computes;
                 let usual = route.failure_share.value;

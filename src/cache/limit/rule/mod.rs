@@ -13,8 +13,10 @@
 //! A probe shows whether the load was the cause. If computes get faster, the limit settles a little
 //! above the point where they began to slow down. If they do not, the queries have changed: what the
 //! probe measured becomes usual, and the limit is restored. Nothing else raises a usual duration, so
-//! it cannot drift up with an overload. Failures become usual in the same way. A limit that stays for
-//! long is probed too, in case the usual durations were learnt under overload.
+//! it cannot drift up with an overload. A limit that stays for long is probed too, in case the usual
+//! durations were learnt under overload.
+//!
+//! A sudden rise in failures becomes usual only if it goes on at a much lower limit.
 
 mod failures;
 mod history;
@@ -230,7 +232,7 @@ impl Rule {
         match self.phase {
             Phase::Probing(before) => has_waited && is_known && before.can_compare_with(round),
             Phase::Down { .. } => has_waited || round.has_successes,
-            _ if round.excess_failures.is_some() => true,
+            _ if round.failures.are_excessive() => true,
             _ if round.slowdown_less(3.0) > OVERLOAD => round.is_substantial,
             _ if round.is_pressed && self.has_room(round) => has_waited,
             _ => has_waited && is_known,
@@ -244,7 +246,7 @@ impl Rule {
             _ if round.is_precise => round.slowdown,
             _ => round.slowdown_less(-1.0),
         };
-        slowdown < ROOM && !round.is_failing() && round.excess_failures.is_none()
+        slowdown < ROOM && !round.is_failing() && !round.failures.are_excessive()
     }
 
     fn end_round(&mut self, round: &Round, slots: Occupancy, ceiling: usize, now: Duration) {
@@ -255,7 +257,7 @@ impl Rule {
         // When a burst is over, its slowest computes are the last to end.
         let is_tail = (slots.running as f64) < round.running / 2.0
             && round.slowdown > ROOM
-            && round.excess_failures.is_none();
+            && !round.failures.are_excessive();
         if is_calm && is_light && round.has_successes {
             self.history.learn(round, Lesson::Everything);
         }
@@ -296,7 +298,7 @@ impl Rule {
             if is_early && has_room { Lesson::Everything } else { Lesson::OnlyImprovements };
         self.history.learn(round, lesson);
 
-        if round.slowdown_less(1.0) > OVERLOAD || round.excess_failures.is_some() {
+        if round.slowdown_less(1.0) > OVERLOAD || round.failures.are_excessive() {
             return self.cut(round, now);
         }
         if !round.is_pressed {
@@ -342,7 +344,7 @@ impl Rule {
 
     fn cut(&mut self, round: &Round, now: Duration) -> f64 {
         if let Phase::Growing { previous, .. } = self.phase
-            && round.excess_failures.is_some()
+            && round.failures.are_excessive()
             && round.running > previous as f64
         {
             self.pause(now);

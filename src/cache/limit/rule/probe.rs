@@ -34,7 +34,7 @@ impl Rule {
             limit,
             running: round.running,
             slowdown: round.slowdown,
-            had_excess_failures: round.excess_failures.is_some(),
+            had_excess_failures: round.failures.are_excessive(),
             is_repeated: false,
         });
         round.running / round.slowdown.clamp(2.0, 4.0)
@@ -53,7 +53,7 @@ impl Rule {
         }
 
         // A full pool refuses computes at any limit above its size. So failures become usual only
-        // after a second look, at a limit that is surely below it.
+        // after a second look, at half the number of computes that succeed at once.
         let still_fails = before.had_excess_failures && round.failures.persist();
         if can_go_lower && still_fails && !before.is_repeated {
             let running = round.running;

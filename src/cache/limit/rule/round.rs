@@ -14,8 +14,6 @@ pub(super) struct Round {
     /// How many of those succeeded. Behind a pool that is full, this is about the pool's size.
     pub succeeding: f64,
     pub failures: Failures,
-    /// The share of computes that failed beyond the usual, if that is more than chance.
-    pub excess_failures: Option<f64>,
     pub has_successes: bool,
     /// Whether routes that can succeed spent most of their time on failures.
     pub mostly_fails: bool,
@@ -41,6 +39,6 @@ impl Round {
     }
 
     pub(super) fn is_failing(&self) -> bool {
-        !self.has_successes || (self.mostly_fails && self.excess_failures.is_some())
+        !self.has_successes || (self.mostly_fails && self.failures.are_excessive())
     }
 }
