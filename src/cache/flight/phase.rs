@@ -19,6 +19,8 @@
 //! `Waiting` and `Pausing` when nobody wants the value any more. `Reading` leads to `Starting` or
 //! `Queued` if the store contradicts itself, and `Acquiring` leads to `Reading` if the entry has changed
 //! or a voided value was handed over. [`machine`](super::machine) has the transitions.
+//!
+//! The glossary in `docs/architecture.md` explains the terms.
 
 use tokio::time::Instant;
 
@@ -34,29 +36,20 @@ pub(super) enum Phase {
     /// For the store's reply: the lease if the flight has a slot, or else whether the lease is free.
     Acquiring,
     /// For another process to release the lease.
-    Waiting {
-        next_poll: Instant,
-    },
+    Waiting { next_poll: Instant },
     /// For a moment, before asking a store again that was silent or contradicted itself.
-    Pausing {
-        until: Instant,
-    },
+    Pausing { until: Instant },
     /// For the entry that another process has stored.
     Reading(ReadCause),
     /// For a job to be started. A compute without the lease first asks the store for its baseline.
     Starting(Permit),
     /// For the job's value, or for the head of a response.
-    Computing {
-        permit: Permit,
-        deadline: Instant,
-    },
+    Computing { permit: Permit, deadline: Instant },
     /// For the rest of the response's body.
-    Streaming {
-        permit: Permit,
-        deadline: Instant,
-    },
+    Streaming { permit: Permit, deadline: Instant },
     /// For the store to take the compute's ending, and the lease and the slot back.
     Filling,
+    /// For nothing more.
     Ended,
 }
 
@@ -91,7 +84,8 @@ pub(crate) enum NoLease {
     /// for that process would bring no value.
     Oversize,
     /// Another process holds the lease, but half of `wait` has passed, and invalidations have voided
-    /// two computes in a row without a value being handed over. Released versions hand none over.
+    /// two computes in a row without a value being handed over. Earlier versions of this crate
+    /// hand none over.
     Voided,
     /// Three times in a row, the acquire script saw a new entry that a read did not find.
     Contradiction,
@@ -99,14 +93,15 @@ pub(crate) enum NoLease {
     ShutDown,
 }
 
-/// Why a caller computes for itself. A request that bypasses the layer never reaches the engine.
+/// Why a caller computes for itself. A request that bypasses the layer is not among these, since it
+/// never reaches the engine.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Alone {
     /// The setting `enabled` is false.
     Disabled,
     /// The key's last answer could not be shared.
     HitForPass,
-    /// The caller has twice waited for a compute that was declined, or found an entry that it cannot
+    /// The caller has had two setbacks, such as a compute that was declined or an entry that it cannot
     /// read. Or `Vary` has sent it to too many keys.
     NoProgress,
     /// The caller would have been refused, and `pass_after_wait` is set.
