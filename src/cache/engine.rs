@@ -70,15 +70,6 @@ impl Engine {
         Self { counters: counters.clone(), ..self.clone() }
     }
 
-    /// The counters of the first name for which `is_wanted` holds.
-    pub(crate) fn find_name(&self, is_wanted: impl Fn(&str) -> bool) -> Option<Arc<Counters>> {
-        self.names
-            .lock()
-            .iter()
-            .find(|(name, _)| is_wanted(name))
-            .map(|(_, counters)| counters.clone())
-    }
-
     /// The route of a value: this handle's name, or else the start of the value's key.
     pub(super) fn route_of(&self, value: &Target) -> Route {
         self.counters.name().map_or_else(|| Route::of_key(value.value_key()), Route::declared)

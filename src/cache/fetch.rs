@@ -86,7 +86,10 @@ impl Engine {
                     }
                     return Some(output);
                 }
-                Read::Redirect(next) => target = next,
+                Read::Redirect(next) => {
+                    self.note_use(&copy);
+                    target = next;
+                }
                 Read::Unreadable => break,
             }
         }
@@ -128,8 +131,12 @@ impl Engine {
             Source::Near => Event::NearHit,
             Source::Store | Source::Fallback => Event::Hit,
         };
-        let inner_layer = copy.content.counters.get().and_then(Option::as_ref);
-        inner_layer.unwrap_or(&self.counters).count_at(event, now);
+        self.counters.count_at(event, now);
+    }
+
+    /// For a Vary index that has led a caller on. A variant cannot be found without it.
+    pub(crate) fn note_use(&self, index: &EntryCopy) {
+        self.near.note_use(index);
     }
 
     /// Returns the near copy if the caller, who may run inside a compute, need not ask the store.

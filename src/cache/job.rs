@@ -50,6 +50,11 @@ pub(crate) trait Job: Send + 'static {
         false
     }
 
+    /// Whether the job's result would be of no use to others, so that it must not hold up a flight.
+    fn computes_alone(&self, _: &Target) -> bool {
+        false
+    }
+
     /// Whether the caller has marked the key stale, and waits for a value from after that.
     fn is_refresh(&self) -> bool {
         false
@@ -149,8 +154,7 @@ impl From<Ending> for Output {
 pub(crate) struct Stream {
     /// The value with a live body.
     pub head: Box<Draft>,
-    /// Whether nobody may have the value before it is whole.
-    pub is_withheld: bool,
+    pub audience: Audience,
     /// Reads the body. It runs in a task of its own, and may outlive the flight.
     pub pump: Option<BoxFuture<'static, ()>>,
     /// Resolves with the whole value or a failure, or with `None` once the body cannot be stored.
@@ -159,6 +163,15 @@ pub(crate) struct Stream {
     pub drained: BoxFuture<'static, bool>,
     /// Resolves when the origin no longer works on the body.
     pub origin_idle: BoxFuture<'static, ()>,
+}
+
+/// Who may have a streaming value while its body is being collected.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Audience {
+    Everyone,
+    /// The rest of the body may yet show that the value is for the holder's caller alone.
+    Holder,
+    Nobody,
 }
 
 /// A value that a compute offers for storing.
@@ -172,6 +185,8 @@ pub(crate) struct Draft {
     pub early_refresh: bool,
     /// The value says that there is no such thing, as a 404 does.
     pub is_not_found: bool,
+    /// Otherwise the value is only for those who wait for it in this process.
+    pub may_be_stored: bool,
     pub tags: Vec<Digest>,
     pub meta: Bytes,
     pub body: Vec<Bytes>,

@@ -34,7 +34,7 @@ pub(crate) use self::ending::Ending;
 pub(crate) use self::engine::Engine;
 pub use self::inspect::{EntryState, Inspection};
 pub(crate) use self::job::{
-    ComputeInput, Draft, FetchError, Job, Output, Read, Source, Stream, Unstored,
+    Audience, ComputeInput, Draft, FetchError, Job, Output, Read, Source, Stream, Unstored,
 };
 pub(crate) use self::limit::Route;
 pub(crate) use self::name::{Name, Target};

@@ -8,6 +8,9 @@ use crate::store::{Dependency, Digest, Head, Invalidation, Key, Namespace, Valid
 
 /// Labelled parts: those of the resource, then of the family, then of the variant. A near hit
 /// needs only these bytes, so it pays for no digest. They may hold credentials, hence no `Debug`.
+///
+/// The *base* is the name where a caller looks first. It is the family with those parts of the
+/// variant that the caller knows before it has seen an entry.
 #[derive(Clone)]
 pub(crate) struct Name {
     /// The first `len` bytes count. Copying into a buffer is much quicker than extending a `SmallVec`.
@@ -15,6 +18,7 @@ pub(crate) struct Name {
     len: usize,
     resource_len: usize,
     family_len: usize,
+    base_len: usize,
     /// The resource of a URL's normal spelling, if the URL is spelt in another way.
     pub canonical: Option<Digest>,
 }
@@ -25,10 +29,13 @@ const PART_HEADER: usize = 6;
 /// Most names fit into this many bytes, and need no allocation.
 const INLINE: usize = 104;
 
+/// A longer name gets this much at once, which is enough for a browser's headers.
+const FIRST_ALLOCATION: usize = 512;
+
 impl Default for Name {
     fn default() -> Self {
         let buffer = SmallVec::from_buf([0; INLINE]);
-        Self { buffer, len: 0, resource_len: 0, family_len: 0, canonical: None }
+        Self { buffer, len: 0, resource_len: 0, family_len: 0, base_len: 0, canonical: None }
     }
 }
 
@@ -58,7 +65,7 @@ impl Name {
         let start = self.len;
         self.len += PART_HEADER + len;
         if self.len > self.buffer.len() {
-            self.buffer.resize(self.len, 0);
+            self.buffer.resize(self.len.max(FIRST_ALLOCATION), 0);
         }
         let (header, room) = self.buffer[start..self.len].split_at_mut(PART_HEADER);
         let [a, b, c, d, e, ..] = (len as u64).to_le_bytes();
@@ -73,10 +80,25 @@ impl Name {
 
     pub(crate) fn end_family(&mut self) {
         self.family_len = self.len;
+        self.end_base();
     }
 
-    pub(crate) fn clear_variant(&mut self) {
-        self.len = self.family_len;
+    pub(crate) fn end_base(&mut self) {
+        self.base_len = self.len;
+    }
+
+    pub(crate) fn back_to_base(&mut self) {
+        self.len = self.base_len;
+    }
+
+    /// Moves the base into another family of the same resource.
+    pub(crate) fn add_to_family(&mut self, label: u8, part: &[u8]) {
+        self.back_to_base();
+        self.push(label, part);
+        let added = self.len - self.base_len;
+        self.buffer[self.family_len..self.len].rotate_right(added);
+        self.family_len += added;
+        self.end_base();
     }
 
     #[inline]
@@ -97,19 +119,14 @@ impl Name {
         let variant = digest_to(self.len, self.family_len, family);
         let key = Key { namespace: namespace.clone(), resource, family, variant };
         let resources = [resource].into_iter().chain(self.canonical).collect();
-        Arc::new(Target {
-            name: self.as_bytes().into(),
-            family_len: self.family_len,
-            key,
-            resources,
-        })
+        Arc::new(Target { name: self.as_bytes().into(), base_len: self.base_len, key, resources })
     }
 }
 
 /// A name together with its place in the store.
 pub(crate) struct Target {
     pub name: Arc<[u8]>,
-    family_len: usize,
+    base_len: usize,
     pub key: Key,
     /// The resources whose invalidation covers the entry: its own, then the canonical one if any.
     resources: SmallVec<[Digest; 2]>,
@@ -121,13 +138,20 @@ impl Target {
         self.name.get(PART_HEADER..).and_then(|key| str::from_utf8(key).ok()).unwrap_or_default()
     }
 
-    /// Where a caller looks first, before it knows what selects a variant.
-    pub(crate) fn family(&self) -> Arc<Self> {
-        let name = self.name[..self.family_len].into();
+    pub(crate) fn is_base(&self) -> bool {
+        self.name.len() == self.base_len
+    }
+
+    /// Where a caller looks first, before it knows all that selects a variant.
+    pub(crate) fn base(self: &Arc<Self>) -> Arc<Self> {
+        if self.is_base() {
+            return self.clone();
+        }
+        let name = &self.name[..self.base_len];
         Arc::new(Self {
-            name,
-            family_len: self.family_len,
-            key: self.key.sibling(self.key.family),
+            name: name.into(),
+            base_len: self.base_len,
+            key: self.key.sibling(Digest::of(name)),
             resources: self.resources.clone(),
         })
     }
@@ -182,7 +206,7 @@ impl Target {
     pub(crate) fn sibling(&self, variant: Digest) -> Arc<Self> {
         let name = variant.0.into();
         let resources = self.resources.clone();
-        Arc::new(Self { name, family_len: 0, key: self.key.sibling(variant), resources })
+        Arc::new(Self { name, base_len: 0, key: self.key.sibling(variant), resources })
     }
 
     pub(crate) fn canonical(&self) -> Option<Key> {

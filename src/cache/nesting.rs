@@ -208,16 +208,3 @@ impl CacheIdentity {
         self.namespace == other.namespace && self.store.is(&other.store)
     }
 }
-
-impl Engine {
-    /// Gives the result of the running compute the tags of all that it reads from this cache from now on.
-    pub(crate) fn inherit_tags(&self) {
-        if let Some(running) = RunningCompute::current()
-            && running.cache.shares_entries_with(&self.identity)
-        {
-            let mut reads = running.reads.lock();
-            reads.follows = reads.follows.max(Follows::Tags);
-            reads.entry_follows = reads.entry_follows.max(Follows::Tags);
-        }
-    }
-}

@@ -12,7 +12,7 @@ use super::ResponseBody;
 use super::options::Options;
 use super::rules::conditional::{has_conditions, is_not_modified, range};
 use super::status;
-use super::stored::{PreparedResponse, layer_id};
+use super::stored::PreparedResponse;
 use super::stream::{Reader, WholeBody};
 use crate::cache::{EntryCopy, Freshness, Source};
 
@@ -39,10 +39,6 @@ pub(super) fn from_copy<B>(
     options: &Options,
 ) -> Response<ResponseBody<B>> {
     let PreparedResponse { head, body } = stored;
-    if let Some(id) = &head.inner_layer {
-        let find = || options.engine.find_name(|name| layer_id(name).as_ref() == Some(id));
-        copy.content.counters.get_or_init(find);
-    }
     let mut headers = head.headers.clone();
     let age = head.age.saturating_add(copy.age(now)).as_secs();
     if let Some(field) = headers.get_mut(AGE).filter(|_| age > 0) {

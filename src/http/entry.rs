@@ -21,7 +21,7 @@ use super::rules::grpc::{self, is_grpc};
 use super::rules::{Context, Storable, fields};
 use super::stored::{GENERATED_ETAG, INNER_LAYER, ResponseHead, Stored, layer_id};
 use super::stream::{Collected, Pump, WholeBody};
-use crate::cache::{Draft, Ending, FailureKind, Findings, Output, Stream, Target};
+use crate::cache::{Audience, Draft, Ending, FailureKind, Findings, Output, Stream, Target};
 use crate::store::Failure;
 
 /// The body broke off, or reports an error.
@@ -58,7 +58,7 @@ impl PendingEntry {
         response: &mut Parts,
         storable: Storable,
         context: &Context,
-        findings: &Findings,
+        _: &Findings,
     ) -> Self {
         let mut omitted = response.extensions.get::<Omitted>().cloned().unwrap_or_default().0;
         omitted.extend_from_slice(&options.omitted);
@@ -78,16 +78,13 @@ impl PendingEntry {
         if !has_origins_etag {
             headers.remove(ETAG);
         }
-        let own_counters = &options.engine.counters;
-        let counters = findings.counters(own_counters);
-        let inner_name = counters.name().filter(|name| Some(*name) != own_counters.name());
         let head = ResponseHead {
             status: response.status,
             age: storable.age,
             policy: response.extensions.get().copied(),
             headers,
             generated_etag: None,
-            inner_layer: inner_name.and_then(layer_id),
+            inner_layer: None,
             trailers: None,
         };
         let judged =
@@ -149,7 +146,7 @@ impl PendingEntry {
         let broken = |_| Some(BAD_BODY);
         let stream = Stream {
             head,
-            is_withheld: self.judged.is_some(),
+            audience: if self.judged.is_some() { Audience::Nobody } else { Audience::Everyone },
             collected: collected.map(move |ending| ending.unwrap_or_else(broken)).boxed(),
             drained: pump.drain().boxed(),
             origin_idle: pump.origin_idle().boxed(),
@@ -232,6 +229,7 @@ impl PendingEntry {
             ended: None,
             early_refresh: *early_refresh,
             is_not_found: self.head.status.is_client_error(),
+            may_be_stored: true,
             tags: tags.clone(),
         })
     }

@@ -92,7 +92,7 @@ impl<S: Inner<B>, B: Send + 'static> PendingRequest<S, B> {
         let url = Url::of(original_uri(&head, options), &head);
         let rules = &key.resource_layer.as_ref().unwrap_or(options).query;
         key.name.canonical = url.and_then(|url| url.canonical(rules));
-        key.name.clear_variant();
+        key.name.back_to_base();
         Self { options: options.clone(), key, identity, head, unsent: Some(unsent) }
     }
 
@@ -285,7 +285,7 @@ impl<S: Inner<B>, B: Send + 'static> Job for PendingRequest<S, B> {
             tokio::select! {
                 biased;
                 () = handover.cancelled() => {
-                    findings.refuse(Event::UnstoredNested);
+                    findings.note_taken_over();
                     let rest = compute.map(|(forwarded, _)| forwarded).boxed();
                     (Progress::TakenOver(rest), Ending::Unshareable.into())
                 }

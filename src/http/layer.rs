@@ -190,15 +190,6 @@ impl StampedeLayer {
         self.with(|options| options.taggers.push(Arc::new(digests)))
     }
 
-    /// Whether a response also has the tags of the values that its handler read from the same cache.
-    /// Invalidating a value's tag then renews the pages that were built from it. Off by default.
-    ///
-    /// This covers the reads in the handler's own task.
-    /// [`track_dependencies`](crate::CacheBuilder::track_dependencies) follows keys too, and through values.
-    pub fn inherit_tags(self, on: bool) -> Self {
-        self.with(|options| options.inherit_tags = on)
-    }
-
     /// Stores a response only if `accept` says so, given its head, body and trailers. This is for
     /// protocols that report errors with status 200, such as GraphQL.
     ///

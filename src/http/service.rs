@@ -23,7 +23,7 @@ use super::rules::request::{is_plain_read, is_plain_read_with_body, switches_pro
 use super::stored::Prepared;
 use super::tags::call_tagged;
 use super::{CacheStatus, ResponseBody, ResponseFuture, status, write};
-use crate::cache::{Event, Findings, Source};
+use crate::cache::{Event, Source};
 
 /// The service that a [`StampedeLayer`](super::StampedeLayer) makes.
 ///
@@ -126,9 +126,6 @@ impl<S: Clone> Stampede<S> {
         let taken_over = (is_computing && nesting.is_finer()).then(|| nesting::take_over(outer));
         let answer = match nesting {
             Nesting::Covered => {
-                if let Some(findings) = request.extensions.get::<Arc<Findings>>() {
-                    findings.passed_through(&options.engine.counters);
-                }
                 nesting::enter(&mut request, &options, identity, Role::Passing);
                 let options = options.clone();
                 let inner = self.inner.clone();

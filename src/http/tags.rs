@@ -53,15 +53,12 @@ impl<T: AsRef<str>> Extend<T> for Tags {
 
 /// Calls the inner service, and adds the tags that the layers give the response.
 pub(super) async fn call_tagged<S: Inner<B>, B>(
-    options: &Options,
+    _: &Options,
     inner: S,
     request: Request<B>,
 ) -> Result<Response<S::Body>, S::Error> {
     let layers = outer_layers(request.extensions());
     let tags: Vec<_> = layers.iter().flat_map(|layer| &layer.tags).copied().collect();
-    if layers.iter().any(|layer| layer.options.inherit_tags) {
-        options.engine.inherit_tags();
-    }
     let mut response = inner.oneshot(request).await?;
     if !tags.is_empty() {
         response.extensions_mut().get_or_insert_default::<Tags>().digests.extend(tags);

@@ -85,7 +85,7 @@ async fn inherited_tags_pass_through_a_compute_that_a_caller_runs_for_itself(wor
         let unshared = async || input.await.map(tower_stampede::Computed::unshared);
         inner.cache.get_or_compute_with("private", unshared).await.unwrap().to_string()
     };
-    let layer = Site::layer(&chain.cache).inherit_tags(true);
+    let layer = Site::layer(&chain.cache);
     let server = Server::start(axum::Router::new().fallback(handler).layer(layer));
     // The first round starts hit-for-pass, under which the others run.
     for round in 0..3 {

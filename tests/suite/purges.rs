@@ -131,9 +131,7 @@ async fn a_page_inherits_the_tags_of_its_values(world: World) {
     let site = world.routed(defaults, |cache, gate| {
         let reader = cache.clone();
         let page = async move || count_inside(reader, gate).await.to_string();
-        let pages = |inherit| {
-            Router::new().fallback(page.clone()).layer(Site::layer(cache).inherit_tags(inherit))
-        };
+        let pages = |inherit| Router::new().fallback(page.clone()).layer(Site::layer(cache));
         pages(true).nest_service("/plain", pages(false))
     });
     // The first page computes the value, and the second finds it.
@@ -210,7 +208,7 @@ async fn a_page_built_from_a_value_that_is_marked_stale_is_fresh_for_a_second(wo
     let site = world.routed(defaults, |cache, gate| {
         let reader = cache.clone();
         let page = async move || count_inside(reader, gate).await.to_string();
-        Router::new().fallback(page).layer(Site::layer(cache).inherit_tags(true))
+        Router::new().fallback(page).layer(Site::layer(cache))
     });
     assert_eq!(site.get("/first").await.text(), "1");
     site.gate.close();

@@ -134,8 +134,11 @@ impl<'a, J: Job> Caller<'a, J> {
         if near.marker(variant) == Some(Marker::HitForPass) {
             return Step::Compute(Alone::HitForPass, near.unconfirmed_copy(&self.target.name));
         }
-        if let Some(waiter) =
-            flights.join(&self.target, self.arrived, self.rejected.marked_stale, self.job.clone())
+        let computes_alone = self.job.job.lock().computes_alone(&self.target);
+        let marked_stale = self.rejected.marked_stale;
+        if !computes_alone
+            && let Some(waiter) =
+                flights.join(&self.target, self.arrived, marked_stale, self.job.clone())
         {
             return Step::Wait(waiter);
         }
@@ -146,6 +149,9 @@ impl<'a, J: Job> Caller<'a, J> {
             && let Some(source) = self.servable(copy, source)
         {
             return Step::Serve(copy.clone(), source);
+        }
+        if computes_alone {
+            return Step::Compute(Alone::HitForPass, read.copy);
         }
         let turned_down = read.copy.clone();
         read.copy.take_if(|copy| !self.rejected.allows_as_fallback(copy));
@@ -209,7 +215,7 @@ impl<'a, J: Job> Caller<'a, J> {
         }
         match output {
             Output::Ended(Ending::Failed(kind, failure)) => {
-                self.job.context.findings().counters(counters).count_failure(kind, failure, &key);
+                counters.count_failure(kind, failure, &key);
                 let error = FetchError::HolderFailed(failure);
                 if let Some(output) = self.fallback(copy, error, Whose::Own).await {
                     return Ok(output);
@@ -230,7 +236,9 @@ impl<'a, J: Job> Caller<'a, J> {
 
     /// Returns what this caller's own compute left, or raises its panic again.
     fn finish(&self, event: Event, unstored: Option<Unstored>) -> Fetched<J> {
-        self.job.context.findings().counters(&self.engine.counters).count(event);
+        if !self.job.context.findings().is_taken_over() {
+            self.engine.counters.count(event);
+        }
         self.note_absence();
         let computed = *self.job.computed.lock().take().ok_or(FetchError::TimedOut)?;
         let computed = computed.unwrap_or_else(|panic| resume_unwind(panic));
@@ -301,6 +309,7 @@ impl<'a, J: Job> Caller<'a, J> {
                 return Some(output);
             }
             Read::Redirect(target) => {
+                self.engine.note_use(copy);
                 self.target = target;
                 self.redirects += 1;
             }

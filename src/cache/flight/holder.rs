@@ -16,7 +16,7 @@ use super::task::TaskEvent;
 use super::waiters::Waiters;
 use crate::cache::Route;
 use crate::cache::ending::{Ending, SharedEnding};
-use crate::cache::job::{Draft, Output, Stream};
+use crate::cache::job::{Audience, Draft, Output, Stream};
 use crate::cache::limit::{HeldSlot, SlotSource};
 use crate::cache::near::{EntryCopy, FillResult, Moment};
 use crate::cache::nesting::RunningCompute;
@@ -143,12 +143,15 @@ impl Holder {
             }
             Output::Streaming(stream) => stream,
         };
-        let Stream { head, collected, drained, origin_idle, is_withheld, .. } = *stream;
+        let Stream { head, collected, drained, origin_idle, audience, .. } = *stream;
         let waiters = self.waiters.clone();
         let has_fallback = compute.replaces.as_ref().is_some_and(|copy| copy.is_fallback());
         compute.origin_idle = Some(origin_idle);
-        compute.stage = Stage::Streaming(if has_fallback || is_withheld {
+        compute.stage = Stage::Streaming(if has_fallback || audience == Audience::Nobody {
             Box::pin(withhold(waiters, head, collected, drained))
+        } else if audience == Audience::Holder {
+            waiters.release_holder();
+            Box::pin(async { collected.await.unwrap_or(Ending::Value(head)) })
         } else {
             let fill = Fill {
                 flights: self.flights.clone(),
@@ -189,12 +192,13 @@ impl Holder {
         } = *compute;
         let Stage::Ended(ending) = stage else { return Ending::TIMED_OUT };
         let target = self.waiters.target.clone();
-        let counters = findings.counters(&counters);
         if let Ending::Failed(kind, failure) = ending {
             counters.count_failure(kind, failure, &target.key);
         }
         drop(running);
-        counters.time(Timer::Compute, began.at.elapsed());
+        if !findings.is_taken_over() {
+            counters.time(Timer::Compute, began.at.elapsed());
+        }
         if let Some(slot) = &mut slot {
             slot.report(ending.answer(), began.at.elapsed());
         }

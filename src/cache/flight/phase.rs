@@ -99,7 +99,7 @@ pub(crate) enum NoLease {
 pub(crate) enum Alone {
     /// The setting `enabled` is false.
     Disabled,
-    /// The key's last answer could not be shared.
+    /// The key's last answer could not be shared, or its last answer to such a caller.
     HitForPass,
     /// The caller has had two setbacks, such as a compute that was declined or an entry that it cannot
     /// read. Or `Vary` has sent it to too many keys.

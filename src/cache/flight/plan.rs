@@ -52,8 +52,10 @@ impl Fill {
         };
         let mut inputs = self.inputs();
         let len: usize = draft.body.iter().map(Bytes::len).sum();
-        let is_oversize =
-            draft.live_body.is_some() || len > limits.max_body || inputs.has_too_many();
+        let is_oversize = !draft.may_be_stored
+            || draft.live_body.is_some()
+            || len > limits.max_body
+            || inputs.has_too_many();
         if inputs.has_too_many() {
             counters.count_too_many_dependencies(&self.target.key, MAX_DEPENDENCIES);
         }
@@ -141,7 +143,7 @@ impl Fill {
         };
         let content = Content::new(Entry::new(head, &draft.body), draft.live_body);
         let mut entries = vec![PlannedEntry { target: draft.target, content }];
-        for target in [self.target.clone(), self.target.family()] {
+        for target in [self.target.clone(), self.target.base()] {
             if entries.iter().all(|entry| entry.target.key.variant != target.key.variant) {
                 let content = Content::new(Entry::new(index.clone(), &[]), None);
                 entries.push(PlannedEntry { target, content });

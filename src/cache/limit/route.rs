@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use crate::store::Digest;
+
 /// Longer names are cut, since they go to the store with each report.
 const MAX_NAME: usize = 80;
 
@@ -27,7 +29,7 @@ impl Route {
         Self { name: printable(&format!("/{segment}")), is_declared: false }
     }
 
-    /// The key up to its first `:`. A whole key never becomes a name, since names reach the store.
+    /// The key up to its first `:`. A whole key never becomes a name, since names reach the log.
     pub(crate) fn of_key(key: &str) -> Self {
         match key.split_once(':') {
             Some((prefix, _)) => Self { name: printable(prefix), is_declared: false },
@@ -39,13 +41,19 @@ impl Route {
         &self.name
     }
 
-    /// The name under which a compute of so many keys is reported. A batch takes longer the larger
-    /// it is, so batches of about one size have a usual duration of their own.
+    /// The name under which a compute of so many keys is reported to the store. A batch takes longer
+    /// the larger it is, so batches of about one size have a usual duration of their own.
     pub(crate) fn name_for(&self, keys: usize) -> Arc<str> {
+        // A path or a key may start with a secret.
+        let name = if self.is_declared {
+            self.name.clone()
+        } else {
+            Digest::of(&*self.name).to_string().into()
+        };
         if keys <= 1 {
-            return self.name.clone();
+            return name;
         }
-        format!("{} (up to {} keys)", self.name, keys.next_power_of_two()).into()
+        format!("{name} (up to {} keys)", keys.next_power_of_two()).into()
     }
 
     pub(crate) fn is_declared(&self) -> bool {

@@ -1,14 +1,13 @@
 //! A copy of an entry in this process, and what is known about it.
 
 use std::any::Any;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use tokio::time::Instant;
 
 use crate::cache::name::Target;
-use crate::cache::stats::Counters;
 use crate::error::LONGEST;
 use crate::store::{Entry, Head};
 
@@ -25,8 +24,8 @@ pub(crate) struct Content {
     pub decoded: OnceLock<Option<Arc<dyn Any + Send + Sync>>>,
     /// The last heartbeat that told the store of a hit on this entry, or zero.
     pub(super) named_in_round: AtomicU64,
-    /// Where hits count, if the entry names an inner layer.
-    pub counters: OnceLock<Option<Arc<Counters>>>,
+    /// Whether this process has had a hit on the entry.
+    pub(super) was_hit: AtomicBool,
 }
 
 impl Content {
@@ -37,7 +36,7 @@ impl Content {
             parsed: OnceLock::new(),
             decoded: OnceLock::new(),
             named_in_round: AtomicU64::new(0),
-            counters: OnceLock::new(),
+            was_hit: AtomicBool::new(false),
         })
     }
 

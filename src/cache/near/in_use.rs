@@ -3,15 +3,20 @@
 //!
 //! Each heartbeat names a bounded number of entries. They are the first to be hit after the last
 //! heartbeat, which favours the hottest, and then they rest so that others get their turn.
+//!
+//! A variant's first hit is reported at once, since new variants could push it out before a heartbeat.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 
+use bytes::Bytes;
 use parking_lot::Mutex;
+use quick_cache::sync::Cache;
+use tokio::runtime::Handle;
 use tokio::time::Instant;
 
 use super::{EntryCopy, FillResult, NearCache};
-use crate::store::{Call, InUse};
+use crate::store::{Call, Digest, InUse};
 
 /// How many entries a heartbeat names. On a cluster each of them costs a call.
 const MOST_ON_ONE_SERVER: usize = 128;
@@ -20,14 +25,19 @@ const MOST_ON_SHARDS: usize = 2;
 /// For how many heartbeats an entry rests after it was named.
 const REST: u64 = 2;
 
+const MAX_REMEMBERED_VARIANTS: usize = 10_000;
+
 pub(super) struct EntriesInUse {
     /// The number of the next heartbeat.
     round: AtomicU64,
     /// How many more entries that heartbeat can name.
     room: AtomicUsize,
     named: Mutex<Vec<InUse>>,
-    /// Cleared if the store's user may not run TOUCH. Variants are then still named, once each.
+    /// Cleared if the store's user may not run TOUCH.
     may_touch: Arc<AtomicBool>,
+    /// The id of the entry with which each variant was reported. Without a near copy, each hit
+    /// would look like the first.
+    reported_variants: Cache<Digest, Bytes>,
 }
 
 impl Default for EntriesInUse {
@@ -37,6 +47,7 @@ impl Default for EntriesInUse {
             room: AtomicUsize::new(MOST_ON_SHARDS),
             named: Mutex::default(),
             may_touch: Arc::new(AtomicBool::new(true)),
+            reported_variants: Cache::new(MAX_REMEMBERED_VARIANTS),
         }
     }
 }
@@ -45,6 +56,9 @@ impl NearCache {
     /// Most hits only read here, and write to no memory that other threads use.
     #[inline]
     pub(crate) fn note_use(&self, copy: &EntryCopy) {
+        if !copy.content.was_hit.load(Relaxed) {
+            self.note_first_hit(copy);
+        }
         let EntriesInUse { round, room, .. } = &self.in_use;
         if copy.content.named_in_round.load(Relaxed) + REST <= round.load(Relaxed)
             && room.load(Relaxed) > 0
@@ -54,24 +68,40 @@ impl NearCache {
     }
 
     #[cold]
+    fn note_first_hit(&self, copy: &EntryCopy) {
+        let key = &copy.target.key;
+        if copy.content.was_hit.swap(true, Relaxed)
+            || key.variant == key.family
+            || copy.fill != FillResult::Confirmed
+        {
+            return;
+        }
+        let Ok(runtime) = Handle::try_current() else { return };
+        let reported = &self.in_use.reported_variants;
+        let entry = &copy.content.entry;
+        if reported.get(&key.variant).is_some_and(|id| entry.has_id(&id)) {
+            return;
+        }
+        reported.insert(key.variant, entry.id());
+        let left = copy.head().lifetime.kept.saturating_sub(copy.age(Instant::now()));
+        let touch = Call::Touch(vec![InUse { key: key.clone(), promote_for: Some(left) }]);
+        let store = self.store.clone();
+        runtime.spawn(async move { store.ask(touch).await });
+    }
+
+    #[cold]
     fn name_as_used(&self, copy: &EntryCopy) {
         let in_use = &self.in_use;
         let round = in_use.round.load(Relaxed);
         let last_named = copy.content.named_in_round.swap(round, Relaxed);
-        let key = &copy.target.key;
-        let is_first_use_of_variant = last_named == 0 && key.variant != key.family;
-        let is_of_use = is_first_use_of_variant || in_use.may_touch.load(Relaxed);
-        if last_named == round || !is_of_use || copy.fill != FillResult::Confirmed {
+        let is_of_use = in_use.may_touch.load(Relaxed) && copy.fill == FillResult::Confirmed;
+        if last_named == round || !is_of_use {
             return;
         }
-        let left = copy.head().lifetime.kept.saturating_sub(copy.age(Instant::now()));
         let mut named = in_use.named.lock();
         if let Some(room) = in_use.room.load(Relaxed).checked_sub(1) {
             in_use.room.store(room, Relaxed);
-            named.push(InUse {
-                key: key.clone(),
-                promote_for: is_first_use_of_variant.then_some(left),
-            });
+            named.push(InUse { key: copy.target.key.clone(), promote_for: None });
         }
     }
 

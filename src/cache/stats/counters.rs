@@ -186,10 +186,6 @@ impl Counters {
         }
     }
 
-    pub(super) fn is_of_same_cache(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.totals, &other.totals)
-    }
-
     pub(crate) fn set_backlog(&self, len: usize) {
         self.totals.backlog.store(len, Relaxed);
         #[cfg(feature = "metrics")]

@@ -1,32 +1,26 @@
 //! What only a job's compute can tell the statistics.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use parking_lot::Mutex;
-
-use super::{Counters, Event, FailureKind};
+use super::{Event, FailureKind};
 use crate::cache::ending::{Ending, SharedEnding};
 use crate::cache::near::FillResult;
 
 #[derive(Default)]
 pub(crate) struct Findings {
-    /// The counters of a named layer inside the job's own.
-    inner_layer: Mutex<Option<Arc<Counters>>>,
+    is_taken_over: AtomicBool,
     refusal: OnceLock<Event>,
 }
 
 impl Findings {
-    /// Has the compute, and later the hits on its entry, count under an inner layer's name.
-    pub(crate) fn passed_through(&self, layer: &Arc<Counters>) {
-        if layer.name().is_some() {
-            *self.inner_layer.lock() = Some(layer.clone());
-        }
+    /// Says that an inner layer answers the request, and counts it.
+    pub(crate) fn note_taken_over(&self) {
+        self.is_taken_over.store(true, Relaxed);
     }
 
-    /// The counters for the job's compute, given those of the job's own handle or layer.
-    pub(crate) fn counters(&self, own: &Arc<Counters>) -> Arc<Counters> {
-        let inner = self.inner_layer.lock().clone();
-        inner.filter(|inner| inner.is_of_same_cache(own)).unwrap_or_else(|| own.clone())
+    pub(crate) fn is_taken_over(&self) -> bool {
+        self.is_taken_over.load(Relaxed)
     }
 
     /// Says why the job offers no value for storing.
@@ -40,6 +34,9 @@ impl Findings {
         ending: &SharedEnding,
         max_body: usize,
     ) -> Option<Event> {
+        if self.is_taken_over() {
+            return None;
+        }
         if let Some(refusal) = self.refusal.get() {
             return Some(*refusal);
         }

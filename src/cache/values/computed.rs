@@ -59,6 +59,7 @@ impl<T: Serialize + 'static> Computed<T> {
             ended: None,
             early_refresh: self.policy.early_refresh,
             is_not_found: false,
+            may_be_stored: true,
             tags: self.tags.clone(),
             meta,
             body: vec![body],

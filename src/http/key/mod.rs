@@ -243,14 +243,12 @@ impl RequestKey {
     /// Names the entry that only HEAD requests use. A router may have sent a HEAD to a handler of
     /// its own, so what the service answers to a HEAD must never serve a GET.
     pub(super) fn for_head(&mut self) {
-        self.name.clear_variant();
-        self.name.push(b'm', b"HEAD");
-        self.name.end_family();
+        self.name.add_to_family(b'm', b"HEAD");
     }
 
     /// Makes the name that of this request's variant of a response with this `Vary`.
     pub(super) fn select(&mut self, vary: &[HeaderName], headers: &HeaderMap) {
-        self.name.clear_variant();
+        self.name.back_to_base();
         for header in vary {
             self.name.push(b'v', header.as_ref());
             self.name.push(b'=', &selecting_value(headers, header));

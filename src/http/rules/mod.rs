@@ -97,7 +97,7 @@ fn forbidden(response: &Parts, control: &Control, context: &Context) -> Option<E
     } else if control.private && !context.private {
         Some(Event::UnstoredPrivate)
     } else if context.is_taken_over {
-        Some(Event::UnstoredNested)
+        Some(Event::UnstoredPrivate)
     } else if headers.contains_key(SET_COOKIE) {
         Some(Event::UnstoredSetCookie)
     } else if is_stream {

@@ -129,7 +129,7 @@ impl State {
             ));
         }
 
-        for (index, write) in call.writes.into_iter().enumerate() {
+        for (index, write) in call.writes.iter().cloned().enumerate() {
             let target = key.sibling(write.variant);
             self.records.set_for_at_least(
                 &key.epoch(),
@@ -138,11 +138,11 @@ impl State {
             );
             if index == 0 {
                 self.records.set(&target.entry(), write.encoded, write.keep);
-                self.count_variant(&target, &epoch, write.keep, call.max_variants);
             } else {
                 self.records.set_for_at_least(&target.entry(), write.encoded, write.keep);
             }
         }
+        self.count_variants(&call, &epoch);
         if call.remove_entry {
             self.records.remove(&key.entry());
         }
@@ -182,35 +182,56 @@ impl State {
         }
     }
 
-    /// Lists the variant, and makes room for it by deleting those that expire first. Those in use go last.
-    fn count_variant(&mut self, key: &Key, epoch: &[u8], keep: Duration, max_variants: usize) {
-        if key.variant == key.family {
+    /// Lists the written variants, and makes room for them as `finish.lua` does.
+    fn count_variants(&mut self, call: &Finish, epoch: &[u8]) {
+        let key = &call.key;
+        let written = call.writes.iter().map(|write| write.variant);
+        let written: Vec<_> = written.filter(|variant| *variant != key.family).collect();
+        if written.is_empty() {
             return;
         }
         let list = self.records.value(&variant_list(key, epoch));
-        let listed =
-            list.as_chunks().0.iter().copied().map(Digest).filter(|other| *other != key.variant);
-        let rank = |variant| {
-            let other = key.sibling(variant);
-            let time_left = self.records.get(&other.entry()).map(|(_, left)| left);
-            let is_in_use = time_left.is_some() && self.records.get(&in_use_mark(&other)).is_some();
-            ((is_in_use, time_left), variant)
-        };
-        let mut others: Vec<_> = listed.map(rank).collect();
+        let listed = list.as_chunks().0.iter().copied().map(Digest);
+        let others = listed.filter(|other| !written.contains(other));
+        let mut others: Vec<_> = others.map(|other| self.rank(&key.sibling(other))).collect();
         others.sort_unstable();
-        for (_, old) in others.drain(..(others.len() + 1).saturating_sub(max_variants)) {
-            self.records.remove(&key.sibling(old).entry());
+
+        let mut unused = 0;
+        let mut longest = Duration::ZERO;
+        for variant in &written {
+            let entry = key.sibling(*variant);
+            let Rank { is_in_use, time_left, .. } = self.rank(&entry);
+            longest = longest.max(time_left);
+            if is_in_use {
+                self.records.set(&in_use_mark(&entry), Bytes::new(), time_left);
+            } else {
+                unused += 1;
+            }
         }
-        if self.records.get(&in_use_mark(key)).is_some() {
-            self.records.set(&in_use_mark(key), Bytes::new(), keep);
+        let surplus = (others.len() + written.len()).saturating_sub(call.max_variants);
+        let others_unused = others.iter().filter(|other| !other.is_in_use).count();
+        let evicted = surplus.min(others_unused).max(surplus.saturating_sub(unused));
+        for old in others.drain(..evicted.min(others.len())) {
+            self.records.remove(&key.sibling(old.variant).entry());
         }
-        let list = others.into_iter().map(|(_, variant)| variant).chain([key.variant]);
-        self.records.set_for_at_least(
-            &variant_list(key, epoch),
-            list.flat_map(|variant| variant.0).collect(),
-            keep,
-        );
+        let list = others.into_iter().map(|other| other.variant).chain(written);
+        let list = list.flat_map(|variant| variant.0).collect();
+        self.records.set_for_at_least(&variant_list(key, epoch), list, longest);
     }
+
+    fn rank(&mut self, key: &Key) -> Rank {
+        let (_, time_left) = self.records.get(&key.entry()).unwrap_or_default();
+        let is_in_use = !time_left.is_zero() && self.records.get(&in_use_mark(key)).is_some();
+        Rank { is_in_use, time_left, variant: key.variant }
+    }
+}
+
+/// The lowest is the first to make room.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Rank {
+    is_in_use: bool,
+    time_left: Duration,
+    variant: Digest,
 }
 
 fn in_use_mark(key: &Key) -> String {

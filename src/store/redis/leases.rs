@@ -73,11 +73,6 @@ impl<'a> Fill<'a> {
         let call = self.call;
         let key = &call.key;
         let (outcome, outcome_keep) = call.outcome.clone().unwrap_or_default();
-        // The family's own entry does not count as a variant.
-        let counted_variant = match call.writes.first() {
-            Some(value) if value.variant != key.family => value.variant.to_string(),
-            _ => String::new(),
-        };
         let generation = call.generation.as_ref().map(|check| check.expected.0.clone());
         let mut eval = eval
             .keys([key.epoch(), key.entry(), key.lease(), key.outcome()])
@@ -88,7 +83,6 @@ impl<'a> Fill<'a> {
             .text(u8::from(call.remove_entry))
             .bytes(outcome)
             .time(outcome_keep)
-            .bytes(counted_variant)
             .text(call.max_variants)
             .bytes(key.variant.0.to_vec())
             .time(call.epoch_margin)
@@ -100,6 +94,9 @@ impl<'a> Fill<'a> {
                 write.encoded.clone()
             };
             eval = eval.keys([key.sibling(write.variant).entry()]).bytes(bytes).time(write.keep);
+            // The family's own entry does not count as a variant.
+            eval =
+                if write.variant == key.family { eval.text("") } else { eval.text(write.variant) };
         }
         eval
     }

@@ -50,6 +50,8 @@ struct State {
     progress: Progress,
     /// The job that the flight has started.
     holder: Option<HolderJob>,
+    /// The holder's caller may have its streaming value, though the waiters may not yet.
+    is_holder_released: bool,
     /// The last copy that the flight saw, which was too old to serve.
     stale: Option<Arc<EntryCopy>>,
     /// The task should find out whether the lease is free.
@@ -285,6 +287,11 @@ impl Waiters {
 
     pub(super) fn set_stream(&self, stream: Option<Arc<EntryCopy>>) {
         self.state.lock().progress = Progress::Streaming(stream);
+        self.news.notify_waiters();
+    }
+
+    pub(super) fn release_holder(&self) {
+        self.state.lock().is_holder_released = true;
         self.news.notify_waiters();
     }
 

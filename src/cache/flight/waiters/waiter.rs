@@ -124,6 +124,7 @@ impl Waiter {
             Progress::Ended(ending) if is_holder => return Some(Waited::AsHolder(ending)),
             Progress::Ended(ending) => return Some(Waited::AsWaiter(ending)),
             Progress::Streaming(_) if is_holder => return Some(Waited::AsHolder(None)),
+            _ if is_holder && state.is_holder_released => return Some(Waited::AsHolder(None)),
             Progress::Streaming(None) => return Some(Waited::AsWaiter(Some(Ending::Unshareable))),
             Progress::Streaming(Some(stream)) => match trust(&stream) {
                 Trust::Valid => return Some(Waited::AsWaiter(Some(Ending::Value(stream)))),

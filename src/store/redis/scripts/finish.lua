@@ -4,10 +4,10 @@
 --       write; then the generation, if any call names one
 -- ARGV: the channel of all releases, '1' on one server, ms that the generation must last or 0;
 --       then for each call: token, epoch ('' to release only), generation ('' not to check it),
---       '1' to remove the entry, outcome ('' for none), its ms, the written variant ('' if it does
---       not count), max variants, the message of its release, ms that the epoch outlasts the entry,
---       the number of writes, and bytes and ms for each write (only the id and the length, if the
---       bytes are in the upload)
+--       '1' to remove the entry, outcome ('' for none), its ms, max variants, the message of its
+--       release, ms that the epoch outlasts the entry, the number of writes, and for each write its
+--       bytes (only the id and the length, if they are in the upload), its ms, and its variant ('' if
+--       it does not count)
 -- Replies, for each call: 0 if the lease was void or lost, 1 if it was good, 2 if it was marked
 --       stale, or {'error', text}
 local next_key, next_arg = cursor(KEYS), cursor(ARGV)
@@ -15,11 +15,11 @@ local shared = next_arg.fields('releases', 'is_one_server', 'keep_generation')
 local calls, names = {}, {}
 while next_arg.has_more() do
   local call = next_arg.fields('token', 'epoch', 'generation', 'removes_entry', 'outcome',
-    'outcome_millis', 'variant', 'max_variants', 'message', 'margin', 'write_count')
+    'outcome_millis', 'max_variants', 'message', 'margin', 'write_count')
   call.keys = next_key.fields('epoch', 'entry', 'lease', 'outcome', 'variants', 'upload')
   call.writes = {}
   for index = 1, call.write_count do
-    call.writes[index] = next_arg.fields('bytes', 'millis')
+    call.writes[index] = next_arg.fields('bytes', 'millis', 'variant')
     call.writes[index].key = next_key.one()
   end
   table.insert(calls, call)
@@ -59,12 +59,11 @@ end
 local function store(call)
   local keys = call.keys
   for index, write in ipairs(call.writes) do
-    local millis = write.millis
     if index > 1 then
-      millis = digits(math.max(tonumber(millis), redis.call('PTTL', write.key)))
+      write.millis = digits(math.max(tonumber(write.millis), redis.call('PTTL', write.key)))
     end
-    write_entry(call, write, millis)
-    extend(keys.epoch, digits(millis + call.margin))
+    write_entry(call, write, write.millis)
+    extend(keys.epoch, digits(write.millis + call.margin))
   end
   if call.removes_entry == '1' then
     redis.call('DEL', keys.entry)
@@ -76,32 +75,59 @@ local function store(call)
   end
 end
 
--- Makes room for the written variant: those that expire first are deleted, and those in use go last.
+-- Deletes so many of the listed variants with a score below `bound`, those that expire first.
+-- Returns how many it deleted.
+local function evict(list, entry_prefix, count, bound)
+  if count <= 0 then
+    return 0
+  end
+  local evicted = redis.call('ZRANGEBYSCORE', list, '-inf', '(' .. bound, 'LIMIT', 0, count)
+  for _, variant in ipairs(evicted) do
+    redis.call('ZREM', list, variant)
+    redis.call('UNLINK', entry_prefix .. variant)
+  end
+  return #evicted
+end
+
+-- Lists the written variants, and makes room for them. A variant that was never hit replaces none
+-- that is in use, so it gets an extra place while all the others are.
 -- The set also names the epoch's id, with an infinite score, so that an invalidation empties it.
-local function count_variant(call)
-  local list, variant, value = call.keys.variants, call.variant, call.writes[1]
-  local epoch_id = id_of(call.epoch)
-  local millis = math.floor(now() / 1000)
-  local is_of_this_epoch, old_score = unpack(read('ZMSCORE', list, epoch_id, variant) or {})
-  if not is_of_this_epoch then
-    redis.call('DEL', list)
-  end
-  local was_in_use = tonumber(old_score or 0) >= IN_USE
-  redis.call('ZREM', list, variant)
-  local surplus = redis.call('ZCARD', list) - call.max_variants
-  if surplus > 0 then
-    surplus = surplus - redis.call('ZREMRANGEBYSCORE', list, digits(IN_USE), digits(IN_USE + millis))
-  end
-  if surplus > 0 then
-    local prefix = string.sub(value.key, 1, -#variant - 1)
-    for _, old in ipairs(redis.call('ZRANGEBYSCORE', list, '-inf', '(+inf', 'LIMIT', 0, surplus)) do
-      redis.call('ZREM', list, old)
-      redis.call('UNLINK', prefix .. old)
+local function count_variants(call)
+  local writes, variants = {}, {}
+  for _, write in ipairs(call.writes) do
+    if write.variant ~= '' then
+      table.insert(writes, write)
+      table.insert(variants, write.variant)
     end
   end
-  local score = digits(millis + value.millis + (was_in_use and IN_USE or 0))
-  redis.call('ZADD', list, '+inf', epoch_id, score, variant)
-  keep_at_least(list, value.millis)
+  if #writes == 0 then
+    return
+  end
+  local list, epoch_id = call.keys.variants, id_of(call.epoch)
+  local millis = math.floor(now() / 1000)
+  local old_scores = read('ZMSCORE', list, epoch_id, unpack(variants)) or {}
+  local members = {'+inf', epoch_id}
+  local unused, longest = 0, 0
+  for index, write in ipairs(writes) do
+    local was_in_use = tonumber(old_scores[index + 1] or 0) >= IN_USE
+    append(members, digits(millis + write.millis + (was_in_use and IN_USE or 0)), write.variant)
+    unused = unused + (was_in_use and 0 or 1)
+    longest = math.max(longest, tonumber(write.millis))
+  end
+  if old_scores[1] then
+    redis.call('ZREM', list, unpack(variants))
+    local surplus = redis.call('ZCARD', list) - 1 + #writes - call.max_variants
+    if surplus > 0 then
+      local prefix = string.sub(writes[1].key, 1, -#variants[1] - 1)
+      surplus = surplus - redis.call('ZREMRANGEBYSCORE', list, digits(IN_USE), digits(IN_USE + millis))
+      surplus = surplus - evict(list, prefix, surplus, digits(IN_USE))
+      evict(list, prefix, surplus - unused, '+inf')
+    end
+  else
+    redis.call('DEL', list)
+  end
+  redis.call('ZADD', list, unpack(members))
+  keep_at_least(list, digits(longest))
 end
 
 local function validity_of(call)
@@ -136,9 +162,7 @@ local function finish(call)
   table.insert(released, call)
   if validity > 0 then
     store(call)
-    if call.variant ~= '' then
-      count_variant(call)
-    end
+    count_variants(call)
   end
   return validity
 end
