@@ -93,6 +93,12 @@ struct Flags {
     /// A field such as CDN-Cache-Control, which is obeyed in place of Cache-Control and Expires
     #[arg(long, value_name = "NAME")]
     control_header: Option<HeaderName>,
+    /// A request header that does not change the answer; a final * matches any ending; may be repeated
+    #[arg(long, value_name = "NAME")]
+    ignore_header: Vec<String>,
+    /// The upstream's Vary names every request header that its answer depends on
+    #[arg(long)]
+    trust_vary: bool,
     /// Serves Prometheus text here
     #[arg(long, value_name = "ADDR")]
     metrics: Option<SocketAddr>,
@@ -162,7 +168,10 @@ async fn run(flags: Flags) -> anyhow::Result<()> {
     let policy = Policy::fresh_for(flags.ttl)
         .stale_while_revalidate(flags.stale)
         .stale_if_error(flags.stale_if_error);
-    let mut layer = StampedeLayer::new(&cache, policy).generate_etags(flags.etags);
+    let mut layer = StampedeLayer::new(&cache, policy)
+        .generate_etags(flags.etags)
+        .ignore_headers(flags.ignore_header)
+        .trust_vary(flags.trust_vary);
     if let Some(name) = flags.control_header {
         layer = layer.cache_control_header(name);
     }

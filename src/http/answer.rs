@@ -6,11 +6,14 @@ use http::header::{
 };
 use http::request::Parts;
 use http::{HeaderMap, HeaderValue, Method, Response, StatusCode};
+use http_body::Body;
 use tokio::time::Instant;
+use tower::BoxError;
 
 use super::ResponseBody;
 use super::options::Options;
-use super::rules::conditional::{has_conditions, is_not_modified, range};
+use super::rules::conditional::{fails_if_match, has_conditions, is_not_modified, range};
+use super::rules::fields::content_length;
 use super::status;
 use super::stored::PreparedResponse;
 use super::stream::{Reader, WholeBody};
@@ -30,7 +33,7 @@ impl<'a> RequestHead<'a> {
 }
 
 /// `stored` is the prepared form of `copy`.
-pub(super) fn from_copy<B>(
+pub(super) fn from_copy<B: Body<Error: Into<BoxError>> + Send + 'static>(
     copy: &EntryCopy,
     stored: &PreparedResponse,
     source: Source,
@@ -67,16 +70,22 @@ pub(super) fn from_copy<B>(
     *response.status_mut() = head.status;
     *response.headers_mut() = headers;
     if request.method != Method::GET || has_conditions(request.headers) {
-        fit(&mut response, request);
-        if response.status() == StatusCode::OK && request.method == Method::GET {
-            cut_to_range(&mut response, request.headers, body, options);
-        }
+        fit(&mut response, request, live_body.is_none().then_some(body), options);
     }
     response
 }
 
-/// Turns a whole response into the answer to a conditional request or a HEAD.
-pub(super) fn fit<B>(response: &mut Response<ResponseBody<B>>, request: RequestHead<'_>) {
+/// Turns a whole response into the answer to a HEAD, or to a request with conditions or a range.
+/// `stored` is the response's body, if that is in memory.
+pub(super) fn fit<B: Body<Error: Into<BoxError>> + Send + 'static>(
+    response: &mut Response<ResponseBody<B>>,
+    request: RequestHead<'_>,
+    stored: Option<&WholeBody>,
+    options: &Options,
+) {
+    if fails_if_match(request.headers, response.status(), response.headers()) {
+        return refuse(response, StatusCode::PRECONDITION_FAILED, options);
+    }
     // A compression layer would turn an empty body of unknown size into some bytes, which a 304 or
     // a HEAD must not have. But axum turns a known size into `Content-Length: 0` unless that header
     // is there. So the size is given only where it is needed or harmless.
@@ -87,35 +96,51 @@ pub(super) fn fit<B>(response: &mut Response<ResponseBody<B>>, request: RequestH
     } else if request.method == Method::HEAD {
         response.headers().contains_key(CONTENT_LENGTH)
     } else {
-        return;
+        return cut_to_range(response, request, stored, options);
     };
     *response.body_mut() = if is_sized { ResponseBody::empty() } else { ResponseBody::absent() };
 }
 
-fn cut_to_range<B>(
+fn cut_to_range<B: Body<Error: Into<BoxError>> + Send + 'static>(
     response: &mut Response<ResponseBody<B>>,
-    request: &HeaderMap,
-    body: &WholeBody,
+    request: RequestHead<'_>,
+    stored: Option<&WholeBody>,
     options: &Options,
 ) {
-    let Some(range) = range(request, response.headers(), body.len()) else { return };
+    if response.status() != StatusCode::OK || request.method != Method::GET {
+        return;
+    }
+    // A body of unknown length goes out whole, as HTTP allows.
+    let promised = content_length(response.headers()).or(response.body().size_hint().exact());
+    let Some(len) = stored.map(WholeBody::len).or(promised.and_then(|len| len.try_into().ok()))
+    else {
+        return;
+    };
+    let Some(range) = range(request.headers, response.headers(), len) else { return };
     let content_range = if range.is_empty() {
-        *response.status_mut() = StatusCode::RANGE_NOT_SATISFIABLE;
-        remove_body(response);
-        // They would let a cache further out keep the 416.
-        for name in [CACHE_CONTROL, EXPIRES].iter().chain(&options.control_header) {
-            response.headers_mut().remove(name);
-        }
-        format!("bytes */{}", body.len())
+        refuse(response, StatusCode::RANGE_NOT_SATISFIABLE, options);
+        format!("bytes */{len}")
     } else {
         *response.status_mut() = StatusCode::PARTIAL_CONTENT;
-        *response.body_mut() = body.send_range(range.clone(), &options.engine.limits);
+        *response.body_mut() = match stored {
+            Some(body) => body.send_range(range.clone(), &options.engine.limits),
+            None => std::mem::take(response.body_mut()).cut(range.clone()),
+        };
         response.headers_mut().remove(TRAILER);
         let _ = response.headers_mut().try_insert(CONTENT_LENGTH, range.len().into());
-        format!("bytes {}-{}/{}", range.start, range.end - 1, body.len())
+        format!("bytes {}-{}/{len}", range.start, range.end - 1)
     };
     if let Ok(value) = HeaderValue::try_from(content_range) {
         let _ = response.headers_mut().try_insert(CONTENT_RANGE, value);
+    }
+}
+
+fn refuse<B>(response: &mut Response<ResponseBody<B>>, status: StatusCode, options: &Options) {
+    *response.status_mut() = status;
+    remove_body(response);
+    // They would let a cache further out keep the refusal.
+    for name in [CACHE_CONTROL, EXPIRES].iter().chain(&options.control_header) {
+        response.headers_mut().remove(name);
     }
 }
 

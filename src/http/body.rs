@@ -1,11 +1,12 @@
 //! The response body.
 
 use std::fmt;
+use std::ops::Range;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use bytes::{Buf, Bytes};
-use futures_util::stream::{BoxStream, Fuse, StreamExt};
+use futures_util::stream::{self, BoxStream, Fuse, StreamExt};
 use http::HeaderMap;
 use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
@@ -54,6 +55,38 @@ impl<B> ResponseBody<B> {
     pub(super) fn streaming(reader: Reader) -> Self {
         let left = reader.len;
         Self { kind: Kind::Streaming { frames: reader.into_frames().fuse(), left } }
+    }
+
+    pub(super) fn boxed(mut body: BoxBody) -> Self {
+        let left = body.size_hint().exact();
+        let frames = stream::poll_fn(move |cx| body.as_mut().poll_frame(cx));
+        Self { kind: Kind::Streaming { frames: frames.boxed().fuse(), left } }
+    }
+}
+
+impl<B: Body<Error: Into<BoxError>> + Send + 'static> ResponseBody<B> {
+    /// The bytes in `range`, without the trailers. The rest of the body is not read.
+    pub(super) fn cut(self, range: Range<usize>) -> Self {
+        let left = Some(range.len() as u64);
+        let mut body: Option<BoxBody> = Some(Box::pin(self));
+        let mut offset = 0;
+        let frames = stream::poll_fn(move |cx| {
+            while let Some(rest) = &mut body {
+                let Some(frame) = ready!(rest.as_mut().poll_frame(cx)?) else { break };
+                let Ok(data) = frame.into_data() else { continue };
+                let start = range.start.saturating_sub(offset).min(data.len());
+                let end = (range.end - offset).min(data.len());
+                offset += data.len();
+                if offset >= range.end {
+                    body = None;
+                }
+                if start < end {
+                    return Poll::Ready(Some(Ok(Frame::data(data.slice(start..end)))));
+                }
+            }
+            Poll::Ready(None)
+        });
+        Self { kind: Kind::Streaming { frames: frames.boxed().fuse(), left } }
     }
 }
 

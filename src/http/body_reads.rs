@@ -12,7 +12,7 @@ use http::{Method, Request, Response};
 use http_body::Body;
 use tower::{BoxError, Layer, Service};
 
-use super::key::{BodyDigest, nesting};
+use super::key::BodyDigest;
 use super::request_body::{BodyLimits, RequestBody, Room, Unbuffered};
 use super::write::{Effect, SharedEffect};
 use super::{ResponseBody, ResponseFuture, Stampede, StampedeLayer};
@@ -74,7 +74,8 @@ impl BodyReadLayer {
     }
 
     /// How much of a request body is buffered, and for how long: 256 KiB and 5 s by default. A request
-    /// beyond either passes through whole, and counts as a write if it is a POST whose body then arrives.
+    /// beyond either passes through whole. With a [`body_key`](Self::body_key), which has not seen it, a
+    /// POST then counts as a write.
     ///
     /// A process buffers at most 64 MiB of bodies over 16 KiB. A request that finds no room within
     /// `time` passes through too.
@@ -149,10 +150,6 @@ where
             let outer_digest = request.extensions.remove::<BodyDigest>();
             let room = if outer_digest.is_some() { Room::FoundOutside } else { Room::Needed };
             let body = rules.examine(&mut request, body, room, effect).await;
-            // An outer layer has taken the request for a read, and this one knows better.
-            if outer_digest.is_some_and(|outer| Some(&outer) != request.extensions.get()) {
-                nesting::take_over(nesting::outer_layers(&request.extensions)).await;
-            }
             inner.call(Request::from_parts(request, body)).await
         })
     }
@@ -174,7 +171,7 @@ impl BodyRules {
                 return body;
             }
             // Only a `body_key` could have told that the request is a write.
-            Err(Unbuffered::NoRoom) if self.key.is_none() => {
+            Err(_) if self.key.is_none() => {
                 effect.set(Effect::OnlyNamed);
                 return body;
             }

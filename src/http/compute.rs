@@ -6,67 +6,28 @@ use std::time::SystemTime;
 use bytes::Bytes;
 use http::header::{CONTENT_LENGTH, ETAG, LAST_MODIFIED};
 use http::response::Parts;
-use http::{Method, Request, Response, StatusCode};
+use http::{HeaderMap, Method, Request, Response, StatusCode};
 use http_body::Body;
-use tokio_util::sync::CancellationToken;
+use tokio::time::Instant;
+use tower::BoxError;
 
-use super::ResponseBody;
-use super::answer::{self, RequestHead};
+use super::address::{self, Watch};
+use super::body::BoxBody;
 use super::entry::{OwnBody, PendingEntry};
+use super::forwarded::{Fate, Forwarded};
 use super::inner::Inner;
 use super::key::RequestKey;
-use super::options::Options;
-use super::rules::conditional::{self, CONDITIONS};
-use super::rules::request::remove_upgrade_offer;
-use super::rules::{self, Context, Storable, fields, grpc};
-use super::status::{self, Forward};
+use super::key::nesting::OuterLayer;
+use super::rules::request::{forbids_storing, remove_upgrade_offer};
+use super::rules::{self, Context, Storable, conditional, etag, fields, grpc, tokens};
+use super::shared_request::{make_shareable, offer_readable_codings};
+use super::status::Forward;
 use super::stored::{ResponseHead, Stored};
 use super::stream::WholeBody;
 use super::tags::call_tagged;
-use crate::cache::{ComputeInput, Ending, Event, FailureKind, Output, Unstored};
+use super::{ResponseBody, losses, named};
+use crate::cache::{ComputeInput, Ending, Event, FailureKind, Output, Route};
 use crate::store::{Failure, Outcome};
-
-/// The inner service's response, on its way to the caller whose request it answers.
-pub(super) struct Forwarded<B> {
-    response: Response<ResponseBody<B>>,
-    forward: Forward,
-    /// Whether the response is stored, or the reason why not. `None` if it was never to be shared.
-    stored: Option<Result<(), Event>>,
-}
-
-impl<B> Forwarded<B> {
-    pub(super) fn status(&self) -> StatusCode {
-        self.response.status()
-    }
-
-    pub(super) fn into_response(
-        self,
-        request: RequestHead<'_>,
-        unstored: Option<Unstored>,
-    ) -> Response<ResponseBody<B>> {
-        let Self { mut response, forward, stored } = self;
-        let status = match stored {
-            Some(Ok(())) if unstored == Some(Unstored::Voided) => {
-                status::computed(forward, Err(Event::UnstoredVoided))
-            }
-            Some(Ok(())) if unstored == Some(Unstored::Oversize) => {
-                status::computed(forward, Err(Event::UnstoredStream))
-            }
-            Some(Ok(())) if unstored == Some(Unstored::Rejected) => {
-                status::computed(forward, Err(Event::UnstoredRejected))
-            }
-            Some(stored) => status::computed(forward, stored),
-            None if forward == Forward::Revalidated => status::REVALIDATED,
-            None => status::bypassed(Event::BypassUnshareable),
-        };
-        status::append(response.headers_mut(), status);
-        // Unless the layer changed the request, the service has already dealt with its conditions.
-        if stored.is_some() || forward == Forward::Revalidated {
-            answer::fit(&mut response, request);
-        }
-        response
-    }
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Revalidation {
@@ -89,179 +50,285 @@ struct Refusal {
     outcome: Outcome,
 }
 
-pub(super) async fn compute<S: Inner<B>, B: Send + 'static>(
-    options: Arc<Options>,
-    mut key: RequestKey,
-    inner: S,
-    mut request: Request<B>,
-    input: ComputeInput,
-    handover: CancellationToken,
-) -> (Result<Forwarded<S::Body>, S::Error>, Output) {
-    let request_headers = request.headers().clone();
-    let is_head = request.method() == Method::HEAD;
-    remove_upgrade_offer(request.headers_mut());
-    let has_body = !is_head && request.method() != Method::GET;
-    if input.is_shared && !has_body {
-        // The waiters need the whole response, whatever this caller asked for.
-        *request.method_mut() = Method::GET;
-        for name in CONDITIONS {
-            request.headers_mut().remove(name);
-        }
-    }
-    request.extensions_mut().insert(input.findings.clone());
-    let asked_at = SystemTime::now();
-    let (response, revalidation) = match forward(&options, inner, request, &input).await {
-        Ok(forwarded) => forwarded,
-        Err(error) => {
-            return (Err(error), Ending::Failed(FailureKind::Error, Failure::ERROR).into());
-        }
-    };
-    if let Some(copy) = input.copy.as_ref().filter(|_| revalidation == Revalidation::Confirmed) {
-        options.engine.note_revalidated(copy);
-    }
-    let has_fallback = input.copy.as_ref().is_some_and(|copy| copy.is_fallback());
-    let context = Context {
-        policy: options.policy,
-        control_header: options.control_header.clone(),
-        private: key.private,
-        has_fallback,
-        has_body,
-        is_taken_over: handover.is_cancelled(),
-        asked_at,
-        answered_at: SystemTime::now(),
-    };
-    let forward = match (&input.copy, revalidation) {
-        (_, Revalidation::Confirmed) => Forward::Revalidated,
-        (_, Revalidation::Mismatched) if !input.is_shared => Forward::Revalidated,
-        (Some(_), _) => Forward::Stale,
-        (None, _) => Forward::Miss,
-    };
-    let forwarded = |head, body, stored| {
-        let stored = Some(stored).filter(|_| input.is_shared);
-        Ok(Forwarded { response: Response::from_parts(head, body), forward, stored })
-    };
+/// One request's way to the inner service.
+pub(super) struct Compute {
+    pub layer: Arc<OuterLayer>,
+    pub key: RequestKey,
+    pub route: Route,
+    pub input: ComputeInput,
+}
 
-    let (mut head, mut body) = response.into_parts();
-    if is_head && input.is_shared {
-        // The entry of a HEAD keeps only the length of the body.
+/// The request as its client sent it.
+struct Asked {
+    method: Method,
+    headers: HeaderMap,
+    at: SystemTime,
+    watch: Option<Arc<Watch>>,
+}
+
+impl Compute {
+    pub(super) async fn run<S: Inner<B>, B: Send + 'static>(
+        mut self,
+        inner: S,
+        request: Request<B>,
+    ) -> (Result<Forwarded<S::Body>, S::Error>, Output) {
+        let (asked, request) = self.prepare(request);
+        let forwarded = self.forward(inner, request, &asked).await;
+        let invalidating = forwarded.as_ref().ok();
+        let invalidating =
+            invalidating.and_then(|(it, _)| named::invalidate_for_read(&self.layer, it));
+        let has_invalidated = invalidating.is_some();
+        if let Some(invalidating) = invalidating {
+            invalidating.await;
+        }
+        if self.layer.is_taken_over() {
+            self.input.findings.note_taken_over();
+            let fate = Fate::TakenOver;
+            let forwarded =
+                forwarded.map(|(response, _)| Forwarded { response, forward: Forward::Miss, fate });
+            return (forwarded, Ending::Unshareable.into());
+        }
+        let (response, revalidation) = match forwarded {
+            Ok(forwarded) => forwarded,
+            Err(error) => {
+                return (Err(error), Ending::Failed(FailureKind::Error, Failure::ERROR).into());
+            }
+        };
+        let forward = match (&self.input.copy, revalidation) {
+            (_, Revalidation::Confirmed) => Forward::Revalidated,
+            (_, Revalidation::Mismatched) if !self.input.is_shared => Forward::Revalidated,
+            (Some(_), _) => Forward::Stale,
+            (None, _) => Forward::Miss,
+        };
+        let (mut head, body) = response.into_parts();
+        let context = self.context(&asked, has_invalidated);
+        let (body, fate, output) = match self.judge(&head, &context, revalidation) {
+            Ok(storable) => self.store(&mut head, body, storable, &context, asked).await,
+            Err(Refusal { why, outcome }) => {
+                self.input.findings.refuse(why);
+                let body = self.without_body_if_head(&mut head, body, &asked);
+                (body, Fate::Unstored(why), Output::Ended(outcome.into()))
+            }
+        };
+        let fate = if self.input.is_shared { fate } else { Fate::Alone };
+        (Ok(Forwarded { response: Response::from_parts(head, body), forward, fate }), output)
+    }
+
+    fn prepare<B>(&self, request: Request<B>) -> (Asked, Request<B>) {
+        let (mut head, body) = request.into_parts();
+        let asked = Asked {
+            method: head.method.clone(),
+            headers: head.headers.clone(),
+            at: SystemTime::now(),
+            watch: address::watch(&head, &self.layer, self.input.target.key.variant),
+        };
+        remove_upgrade_offer(&mut head.headers);
+        if self.input.is_shared {
+            make_shareable(&mut head, &self.layer.options);
+            if asked.watch.is_some() {
+                offer_readable_codings(&mut head.headers);
+            }
+        }
+        (asked, Request::from_parts(head, body))
+    }
+
+    /// Calls the inner service, which is readied only now so that hits and waiters take none of its
+    /// capacity. It revalidates the old copy, unless the request has conditions of its own or a body.
+    async fn forward<S: Inner<B>, B>(
+        &self,
+        inner: S,
+        mut request: Request<B>,
+        asked: &Asked,
+    ) -> Result<(Response<ResponseBody<S::Body>>, Revalidation), S::Error> {
+        let engine = &self.layer.options.engine;
+        let headers = request.headers_mut();
+        let mut revalidated = None;
+        if let Some(copy) = &self.input.copy
+            && !asked.has_body()
+            && !conditional::has_conditions(headers)
+            && let Some(Stored { head: Some(head), .. }) = Stored::decode(&copy.content.entry)
+            && head.status.is_success()
+            && (head.headers.contains_key(ETAG) || head.headers.contains_key(LAST_MODIFIED))
+            && Box::pin(engine.may_revalidate(copy)).await
+            && conditional::add_validators(headers, &head.headers)
+        {
+            revalidated = Some(StoredResponse { head, body: copy.content.entry.body.clone() });
+        }
+        self.layer.note_edits(asked.method.clone(), &asked.headers, headers);
+
+        let mut response = call_tagged(inner, request).await?.map(ResponseBody::passed);
+
+        let is_unchanged =
+            response.status() == StatusCode::NOT_MODIFIED && !self.layer.is_taken_over();
+        let Some(StoredResponse { head, body }) = revalidated.filter(|_| is_unchanged) else {
+            return Ok((response, Revalidation::None));
+        };
+        let updated =
+            conditional::updated(head.headers.clone(), std::mem::take(response.headers_mut()));
+        let revalidation =
+            if updated.is_some() { Revalidation::Confirmed } else { Revalidation::Mismatched };
+        if let Some(copy) = self.input.copy.as_ref().filter(|_| updated.is_some()) {
+            engine.note_revalidated(copy);
+        }
+        *response.status_mut() = head.status;
+        *response.headers_mut() = updated.unwrap_or(head.headers);
+        *response.body_mut() = if self.input.is_shared {
+            // The body goes into the new entry before it goes to a client.
+            ResponseBody::whole(body, head.trailers)
+        } else {
+            WholeBody::new(body, head.trailers).send(&engine.limits)
+        };
+        if let Some(policy) = head.policy {
+            response.extensions_mut().get_or_insert(policy);
+        }
+        Ok((response, revalidation))
+    }
+
+    fn context(&self, asked: &Asked, has_invalidated: bool) -> Context {
+        let options = &self.layer.options;
+        Context {
+            policy: options.policy,
+            control_header: options.control_header.clone(),
+            private: self.key.private,
+            has_fallback: self.input.copy.as_ref().is_some_and(|copy| copy.is_fallback()),
+            has_body: asked.has_body(),
+            has_invalidated,
+            asked_at: asked.at,
+            answered_at: SystemTime::now(),
+        }
+    }
+
+    /// Applies the rules for storing, and those that need the layer's options or the old copy.
+    fn judge(
+        &self,
+        head: &Parts,
+        context: &Context,
+        revalidation: Revalidation,
+    ) -> Result<Storable, Refusal> {
+        let Self { layer, input, .. } = self;
+        if revalidation == Revalidation::Mismatched {
+            return Err(Refusal {
+                why: Event::UnstoredValidator,
+                outcome: Outcome::Declined { gone: true },
+            });
+        }
+        if let Some(outcome) = grpc::error_in_head(&head.headers) {
+            return Err(Refusal { why: Event::UnstoredRejected, outcome });
+        }
+        let refusal =
+            |why| Refusal { why, outcome: rules::outcome_if_unstored(head.status, &head.headers) };
+        let mut storable = rules::judge(head, context).map_err(refusal)?;
+        let options = &layer.options;
+        if !context.private
+            && let Some(header) =
+                tokens::find(&head.headers, &options.credentials.declared, &options.omitted)
+        {
+            losses::note_token(options, &self.route, header);
+            return Err(refusal(Event::UnstoredToken));
+        }
+        // Error pages seldom carry `Vary`. Stored without it, this one would be served for all variants.
+        if !input.target.is_base() && storable.vary.is_empty() && head.status.as_u16() >= 400 {
+            return Err(refusal(Event::UnstoredVary));
+        }
+        // A 304 need not name the tags again.
+        if let Some(copy) = input.copy.as_ref().filter(|_| revalidation == Revalidation::Confirmed)
+        {
+            storable.tags.extend(&copy.head().tags);
+        }
+        storable.tags.sort_unstable();
+        storable.tags.dedup();
+        Ok(storable)
+    }
+
+    /// Offers a storable response to the engine. Also returns the body for the compute's own caller.
+    async fn store<B: Body<Error: Into<BoxError>> + Send + 'static>(
+        &mut self,
+        head: &mut Parts,
+        body: ResponseBody<B>,
+        storable: Storable,
+        context: &Context,
+        asked: Asked,
+    ) -> (ResponseBody<B>, Fate, Output) {
+        let options = &*self.layer.options;
+        let findings = &self.input.findings;
+        let is_head = asked.method == Method::HEAD;
+        let body = self.without_body_if_head(head, body, &asked);
+        let fresh_until =
+            Instant::now() + storable.lifetime.fresh.min(options.engine.limits.max_lifetime);
+        self.key.select(&storable.vary, &asked.headers, options);
+        let mut entry = PendingEntry::new(options, &self.key, head, storable, context, findings);
+        if !self.input.is_shared {
+            // Only its body could show that the page is fit for sharing again, and that is not read.
+            let is_suspect = asked.watch.is_some_and(|watch| watch.follows_sighting());
+            let ending = if is_suspect {
+                Ending::Unshareable
+            } else {
+                Ending::Value(entry.draft(Vec::new(), None))
+            };
+            return (body, Fate::Alone, ending.into());
+        }
+        let family = self.input.target.key.family;
+        let keyed = &self.key.keyed_headers;
+        losses::note_miss(options, &self.route, family, keyed, &asked.headers, fresh_until);
+
+        if is_head {
+            entry.go_without_etag();
+        } else if etag::asks_for_generated(&asked.headers) {
+            entry.wait_for_etag();
+        }
+        if forbids_storing(&asked.headers) {
+            entry.share_without_storing();
+        }
+        let promised = fields::content_length(&head.headers)
+            .filter(|_| !is_head && head.status != StatusCode::NO_CONTENT);
+        let is_too_large =
+            promised.unwrap_or(body.size_hint().lower()) > options.engine.limits.max_body as u64;
+        let mut body: BoxBody = Box::pin(body);
+        if let Some(watch) = asked.watch {
+            body = match entry.watch(watch, body) {
+                Ok(watched) => watched,
+                Err(unreadable) => {
+                    findings.refuse(Event::UnstoredAddress);
+                    let fate = Fate::Unstored(Event::UnstoredAddress);
+                    return (ResponseBody::boxed(unreadable), fate, Ending::Unshareable.into());
+                }
+            };
+        }
+        let (OwnBody { body, generated_etag }, output) =
+            entry.read_body(body, promised, options).await;
+        let why = findings.refusal().or(match output {
+            Output::Ended(Ending::Failed(FailureKind::Status, _)) => Some(Event::UnstoredRejected),
+            Output::Ended(Ending::Failed(..)) => Some(Event::UnstoredBroken),
+            Output::Ended(Ending::Declined { .. }) => Some(Event::UnstoredRejected),
+            Output::Ended(Ending::Unshareable) => Some(Event::UnstoredStream),
+            _ if is_too_large => Some(Event::UnstoredStream),
+            _ => None,
+        });
+        if let Some(etag) = generated_etag.filter(|_| why.is_none()) {
+            let _ = head.headers.try_insert(ETAG, etag);
+        }
+        (body, why.map_or(Fate::Stored, Fate::Unstored), output)
+    }
+
+    /// The holder of a HEAD was forwarded as a GET, and keeps only the length of the body.
+    fn without_body_if_head<B: Body<Error: Into<BoxError>>>(
+        &self,
+        head: &mut Parts,
+        body: ResponseBody<B>,
+        asked: &Asked,
+    ) -> ResponseBody<B> {
+        if asked.method != Method::HEAD || !self.input.is_shared {
+            return body;
+        }
         if let Some(len) = body.size_hint().exact().filter(|len| *len > 0) {
             let _ = head.headers.try_insert(CONTENT_LENGTH, len.into());
         }
-        body = ResponseBody::empty();
+        ResponseBody::empty()
     }
-    let promised = fields::content_length(&head.headers)
-        .filter(|_| !is_head && head.status != StatusCode::NO_CONTENT);
-    let is_too_large =
-        promised.unwrap_or(body.size_hint().lower()) > options.engine.limits.max_body as u64;
-    let storable = match judge(&head, &context, revalidation, &input) {
-        Ok(storable) => storable,
-        Err(Refusal { why, outcome }) => {
-            input.findings.refuse(why);
-            return (forwarded(head, body, Err(why)), Output::Ended(outcome.into()));
-        }
-    };
-    key.select(&storable.vary, &request_headers);
-    let entry = PendingEntry::new(&options, &key, &mut head, storable, &context, &input.findings);
-    if !input.is_shared {
-        return (
-            forwarded(head, body, Ok(())),
-            Ending::Value(entry.draft(Vec::new(), None)).into(),
-        );
-    }
-
-    let entry = if is_head { entry.without_etag() } else { entry };
-    let (OwnBody { body, generated_etag }, output) =
-        entry.read_body(Box::pin(body), promised, &options).await;
-    let stored = match output {
-        Output::Ended(Ending::Failed(FailureKind::Status, _)) => Err(Event::UnstoredRejected),
-        Output::Ended(Ending::Failed(..)) => Err(Event::UnstoredBroken),
-        Output::Ended(Ending::Declined { .. }) => Err(Event::UnstoredRejected),
-        Output::Ended(Ending::Unshareable) => Err(Event::UnstoredStream),
-        _ if is_too_large => Err(Event::UnstoredStream),
-        _ => Ok(()),
-    };
-    if let Some(etag) = generated_etag.filter(|_| stored.is_ok()) {
-        let _ = head.headers.try_insert(ETAG, etag);
-    }
-    (forwarded(head, body, stored), output)
 }
 
-/// Calls the inner service, which is readied only now so that hits and waiters take none of its
-/// capacity. It revalidates the old copy, unless the request has conditions of its own or a body.
-async fn forward<S: Inner<B>, B>(
-    options: &Options,
-    inner: S,
-    mut request: Request<B>,
-    input: &ComputeInput,
-) -> Result<(Response<ResponseBody<S::Body>>, Revalidation), S::Error> {
-    let has_body = !matches!(*request.method(), Method::GET | Method::HEAD);
-    let headers = request.headers_mut();
-    let mut revalidated = None;
-    if let Some(copy) = &input.copy
-        && !has_body
-        && !conditional::has_conditions(headers)
-        && let Some(Stored { head: Some(head), .. }) = Stored::decode(&copy.content.entry)
-        && head.status.is_success()
-        && (head.headers.contains_key(ETAG) || head.headers.contains_key(LAST_MODIFIED))
-        && Box::pin(options.engine.may_revalidate(copy)).await
-        && conditional::add_validators(headers, &head.headers)
-    {
-        revalidated = Some(StoredResponse { head, body: copy.content.entry.body.clone() });
+impl Asked {
+    fn has_body(&self) -> bool {
+        !matches!(self.method, Method::GET | Method::HEAD)
     }
-
-    let mut response = call_tagged(options, inner, request).await?.map(ResponseBody::passed);
-
-    let is_unchanged = response.status() == StatusCode::NOT_MODIFIED;
-    let Some(StoredResponse { head, body }) = revalidated.filter(|_| is_unchanged) else {
-        return Ok((response, Revalidation::None));
-    };
-    let updated =
-        conditional::updated(head.headers.clone(), std::mem::take(response.headers_mut()));
-    let revalidation =
-        if updated.is_some() { Revalidation::Confirmed } else { Revalidation::Mismatched };
-    *response.status_mut() = head.status;
-    *response.headers_mut() = updated.unwrap_or(head.headers);
-    *response.body_mut() = if input.is_shared {
-        // The body goes into the new entry before it goes to a client.
-        ResponseBody::whole(body, head.trailers)
-    } else {
-        WholeBody::new(body, head.trailers).send(&options.engine.limits)
-    };
-    if let Some(policy) = head.policy {
-        response.extensions_mut().get_or_insert(policy);
-    }
-    Ok((response, revalidation))
-}
-
-/// Applies the rules for storing, and those that need the old copy.
-fn judge(
-    head: &Parts,
-    context: &Context,
-    revalidation: Revalidation,
-    input: &ComputeInput,
-) -> Result<Storable, Refusal> {
-    if revalidation == Revalidation::Mismatched {
-        return Err(Refusal {
-            why: Event::UnstoredValidator,
-            outcome: Outcome::Declined { gone: true },
-        });
-    }
-    if let Some(outcome) = grpc::error_in_head(&head.headers) {
-        return Err(Refusal { why: Event::UnstoredRejected, outcome });
-    }
-    let refusal =
-        |why| Refusal { why, outcome: rules::outcome_if_unstored(head.status, &head.headers) };
-    let mut storable = rules::judge(head, context).map_err(refusal)?;
-    let key = &input.target.key;
-    // Error pages seldom carry `Vary`. Stored without it, this one would be served for all variants.
-    if key.variant != key.family && storable.vary.is_empty() && head.status.as_u16() >= 400 {
-        return Err(refusal(Event::UnstoredVary));
-    }
-    // A 304 need not name the tags again.
-    if let Some(copy) = input.copy.as_ref().filter(|_| revalidation == Revalidation::Confirmed) {
-        storable.tags.extend(&copy.head().tags);
-    }
-    storable.tags.sort_unstable();
-    storable.tags.dedup();
-    Ok(storable)
 }

@@ -7,21 +7,22 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use http::header::{AGE, DATE, ETAG, SET_COOKIE};
 use http::response::Parts;
-use http::{HeaderMap, HeaderValue, StatusCode};
+use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
+use http_body::Frame;
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
 use super::ResponseBody;
+use super::address::Watch;
 use super::body::BoxBody;
 use super::key::RequestKey;
-use super::key::nesting::Omitted;
+use super::lists::{is_about_one_request, is_token_header};
 use super::options::{Options, StoreIf};
-use super::rules::etag::{self, WantsEtag};
 use super::rules::grpc::{self, is_grpc};
-use super::rules::{Context, Storable, fields};
-use super::stored::{GENERATED_ETAG, INNER_LAYER, ResponseHead, Stored, layer_id};
-use super::stream::{Collected, Pump, WholeBody};
-use crate::cache::{Audience, Draft, Ending, FailureKind, Findings, Output, Stream, Target};
+use super::rules::{Context, Storable, etag, fields};
+use super::stored::{GENERATED_ETAG, ResponseHead, Stored};
+use super::stream::{Collected, FrameFilter, Pump, WholeBody};
+use crate::cache::{Audience, Draft, Ending, Event, FailureKind, Findings, Output, Stream, Target};
 use crate::store::Failure;
 
 /// The body broke off, or reports an error.
@@ -42,12 +43,17 @@ pub(super) struct PendingEntry {
     target: Arc<Target>,
     storable: Storable,
     head: ResponseHead,
-    omitted: Vec<http::HeaderName>,
+    omitted: Vec<HeaderName>,
     /// The response's head, if the whole response has to be judged before anyone shares it.
     judged: Option<Parts>,
-    store_if: Option<Arc<StoreIf>>,
+    store_if: Vec<Arc<StoreIf>>,
+    watch: Option<Arc<Watch>>,
+    findings: Arc<Findings>,
     has_fallback: bool,
+    may_be_stored: bool,
     needs_etag: bool,
+    /// Whether the head waits for the `ETag` however long the body takes.
+    waits_for_etag: bool,
 }
 
 impl PendingEntry {
@@ -58,10 +64,8 @@ impl PendingEntry {
         response: &mut Parts,
         storable: Storable,
         context: &Context,
-        _: &Findings,
+        findings: &Arc<Findings>,
     ) -> Self {
-        let mut omitted = response.extensions.get::<Omitted>().cloned().unwrap_or_default().0;
-        omitted.extend_from_slice(&options.omitted);
         fields::remove_hop_by_hop(&mut response.headers);
         fields::copy_values(&mut response.headers);
         if fields::date(&response.headers, DATE).is_none()
@@ -70,40 +74,58 @@ impl PendingEntry {
             let _ = response.headers.try_insert(DATE, now);
         }
         let mut headers = response.headers.clone();
-        for name in omitted.iter().chain([&AGE, &GENERATED_ETAG, &INNER_LAYER]) {
-            headers.remove(name);
-        }
-        let wants_etag = options.generate_etags || response.extensions.get::<WantsEtag>().is_some();
-        let has_origins_etag = etag::has_origins(response);
-        if !has_origins_etag {
-            headers.remove(ETAG);
-        }
+        fields::remove_if(&mut headers, |name| {
+            options.omitted.contains(name)
+                || [AGE, GENERATED_ETAG].contains(name)
+                || is_about_one_request(name.as_str())
+        });
         let head = ResponseHead {
             status: response.status,
             age: storable.age,
             policy: response.extensions.get().copied(),
             headers,
             generated_etag: None,
-            inner_layer: None,
             trailers: None,
         };
         let judged =
-            (options.store_if.is_some() || is_grpc(&response.headers)).then(|| response.clone());
+            (!options.store_if.is_empty() || is_grpc(&response.headers)).then(|| response.clone());
         Self {
             target: key.name.target(&options.engine.namespace),
             storable,
             head,
-            omitted,
+            omitted: options.omitted.clone(),
             judged,
             store_if: options.store_if.clone(),
+            watch: None,
+            findings: findings.clone(),
             has_fallback: context.has_fallback,
-            needs_etag: wants_etag && !has_origins_etag && response.status == StatusCode::OK,
+            may_be_stored: true,
+            needs_etag: options.generate_etags
+                && response.status == StatusCode::OK
+                && !response.headers.contains_key(ETAG),
+            waits_for_etag: false,
         }
     }
 
     /// The entry of a HEAD has no body to make an `ETag` of.
-    pub(super) fn without_etag(self) -> Self {
-        Self { needs_etag: false, ..self }
+    pub(super) fn go_without_etag(&mut self) {
+        self.needs_etag = false;
+    }
+
+    /// For a request whose condition names a generated `ETag`, and would fail without one.
+    pub(super) fn wait_for_etag(&mut self) {
+        self.waits_for_etag = self.needs_etag;
+    }
+
+    pub(super) fn share_without_storing(&mut self) {
+        self.may_be_stored = false;
+        self.findings.refuse(Event::UnstoredNoStore);
+    }
+
+    /// Has the response searched for its caller's address. Returns `Err` if the body cannot be.
+    pub(super) fn watch(&mut self, watch: Arc<Watch>, body: BoxBody) -> Result<BoxBody, BoxBody> {
+        watch.search_fields(&self.head.headers);
+        self.watch.insert(watch).search_body(&self.head.headers, body)
     }
 
     /// Returns the body for the compute's own caller. A body that is ready is stored first, so that
@@ -116,7 +138,9 @@ impl PendingEntry {
     ) -> (OwnBody<B>, Output) {
         let (mut pump, own) =
             Pump::new(body, promised, &options.engine.limits, options.timeouts.compute);
-        let collected = if self.needs_etag && (promised.is_some() || own.len.is_some()) {
+        let collected = if self.waits_for_etag {
+            Some(self.collect(&mut pump).await)
+        } else if self.needs_etag && (promised.is_some() || own.len.is_some()) {
             timeout(ETAG_WAIT, self.collect(&mut pump)).await.ok()
         } else {
             self.collect(&mut pump).now_or_never()
@@ -140,13 +164,13 @@ impl PendingEntry {
 
         let mut head = self.draft(Vec::new(), None);
         let mut shared = own.clone();
-        shared.hidden_trailers = self.hidden_trailers().cloned().collect();
+        shared.filter = Some(self.filter_for_waiters());
         head.live_body = Some(Arc::new(shared));
         let (report, collected) = oneshot::channel();
         let broken = |_| Some(BAD_BODY);
         let stream = Stream {
             head,
-            audience: if self.judged.is_some() { Audience::Nobody } else { Audience::Everyone },
+            audience: self.audience(),
             collected: collected.map(move |ending| ending.unwrap_or_else(broken)).boxed(),
             drained: pump.drain().boxed(),
             origin_idle: pump.origin_idle().boxed(),
@@ -157,6 +181,32 @@ impl PendingEntry {
             })),
         };
         (own_body(ResponseBody::streaming(own)), Output::Streaming(Box::new(stream)))
+    }
+
+    fn audience(&self) -> Audience {
+        if self.judged.is_some() {
+            Audience::Nobody
+        } else if self.watch.is_some() {
+            Audience::Holder
+        } else {
+            Audience::Everyone
+        }
+    }
+
+    /// A body that is too large or too slow to store is shared before its end has been searched. If
+    /// the address comes later, the waiters' bodies break off before it.
+    fn filter_for_waiters(&self) -> FrameFilter {
+        let omitted = self.omitted.clone();
+        let watch = self.watch.clone();
+        Arc::new(move |frame: &mut Frame<Bytes>| {
+            if watch.as_ref().is_some_and(|watch| watch.has_found_own()) {
+                return Err("the shared response shows another caller's address".into());
+            }
+            if let Some(trailers) = frame.trailers_mut() {
+                hide_trailers(trailers, &omitted);
+            }
+            Ok(())
+        })
     }
 
     async fn collect(&mut self, pump: &mut Pump) -> Collected {
@@ -175,25 +225,39 @@ impl PendingEntry {
         match collected {
             Collected::Whole(chunks, trailers) => Some(self.judge(chunks, trailers)),
             Collected::Broken => Some(BAD_BODY),
-            Collected::Oversize if self.judged.is_none() => None,
+            Collected::Oversize if self.judged.is_none() => {
+                let watch = self.watch.as_ref()?;
+                if watch.has_found_own() {
+                    return self.ending_if_address_is_shown();
+                }
+                watch.depended_on_address().then_some(Ending::Unshareable)
+            }
             // The body may only have stalled, which must not cost the stale copy.
             Collected::Oversize if self.has_fallback => Some(BAD_BODY),
             Collected::Oversize => Some(Ending::Unshareable),
         }
     }
 
-    /// Turns down a response that reports an error in spite of its status.
+    fn ending_if_address_is_shown(&self) -> Option<Ending> {
+        let sighting = self.watch.as_ref()?.conclude()?;
+        self.findings.refuse(Event::UnstoredAddress);
+        // After a voided compute the waiters start again, and the stale copy stays.
+        Some(if sighting.depends_on_address { Ending::Unshareable } else { Ending::Voided })
+    }
+
+    /// Turns down a response that shows its caller's address, or reports an error in spite of its status.
     fn judge(&self, body: Vec<Bytes>, trailers: Option<Box<HeaderMap>>) -> Ending {
+        if let Some(ending) = self.ending_if_address_is_shown() {
+            return ending;
+        }
         let Some(head) = &self.judged else { return Ending::Value(self.draft(body, trailers)) };
         if is_grpc(&head.headers)
             && let Some(error) = grpc::error_at_end(head.status, &head.headers, trailers.as_deref())
         {
             return error.into();
         }
-        let is_accepted = self
-            .store_if
-            .as_ref()
-            .is_none_or(|accept| accept(head, &body.concat(), trailers.as_deref()));
+        let is_accepted =
+            self.store_if.iter().all(|accept| accept(head, &body.concat(), trailers.as_deref()));
         if is_accepted {
             Ending::Value(self.draft(body, trailers))
         } else if self.has_fallback {
@@ -203,20 +267,13 @@ impl PendingEntry {
         }
     }
 
-    /// Clients take no cookie from a trailer, but a cache must not hand one round either.
-    fn hidden_trailers(&self) -> impl Iterator<Item = &http::HeaderName> {
-        self.omitted.iter().chain([&SET_COOKIE])
-    }
-
     pub(super) fn draft(
         &self,
         body: Vec<Bytes>,
         mut trailers: Option<Box<HeaderMap>>,
     ) -> Box<Draft> {
         if let Some(trailers) = &mut trailers {
-            for name in self.hidden_trailers() {
-                trailers.remove(name);
-            }
+            hide_trailers(trailers, &self.omitted);
         }
         let Storable { lifetime, early_refresh, vary, tags, .. } = &self.storable;
         Box::new(Draft {
@@ -229,8 +286,18 @@ impl PendingEntry {
             ended: None,
             early_refresh: *early_refresh,
             is_not_found: self.head.status.is_client_error(),
-            may_be_stored: true,
+            may_be_stored: self.may_be_stored,
             tags: tags.clone(),
         })
     }
+}
+
+/// Clients take no cookie from a trailer, but a cache must not hand one round either.
+fn hide_trailers(trailers: &mut HeaderMap, omitted: &[HeaderName]) {
+    fields::remove_if(trailers, |name| {
+        name == SET_COOKIE
+            || omitted.contains(name)
+            || is_token_header(name.as_str())
+            || is_about_one_request(name.as_str())
+    });
 }

@@ -5,12 +5,13 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use futures_util::future::BoxFuture;
-use http::{HeaderValue, Request, Response};
+use http::{Request, Response};
 use pin_project_lite::pin_project;
 use tower::Service;
 use tower::util::Oneshot;
 
-use super::{ResponseBody, status};
+use super::ResponseBody;
+use super::pass::Pass;
 
 type Output<B, E> = Result<Response<ResponseBody<B>>, E>;
 
@@ -32,7 +33,8 @@ pin_project! {
         S: Service<Request<ReqBody>>,
     {
         Ready { response: Option<Response<ResponseBody<ResBody>>> },
-        Passing { #[pin] call: Oneshot<S, Request<ReqBody>>, status: Option<HeaderValue> },
+        Passing { #[pin] call: Oneshot<S, Request<ReqBody>>, pass: Option<Pass> },
+        Invalidating { sent: BoxFuture<'static, ()>, response: Option<Response<ResponseBody<ResBody>>> },
         Working { work: BoxFuture<'static, Output<ResBody, S::Error>> },
     }
 }
@@ -42,12 +44,8 @@ impl<S: Service<Request<ReqBody>>, ReqBody, ResBody> ResponseFuture<S, ReqBody, 
         Self { kind: Kind::Ready { response: Some(response) } }
     }
 
-    pub(super) fn passing(
-        inner: S,
-        request: Request<ReqBody>,
-        status: Option<HeaderValue>,
-    ) -> Self {
-        Self { kind: Kind::Passing { call: Oneshot::new(inner, request), status } }
+    pub(super) fn passing(inner: S, request: Request<ReqBody>, pass: Pass) -> Self {
+        Self { kind: Kind::Passing { call: Oneshot::new(inner, request), pass: Some(pass) } }
     }
 
     pub(super) fn working(
@@ -63,17 +61,27 @@ where
 {
     type Output = Result<Response<ResponseBody<ResBody>>, S::Error>;
 
-    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        match self.project().kind.project() {
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let mut kind = self.as_mut().project().kind;
+        match kind.as_mut().project() {
             KindProj::Ready { response } => {
                 response.take().map_or(Poll::Pending, |response| Poll::Ready(Ok(response)))
             }
-            KindProj::Passing { call, status } => {
-                let mut response = ready!(call.poll(cx))?;
-                if let Some(status) = status.take() {
-                    status::append(response.headers_mut(), status);
-                }
-                Poll::Ready(Ok(response.map(ResponseBody::passed)))
+            KindProj::Passing { call, pass } => {
+                let result = ready!(call.poll(cx));
+                let pass = pass.take();
+                let mut response = result?.map(ResponseBody::passed);
+                let Some(sent) = pass.and_then(|pass| pass.finish_read(&mut response)) else {
+                    return Poll::Ready(Ok(response));
+                };
+                kind.set(Kind::Invalidating { sent, response: Some(response) });
+                self.poll(cx)
+            }
+            KindProj::Invalidating { sent, response } => {
+                ready!(sent.as_mut().poll(cx));
+                let response = response.take();
+                kind.set(Kind::Ready { response });
+                self.poll(cx)
             }
             KindProj::Working { work } => work.as_mut().poll(cx),
         }

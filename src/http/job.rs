@@ -3,25 +3,26 @@
 use std::sync::Arc;
 
 use futures_util::future::{BoxFuture, FutureExt};
-use http::header::RANGE;
 use http::request::Parts;
 use http::{HeaderMap, Method, Request};
 use tokio::time::Instant;
-use tokio_util::sync::CancellationToken;
-use tower::ServiceExt;
 
 use super::answer::{self, RequestHead};
-use super::compute::{self, Forwarded};
+use super::compute::Compute;
+use super::forwarded::Forwarded;
 use super::inner::{Answer, Inner};
-use super::key::nesting::{self, Role};
-use super::key::url::{Url, original_uri};
-use super::key::{Identity, RequestKey};
-use super::options::Options;
+use super::key::nesting::{self, OuterLayer, RouteMemory};
+use super::key::url::{original_uri, route_pattern};
+use super::key::{RequestKey, resource_url};
+use super::options::{Options, PartValues};
+use super::pass::Pass;
+use super::rules::conditional::first_byte_wanted;
 use super::rules::control::has_directive;
 use super::rules::outcome_if_unstored;
+use super::rules::request::forbids_storing;
 use super::status::Protocol;
 use super::stored::{Prepared, PreparedResponse};
-use super::{ResponseBody, status};
+use super::{ResponseFuture, address, losses, status};
 use crate::cache::{
     ComputeInput, Ending, Engine, EntryCopy, Event, FetchError, Freshness, Job, Output, Read,
     Route, Source, Target, Unstored,
@@ -32,7 +33,6 @@ use crate::store::{Failure, Outcome};
 pub(super) struct PendingRequest<S, B> {
     pub options: Arc<Options>,
     pub key: RequestKey,
-    pub identity: Identity,
     pub head: Parts,
     /// `None` once the request has been forwarded.
     pub unsent: Option<Unsent<S, B>>,
@@ -41,6 +41,8 @@ pub(super) struct PendingRequest<S, B> {
 pub(super) struct Unsent<S, B> {
     pub inner: S,
     pub body: B,
+    pub parts: PartValues,
+    pub route: RouteMemory,
 }
 
 /// What a compute or the whole job gives.
@@ -56,9 +58,10 @@ pub(super) fn match_variant<'a>(
     prepared: Option<&'a Prepared>,
     key: &mut RequestKey,
     request: &HeaderMap,
+    options: &Options,
 ) -> Result<&'a PreparedResponse, Mismatch> {
     let stored = prepared.ok_or(Mismatch::Unreadable)?;
-    key.select(&stored.vary, request);
+    key.select(&stored.vary, request, options);
     if key.name.as_bytes() != &*copy.target.name {
         return Err(Mismatch::OtherVariant);
     }
@@ -70,30 +73,24 @@ pub(super) enum Mismatch {
     Unreadable,
 }
 
-pub(super) fn forbids_storing(request: &HeaderMap) -> bool {
-    has_directive(request, "no-store")
-}
-
-/// Whether the request may join a flight if it misses.
-fn may_compute(request: &HeaderMap) -> bool {
-    !(request.contains_key(RANGE)
-        || forbids_storing(request)
-        || has_directive(request, "only-if-cached"))
+/// Whether the request may join a flight if it misses. A flight fetches the whole body, so a range
+/// that begins beyond what can be stored is left to the service.
+fn may_compute(request: &HeaderMap, options: &Options) -> bool {
+    first_byte_wanted(request).is_some_and(|first| first <= options.engine.limits.max_body)
+        && !has_directive(request, "only-if-cached")
 }
 
 impl<S: Inner<B>, B: Send + 'static> PendingRequest<S, B> {
     pub(super) fn new(
         options: &Arc<Options>,
         mut key: RequestKey,
-        identity: Identity,
         head: Parts,
         unsent: Unsent<S, B>,
     ) -> Self {
-        let url = Url::of(original_uri(&head, options), &head);
-        let rules = &key.resource_layer.as_ref().unwrap_or(options).query;
-        key.name.canonical = url.and_then(|url| url.canonical(rules));
+        let url = resource_url(&head, options);
+        key.name.canonical = url.and_then(|url| url.canonical(options.resource_query()));
         key.name.back_to_base();
-        Self { options: options.clone(), key, identity, head, unsent: Some(unsent) }
+        Self { options: options.clone(), key, head, unsent: Some(unsent) }
     }
 
     /// Answers a request that the near cache could not. The box keeps the request out of the future,
@@ -101,7 +98,8 @@ impl<S: Inner<B>, B: Send + 'static> PendingRequest<S, B> {
     pub(super) async fn answer(self: Box<Self>) -> Answer<S, B> {
         let engine = self.options.engine.clone();
         let headers = &self.head.headers;
-        if !may_compute(headers) || self.head.method == Method::HEAD {
+        let may_fill = self.head.method != Method::HEAD && !forbids_storing(headers);
+        if !may_fill || !may_compute(headers, &self.options) {
             return Box::pin(self.answer_without_filling(&engine)).await;
         }
         self.fetch(&engine).await
@@ -136,14 +134,14 @@ impl<S: Inner<B>, B: Send + 'static> PendingRequest<S, B> {
             engine.peek(target.clone(), Freshness::Stale, is_vary_index, read).await
         {
             if let Some(copy) =
-                old_copy.filter(|copy| may_refresh(&self.head, copy, Instant::now()))
+                old_copy.filter(|copy| may_refresh(&self.head, copy, Instant::now(), &self.options))
             {
                 engine.refresh(&copy, self.options.timeouts, || *self);
             }
             return answer;
         }
-        if may_compute(&self.head.headers) {
-            return self.answer_head(engine, target).await;
+        if may_compute(&self.head.headers, &self.options) {
+            return self.answer_apart(engine, target).await;
         }
         if has_directive(&self.head.headers, "only-if-cached") {
             engine.counters.count(Event::Refused);
@@ -155,12 +153,9 @@ impl<S: Inner<B>, B: Send + 'static> PendingRequest<S, B> {
                 status::NOT_CACHED,
             ));
         }
-        engine.counters.count(Event::BypassRequest);
-        let (inner, request) = self.take_request(Role::Passing);
-        let answer = inner.oneshot(request).await.map(|mut response| {
-            status::append(response.headers_mut(), status::bypassed(Event::BypassRequest));
-            response.map(ResponseBody::passed)
-        });
+        let (inner, request, layer) = self.take_request();
+        let pass = Pass { layer, reason: Event::BypassRequest, has_status: true };
+        let answer = ResponseFuture::passing(inner, request, pass).await;
         self.stale_if_failed(engine, target, answer).await
     }
 
@@ -182,30 +177,34 @@ impl<S: Inner<B>, B: Send + 'static> PendingRequest<S, B> {
         engine.peek(target, Freshness::StaleIfError, is_vary_index, read).await.unwrap_or(answer)
     }
 
-    /// Computes the entry that HEAD requests have for themselves. If that fails, the stale entry of
-    /// the GET may still stand in.
-    async fn answer_head(mut self: Box<Self>, engine: &Engine, get: Arc<Target>) -> Answer<S, B> {
+    /// Joins the flight that HEAD requests, or those that forbid storing, have for themselves. If that
+    /// fails, the stale entry of the plain GET may still stand in.
+    async fn answer_apart(mut self: Box<Self>, engine: &Engine, get: Arc<Target>) -> Answer<S, B> {
         let mut reader = Self {
             options: self.options.clone(),
             key: self.key.clone(),
-            identity: Identity::default(),
             head: copy_of_head(&self.head),
             unsent: None,
         };
-        self.key.for_head();
+        if self.head.method == Method::HEAD {
+            self.key.for_head();
+        }
+        if forbids_storing(&self.head.headers) {
+            self.key.for_no_store();
+        }
         let answer = self.fetch(engine).await;
         reader.stale_if_failed(engine, get, answer).await
     }
 
     fn answer_from(&mut self, copy: &EntryCopy, source: Source) -> Read<Answer<S, B>> {
-        let stored =
-            match match_variant(copy, Prepared::of(copy), &mut self.key, &self.head.headers) {
-                Ok(stored) => stored,
-                Err(Mismatch::Unreadable) => return Read::Unreadable,
-                Err(Mismatch::OtherVariant) => {
-                    return Read::Redirect(self.key.name.target(&self.options.engine.namespace));
-                }
-            };
+        let Self { key, head, options, .. } = self;
+        let stored = match match_variant(copy, Prepared::of(copy), key, &head.headers, options) {
+            Ok(stored) => stored,
+            Err(Mismatch::Unreadable) => return Read::Unreadable,
+            Err(Mismatch::OtherVariant) => {
+                return Read::Redirect(self.key.name.target(&self.options.engine.namespace));
+            }
+        };
         let mut response = answer::from_copy(
             copy,
             stored,
@@ -214,27 +213,37 @@ impl<S: Inner<B>, B: Send + 'static> PendingRequest<S, B> {
             Instant::now(),
             &self.options,
         );
-        if source == Source::Fallback && self.unsent.is_none() {
+        if self.unsent.is_some() {
+            losses::note_hit(&self.head, &self.options);
+        } else if source == Source::Fallback {
             status::replace(response.headers_mut(), status::stale_after(None));
         }
         Read::Output(Ok(response))
     }
 
     /// Takes the request out for the inner service, and keeps its method and headers.
-    pub(super) fn take_request(&mut self, role: Role) -> (S, Request<B>) {
-        let Unsent { inner, body } =
+    fn take_request(&mut self) -> (S, Request<B>, Arc<OuterLayer>) {
+        let Unsent { inner, body, parts, route } =
             self.unsent.take().expect("the engine runs a job at most once");
         let kept = copy_of_head(&self.head);
         let mut head = std::mem::replace(&mut self.head, kept);
-        let identity = std::mem::take(&mut self.identity);
-        nesting::enter(&mut head, &self.options, identity, role);
-        (inner, Request::from_parts(head, body))
+        let layer = nesting::enter(&mut head, &self.options, parts, route);
+        (inner, Request::from_parts(head, body), layer)
     }
 }
 
 /// Whether this request should start a refresh of `copy`. A HEAD must not fill a GET's entry.
-pub(super) fn may_refresh(request: &Parts, copy: &EntryCopy, now: Instant) -> bool {
-    copy.needs_refresh(now) && request.method != Method::HEAD && !forbids_storing(&request.headers)
+#[inline]
+pub(super) fn may_refresh(
+    request: &Parts,
+    copy: &EntryCopy,
+    now: Instant,
+    options: &Options,
+) -> bool {
+    copy.needs_refresh(now)
+        && request.method != Method::HEAD
+        && !forbids_storing(&request.headers)
+        && !address::rules_out_sharing(request, options, copy.target.key.variant)
 }
 
 fn is_vary_index(copy: &EntryCopy) -> bool {
@@ -261,30 +270,22 @@ impl<S: Inner<B>, B: Send + 'static> Job for PendingRequest<S, B> {
     }
 
     fn route(&self, _: &Target) -> Route {
-        #[cfg(feature = "axum")]
-        if let Some(pattern) = self.head.extensions.get::<axum::extract::MatchedPath>() {
-            return Route::declared(pattern.as_str());
+        match route_pattern(&self.head) {
+            Some(pattern) => Route::declared(pattern),
+            None => Route::of_path(original_uri(&self.head, &self.options).path()),
         }
-        Route::of_path(original_uri(&self.head, &self.options).path())
     }
 
     fn compute(&mut self, input: ComputeInput) -> BoxFuture<'static, (Self::Computed, Output)> {
-        let handover = CancellationToken::new();
-        let role = if input.is_shared {
-            Role::Storing(handover.clone())
-        } else {
-            Role::Judging(handover.clone())
-        };
-        let (inner, request) = self.take_request(role);
-        let options = self.options.clone();
-        let key = self.key.clone();
+        let route = self.route(&input.target);
+        let (inner, request, layer) = self.take_request();
         let findings = input.findings.clone();
-        let mut compute =
-            Box::pin(compute::compute(options, key, inner, request, input, handover.clone()));
+        let compute = Compute { layer: layer.clone(), key: self.key.clone(), route, input };
+        let mut compute = Box::pin(compute.run(inner, request));
         Box::pin(async move {
             tokio::select! {
                 biased;
-                () = handover.cancelled() => {
+                () = layer.taken_over() => {
                     findings.note_taken_over();
                     let rest = compute.map(|(forwarded, _)| forwarded).boxed();
                     (Progress::TakenOver(rest), Ending::Unshareable.into())
@@ -295,16 +296,25 @@ impl<S: Inner<B>, B: Send + 'static> Job for PendingRequest<S, B> {
     }
 
     fn finish(&mut self, computed: Self::Computed, unstored: Option<Unstored>) -> Self::Output {
-        let answer = move |forwarded: Result<Forwarded<_>, _>, head: &Parts| {
-            Ok(forwarded?.into_response(RequestHead::of(head), unstored))
-        };
         match computed {
-            Progress::Done(forwarded) => Progress::Done(answer(forwarded, &self.head)),
+            Progress::Done(forwarded) => {
+                let request = RequestHead::of(&self.head);
+                Progress::Done(
+                    forwarded.map(|it| it.into_response(request, unstored, &self.options)),
+                )
+            }
             Progress::TakenOver(rest) => {
-                let head = copy_of_head(&self.head);
-                Progress::TakenOver(rest.map(move |forwarded| answer(forwarded, &head)).boxed())
+                Progress::TakenOver(rest.map(|forwarded| Ok(forwarded?.response)).boxed())
             }
         }
+    }
+
+    fn needs_refresh(&self, copy: &EntryCopy, now: Instant) -> bool {
+        copy.needs_refresh(now) && !self.computes_alone(&copy.target)
+    }
+
+    fn computes_alone(&self, target: &Target) -> bool {
+        address::rules_out_sharing(&self.head, &self.options, target.key.variant)
     }
 
     fn only_redirects(&self, copy: &EntryCopy) -> bool {
@@ -318,7 +328,8 @@ impl<S: Inner<B>, B: Send + 'static> Job for PendingRequest<S, B> {
         own: Option<Self::Computed>,
     ) {
         if let (Progress::Done(Ok(stale)), Some(Progress::Done(Ok(own)))) = (output, own) {
-            status::replace(stale.headers_mut(), status::stale_after(Some(own.status().as_u16())));
+            let failure = own.response.status().as_u16();
+            status::replace(stale.headers_mut(), status::stale_after(Some(failure)));
         }
     }
 }

@@ -1,5 +1,6 @@
 //! The layer and its options.
 
+use std::any::type_name;
 use std::fmt;
 use std::sync::Arc;
 
@@ -8,19 +9,22 @@ use http::{HeaderMap, HeaderName, Uri, response};
 use tower::Layer;
 
 use super::Stampede;
-use super::options::credentials::{CookieRule, Credentials};
+use super::options::credentials::Credentials;
 use super::options::{KeyPart, Options, PartKind};
-use super::rules::fields::Names;
 use crate::store::Digest;
 use crate::{Cache, Policy};
 
 /// Caches a service's answers to GET, and lets one request in the whole fleet compute each.
 ///
-/// A hit skips everything inside the layer, so authentication goes outside it. Where the answer
-/// depends on who asks, say so with [`per_user`](Self::per_user).
+/// A hit skips everything inside the layer, so authentication goes outside it. Requests with
+/// credentials bypass the cache, and so do those with an extension of a type that the layer does not
+/// know. To cache them, say who asks with [`per_user`](Self::per_user).
 ///
-/// The key is the host, the path and the query, with the forwarded host and protocol and whatever
-/// the response names in `Vary`. The options here add to it.
+/// The key is the host, the path and the query, with every request header that is not known to be
+/// harmless and whatever the response names in `Vary`. When that caution costs a route many hits, the
+/// layer logs a warning with the option to add. Calls of an option that takes names add up.
+///
+/// Of nested layers the innermost decides, and takes over what the others say about sharing and storing.
 #[derive(Clone)]
 #[must_use]
 pub struct StampedeLayer {
@@ -39,7 +43,6 @@ impl StampedeLayer {
     }
 
     /// Gives this layer's metrics and log lines a `layer` label, so that routes can be told apart.
-    /// The label also applies if a layer around this one stores the responses.
     pub fn name(self, name: impl Into<String>) -> Self {
         self.with(|options| options.engine = Arc::new(options.engine.named(name.into())))
     }
@@ -63,14 +66,16 @@ impl StampedeLayer {
         T: Send + Sync + 'static,
         K: fmt::Display,
     {
-        self.key_part(PartKind::User, move |request| request.extensions.get().map(&id))
+        self.ignore_extension::<T>()
+            .key_part(PartKind::User, move |request| request.extensions.get().map(&id))
     }
 
     /// Whether requests that have neither credentials nor the extension of
     /// [`per_user`](Self::per_user) share one entry. Off by default, so that they bypass.
     ///
     /// That entry follows the rules of a shared cache, and never holds a `private` response. A
-    /// request with credentials but no user still bypasses. Without `per_user` this has no effect.
+    /// request with no user still bypasses if it has credentials or an extension of an unknown type.
+    /// Without `per_user` this has no effect.
     pub fn share_anonymous(self, on: bool) -> Self {
         self.with(|options| options.share_anonymous = on)
     }
@@ -86,13 +91,16 @@ impl StampedeLayer {
     {
         let id = Arc::new(move |request: &Parts| Some(id(request.extensions.get()?).to_string()));
         let tag = id.clone();
-        self.key_part(PartKind::Tenant, move |request| id(request))
+        self.ignore_extension::<T>()
+            .key_part(PartKind::Tenant, move |request| id(request))
             .tag_with(move |request| tag(request).map(|id| format!("tenant:{id}")))
     }
 
     /// What to do with requests that carry credentials. By default they bypass.
+    ///
+    /// With the other two modes, extensions of unknown types no longer cause a bypass either.
     pub fn credentials(self, mode: Credentials) -> Self {
-        self.with(|options| options.credentials.mode = mode)
+        self.with(|options| options.credentials.mode = Some(mode))
     }
 
     /// Counts this header as a credential too.
@@ -100,18 +108,43 @@ impl StampedeLayer {
         self.with(|options| options.credentials.declared.push(name))
     }
 
-    /// Counts only these cookies as credentials. A final `*` matches any ending.
+    /// Counts these cookies as credentials, and no others. A final `*` matches any ending.
     ///
-    /// It replaces an earlier call of this or of [`ignore_cookies`](Self::ignore_cookies).
+    /// They count even if they are analytics cookies, or [`ignore_cookies`](Self::ignore_cookies)
+    /// names them too.
     pub fn only_cookies(self, names: impl IntoIterator<Item: AsRef<str>>) -> Self {
-        self.with(|options| options.credentials.cookies = CookieRule::Only(Names::new(names)))
+        self.with(|options| options.credentials.cookies.only.get_or_insert_default().extend(names))
     }
 
-    /// Counts all cookies but these as credentials. A final `*` matches any ending, as in `_ga*`.
+    /// Says that these cookies are no credentials. A final `*` matches any ending, as in `consent_*`.
     ///
-    /// It replaces an earlier call of this or of [`only_cookies`](Self::only_cookies).
+    /// The service still sees them, and its answer must not depend on them. The cookies of common
+    /// analytics scripts and load balancers are ignored anyway.
     pub fn ignore_cookies(self, names: impl IntoIterator<Item: AsRef<str>>) -> Self {
-        self.with(|options| options.credentials.cookies = CookieRule::AllBut(Names::new(names)))
+        self.with(|options| options.credentials.cookies.ignored.extend(names))
+    }
+
+    /// Leaves these request headers out of the key, in any letter case. A final `*` matches any ending.
+    ///
+    /// The service still sees them, and its answer must not depend on them unless it names them in
+    /// `Vary`. Credentials stay credentials, and the forwarded host and protocol stay in the key.
+    pub fn ignore_headers(self, names: impl IntoIterator<Item: AsRef<str>>) -> Self {
+        self.with(|options| options.ignored_headers.extend(names))
+    }
+
+    /// Says that a request extension of this type does not change the answer, so that it causes no
+    /// bypass. `T` is the type inside axum's `Extension`.
+    pub fn ignore_extension<T: Send + Sync + 'static>(self) -> Self {
+        self.with(|options| options.known_types.push(type_name::<T>()))
+    }
+
+    /// Whether the service names in `Vary` every request header that its answer depends on, as RFC 9111
+    /// assumes. No other header then goes into the key. Off by default.
+    ///
+    /// This is for a proxy before an origin that knows HTTP. All other rules for sharing stay, and a
+    /// layer further in does not take this over.
+    pub fn trust_vary(self, on: bool) -> Self {
+        self.with(|options| options.trust_vary = on)
     }
 
     /// Leaves these query parameters out of the key. A final `*` matches any ending, as in `utm_*`.
@@ -134,12 +167,16 @@ impl StampedeLayer {
         self.with(|options| options.query.sorted = on)
     }
 
-    /// Adds a request header's value to the key.
+    /// Adds a request header's value to the key, also if the header is known to be harmless. Its values
+    /// do not count against [`max_variants`](crate::CacheBuilder::max_variants).
     pub fn key_header(self, name: HeaderName) -> Self {
-        let read = Arc::new(move |request: &Parts| {
-            Some(super::key::selecting_value(&request.headers, &name).to_vec())
-        });
-        self.with(|options| options.key_parts.push(KeyPart { kind: PartKind::Function, read }))
+        self.with(|options| {
+            options.key_headers.push(name.clone());
+            let read = Arc::new(move |request: &Parts| {
+                Some(super::key::selecting_value(&request.headers, &name).to_vec())
+            });
+            options.key_parts.push(KeyPart { kind: PartKind::Function, read });
+        })
     }
 
     /// Adds a request extension's value, such as a tenant, to the key. A request without the
@@ -149,7 +186,8 @@ impl StampedeLayer {
         T: Send + Sync + 'static,
         K: fmt::Display,
     {
-        self.key_part(PartKind::Extension, move |request| request.extensions.get().map(&part))
+        self.ignore_extension::<T>()
+            .key_part(PartKind::Extension, move |request| request.extensions.get().map(&part))
     }
 
     /// Adds anything about the request to the key. With `None` the request bypasses this layer
@@ -199,13 +237,14 @@ impl StampedeLayer {
         self,
         accept: impl Fn(&response::Parts, &[u8], Option<&HeaderMap>) -> bool + Send + Sync + 'static,
     ) -> Self {
-        self.with(|options| options.store_if = Some(Arc::new(accept)))
+        self.with(|options| options.store_if = vec![Arc::new(accept)])
     }
 
     /// Obeys this targeted field (RFC 9213), such as `CDN-Cache-Control`, in place of
     /// `Cache-Control` and `Expires`. All three reach the client unchanged.
     ///
-    /// A response whose field is absent, empty or malformed is judged by the other two.
+    /// A response whose field is absent, empty or malformed is judged by the other two. `private` and
+    /// `no-store` in `Cache-Control` hold unless the field states a lifetime.
     pub fn cache_control_header(self, name: HeaderName) -> Self {
         self.with(|options| options.control_header = Some(name))
     }
@@ -231,14 +270,15 @@ impl StampedeLayer {
         self.with(|options| options.status_ttl = on)
     }
 
-    /// Leaves a response header that belongs to one request, such as its id, out of what is stored.
+    /// Leaves a response header that belongs to one request out of what is stored. A token in that
+    /// header then no longer keeps the response from being shared.
     pub fn omit_header(self, name: HeaderName) -> Self {
         self.with(|options| options.omitted.push(name))
     }
 
     /// Whether a successful POST, PUT, PATCH or DELETE invalidates its URL, and the `Location` and
     /// `Content-Location` of its response. On by default. So does a write that may have committed,
-    /// because it was dropped or ended in an error or in 408, 502 or 504.
+    /// because it timed out or ended in an error or in 408, 502 or 504.
     pub fn invalidate_on_write(self, on: bool) -> Self {
         self.with(|options| options.invalidate_on_write = on)
     }
@@ -249,8 +289,8 @@ impl StampedeLayer {
         self.with(|options| options.invalidate_locations = on)
     }
 
-    /// Whether a write runs to its end in a task of its own, also when its client hangs up. Its
-    /// `Location` and tags are then invalidated too, and only after it has committed. Off by default.
+    /// Whether a write whose client has hung up may take any time to end. Off by default, so that it
+    /// has [`compute_timeout`](crate::CacheBuilder::compute_timeout) from the hang-up.
     pub fn finish_writes(self, on: bool) -> Self {
         self.with(|options| options.finish_writes = on)
     }
@@ -283,7 +323,7 @@ impl fmt::Debug for StampedeLayer {
         f.debug_struct("StampedeLayer")
             .field("namespace", &self.options.engine.namespace.as_str())
             .field("policy", &self.options.policy)
-            .field("credentials", &self.options.credentials.mode)
+            .field("credentials", &self.options.credentials.mode.unwrap_or_default())
             .finish_non_exhaustive()
     }
 }

@@ -2,23 +2,32 @@
 //!
 //! The [`service`] gives a request its [`key`] and answers near hits. Any other GET becomes a
 //! [`job`] for the engine, which ends in an [`answer`] from a copy or in a [`compute`]. The
-//! [`rules`] say what may be stored.
+//! [`rules`] say what may be stored, and the [`lists`] what is known to be harmless.
 
+mod address;
+mod advice;
 mod answer;
 mod body;
 mod body_reads;
 mod compute;
 mod entry;
+mod forwarded;
 mod future;
 mod inner;
 mod invalidations;
 mod job;
 mod key;
 mod layer;
+mod lists;
+mod losses;
+mod memory;
+mod named;
 mod options;
+mod pass;
 mod request_body;
 mod rules;
 mod service;
+mod shared_request;
 mod status;
 mod stored;
 mod stream;

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use futures_util::TryFutureExt;
-use futures_util::future::OptionFuture;
 use http::request::Parts;
 use http::{Method, Request, Response};
 use http_body::Body;
@@ -15,14 +14,13 @@ use tower::{BoxError, Service};
 use super::answer::{self, RequestHead};
 use super::inner::Inner;
 use super::job::{PendingRequest, Unsent, match_variant, may_refresh};
-use super::key::nesting::{self, Nesting, Omitted, OuterLayer, Role};
-use super::key::{BodyDigest, Identity, RequestKey};
-use super::options::Options;
-use super::rules::etag::{self, WantsEtag};
+use super::key::nesting::{self, RouteMemory};
+use super::key::{BodyDigest, RequestKey};
+use super::options::{Options, PartValues};
+use super::pass::Pass;
 use super::rules::request::{is_plain_read, is_plain_read_with_body, switches_protocol};
 use super::stored::Prepared;
-use super::tags::call_tagged;
-use super::{CacheStatus, ResponseBody, ResponseFuture, status, write};
+use super::{CacheStatus, ResponseBody, ResponseFuture, losses, write};
 use crate::cache::{Event, Source};
 
 /// The service that a [`StampedeLayer`](super::StampedeLayer) makes.
@@ -92,146 +90,120 @@ impl<S: Clone> Stampede<S> {
         S: Inner<B>,
         B: Body + Send + 'static,
     {
-        let (mut request, mut body) = request.into_parts();
-        let options = &self.options;
-        let outer = nesting::outer_layers(&request.extensions);
-        let identity = Identity::of(&request, options, outer);
+        let (mut request, body) = request.into_parts();
+        let Some(taken_over) = nesting::take_over(&mut request, &self.options) else {
+            return self.sort(&self.options, request, body);
+        };
+        let answer = self.sort(&taken_over.options, request, body);
+        if !taken_over.is_in_compute {
+            return answer;
+        }
+        ResponseFuture::working(async {
+            tokio::task::yield_now().await;
+            answer.await
+        })
+    }
+
+    fn sort<B>(
+        &self,
+        options: &Arc<Options>,
+        request: Parts,
+        mut body: B,
+    ) -> ResponseFuture<S, B, S::Body>
+    where
+        S: Inner<B>,
+        B: Body + Send + 'static,
+    {
+        let parts = options.part_values(&request);
         let is_plain = match request.method {
             Method::GET | Method::HEAD => is_plain_read(&request, &mut body),
             _ if request.extensions.get::<BodyDigest>().is_some() => {
                 is_plain_read_with_body(&request)
             }
-            _ => {
-                // A layer further in may take the request for a read, and then needs this one's key parts.
-                nesting::enter(&mut request, options, identity, Role::Passing);
-                return self.other_method(Request::from_parts(request, body));
-            }
+            _ => return self.pass(options, request, body, parts, Event::BypassMethod),
         };
-        let nesting = nesting::classify(outer, options, &identity);
-        let key = if is_plain {
-            RequestKey::of(&request, options, &identity, outer, nesting)
-        } else {
-            Err(Event::BypassRequest)
-        };
-        if outer.is_empty() {
-            return self.read(request, body, identity, key);
+        if !is_plain {
+            return self.pass(options, request, body, parts, Event::BypassRequest);
         }
-
-        if key.is_ok() && nesting != Nesting::Covered && outer.iter().any(|layer| layer.is_head) {
-            request.method = Method::HEAD;
+        match RequestKey::of(&request, options, &parts) {
+            Ok(key) => self.read(options, request, body, parts, key),
+            Err(reason) => self.pass(options, request, body, parts, reason),
         }
-        let options = options.clone();
-        let nesting = if key.is_err() { Nesting::Finer } else { nesting };
-        let is_computing = outer.iter().any(OuterLayer::is_computing);
-        let taken_over = (is_computing && nesting.is_finer()).then(|| nesting::take_over(outer));
-        let answer = match nesting {
-            Nesting::Covered => {
-                nesting::enter(&mut request, &options, identity, Role::Passing);
-                let options = options.clone();
-                let inner = self.inner.clone();
-                ResponseFuture::working(async move {
-                    let mut response =
-                        call_tagged(&options, inner, Request::from_parts(request, body)).await?;
-                    response.extensions_mut().get_or_insert(options.policy);
-                    Ok(response.map(ResponseBody::passed))
-                })
-            }
-            Nesting::StandingIn { .. } => {
-                let stand_in = Self::new(self.inner.clone(), nesting::stand_in(&options, outer));
-                stand_in.read(request, body, identity, key)
-            }
-            Nesting::Independent | Nesting::Finer | Nesting::FinerQuery { .. } => {
-                self.read(request, body, identity, key)
-            }
-        };
-        if !is_computing {
-            return answer;
-        }
-        ResponseFuture::working(async move {
-            OptionFuture::from(taken_over).await;
-            let mut response = answer.await?;
-            if options.generate_etags || etag::has_generated(response.headers()) {
-                response.extensions_mut().insert(WantsEtag);
-            }
-            let Omitted(omitted) = response.extensions_mut().get_or_insert_default();
-            omitted.extend_from_slice(&options.omitted);
-            Ok(response)
-        })
     }
 
     fn read<B>(
         &self,
-        mut request: Parts,
+        options: &Arc<Options>,
+        request: Parts,
         body: B,
-        identity: Identity,
-        key: Result<RequestKey, Event>,
+        parts: PartValues,
+        mut key: RequestKey,
     ) -> ResponseFuture<S, B, S::Body>
     where
         S: Inner<B>,
         B: Send + 'static,
     {
-        let mut key = match key {
-            Ok(key) => key,
-            Err(reason) => {
-                nesting::enter(&mut request, &self.options, identity, Role::Passing);
-                return self.bypass(Request::from_parts(request, body), reason);
-            }
-        };
-        let engine = &self.options.engine;
+        let engine = &options.engine;
         let now = Instant::now();
-        let job = |key, request| {
-            let unsent = Unsent { inner: self.inner.clone(), body };
-            PendingRequest::new(&self.options, key, identity, request, unsent)
+        let job = |key, request, body, parts, route| {
+            let unsent = Unsent { inner: self.inner.clone(), body, parts, route };
+            PendingRequest::new(options, key, request, unsent)
         };
         // The first copy is the response, or a Vary index that leads to the second.
         for _ in 0..2 {
             let Some(copy) = engine.near_hit(key.name.as_bytes(), now) else { break };
             let prepared = Prepared::of_hit(&copy);
-            let Ok(stored) = match_variant(&copy, prepared, &mut key, &request.headers) else {
+            let Ok(stored) = match_variant(&copy, prepared, &mut key, &request.headers, options)
+            else {
+                engine.note_use(&copy);
                 continue;
             };
-            let response = answer::from_copy(
-                &copy,
-                stored,
-                Source::Near,
-                RequestHead::of(&request),
-                now,
-                &self.options,
-            );
+            let head = RequestHead::of(&request);
+            let response = answer::from_copy(&copy, stored, Source::Near, head, now, options);
             engine.count_hit(&copy, Source::Near, now);
-            if may_refresh(&request, &copy, now) {
-                engine.refresh(&copy, self.options.timeouts, || job(key, request));
+            losses::note_hit(&request, options);
+            if may_refresh(&request, &copy, now, options) {
+                let route = RouteMemory::of(&request, options);
+                engine.refresh(&copy, options.timeouts, || job(key, request, body, parts, route));
             }
             return ResponseFuture::ready(response);
         }
-        ResponseFuture::working(Box::new(job(key, request)).answer())
+        let route = RouteMemory::of(&request, options);
+        if route.is_nested {
+            return self.pass(options, request, body, parts, Event::BypassUnshareable);
+        }
+        ResponseFuture::working(Box::new(job(key, request, body, parts, route)).answer())
     }
 
-    fn other_method<B>(&self, request: Request<B>) -> ResponseFuture<S, B, S::Body>
+    /// Hands the request on. A layer further in may still cache it.
+    fn pass<B>(
+        &self,
+        options: &Arc<Options>,
+        mut request: Parts,
+        body: B,
+        parts: PartValues,
+        reason: Event,
+    ) -> ResponseFuture<S, B, S::Body>
     where
         S: Inner<B>,
         B: Send + 'static,
     {
-        let method = request.method();
-        if method.is_safe() || method == "QUERY" || method == Method::CONNECT {
-            return self.bypass(request, Event::BypassMethod);
+        let route = RouteMemory::of(&request, options);
+        if !route.is_nested {
+            losses::note_bypass(&request, options, reason);
         }
-        self.options.engine.counters.count(Event::BypassMethod);
-        ResponseFuture::working(write::write(self.options.clone(), self.inner.clone(), request))
-    }
-
-    fn bypass<B>(&self, request: Request<B>, reason: Event) -> ResponseFuture<S, B, S::Body>
-    where
-        S: Inner<B>,
-    {
-        self.options.engine.counters.count(reason);
-        let is_other_protocol = match reason {
-            Event::BypassMethod => request.method() == Method::CONNECT,
-            Event::BypassRequest => switches_protocol(request.headers()),
-            _ => false,
-        };
-        let status = (!is_other_protocol).then(|| status::bypassed(reason));
-        ResponseFuture::passing(self.inner.clone(), request, status)
+        let layer = nesting::enter(&mut request, options, parts, route);
+        let method = &request.method;
+        let is_other_protocol = method == Method::CONNECT
+            || (reason == Event::BypassRequest && switches_protocol(&request.headers));
+        let is_write = reason == Event::BypassMethod
+            && !(method.is_safe() || method == "QUERY" || method == Method::CONNECT);
+        let pass = Pass { layer, reason, has_status: !is_other_protocol };
+        let request = Request::from_parts(request, body);
+        if is_write {
+            return ResponseFuture::working(write::write(pass, self.inner.clone(), request));
+        }
+        ResponseFuture::passing(self.inner.clone(), request, pass)
     }
 }
 

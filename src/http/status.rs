@@ -4,7 +4,7 @@ use http::header::{CACHE_CONTROL, CONTENT_TYPE, Entry, RETRY_AFTER};
 use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
 
 use super::ResponseBody;
-use super::rules::grpc::{self, GRPC_STATUS};
+use super::rules::grpc::{self, GRPC_STATUS, PUSHBACK};
 use crate::cache::{Event, FetchError, Limits};
 use crate::store::Failure;
 
@@ -79,6 +79,7 @@ pub(super) fn bypassed(reason: Event) -> HeaderValue {
     match reason {
         Event::BypassMethod => status!("fwd=method"),
         Event::BypassCredentials => status!("fwd=bypass; detail=credentials"),
+        Event::BypassExtension => status!("fwd=bypass; detail=extension"),
         Event::BypassDeclined => status!("fwd=bypass; detail=declined"),
         Event::BypassDisabled => status!("fwd=bypass; detail=disabled"),
         Event::BypassUnshareable => status!("fwd=bypass; detail=unshareable"),
@@ -185,6 +186,9 @@ pub(super) fn failure<B>(
             headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
             headers.insert(GRPC_STATUS, u16::from(grpc::status_of(failure)).into());
             headers.insert("grpc-message", status.clone());
+            if let Some(millis) = failure.grpc_pushback {
+                headers.insert(PUSHBACK, millis.into());
+            }
         }
     }
     let headers = response.headers_mut();

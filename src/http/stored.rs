@@ -10,17 +10,16 @@ use super::status::{self, CACHE_STATUS};
 use super::stream::WholeBody;
 use crate::Policy;
 use crate::cache::{EntryCopy, NearHit};
-use crate::store::{Digest, Entry};
+use crate::store::Entry;
 
 const VARY_INDEX: u8 = b'S';
 const RESPONSE: u8 = b'R';
 
-/// The header under which a generated `ETag` is stored. Earlier releases would revalidate with an
-/// `ETag`, and would take an entry with a new part for a miss.
+/// The header under which a generated `ETag` is stored, so that nothing revalidates with it.
 pub(super) const GENERATED_ETAG: HeaderName = HeaderName::from_static("stampede-digest");
 
-/// The header under which [`ResponseHead::inner_layer`] is stored.
-pub(super) const INNER_LAYER: HeaderName = HeaderName::from_static("stampede-layer");
+/// An entry of format 1 may have this header, which is not for clients.
+const INNER_LAYER: HeaderName = HeaderName::from_static("stampede-layer");
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Stored {
@@ -38,8 +37,6 @@ pub(super) struct ResponseHead {
     pub policy: Option<Policy>,
     pub headers: HeaderMap,
     pub generated_etag: Option<HeaderValue>,
-    /// The [`layer_id`] of the inner layer under whose name hits count.
-    pub inner_layer: Option<HeaderValue>,
     pub trailers: Option<Box<HeaderMap>>,
 }
 
@@ -109,11 +106,9 @@ impl Stored {
             for word in head.policy.into_iter().flat_map(Policy::to_words) {
                 out.put_u64(word);
             }
-            let own_fields =
-                [(GENERATED_ETAG, &head.generated_etag), (INNER_LAYER, &head.inner_layer)];
-            let own_fields =
-                own_fields.iter().filter_map(|(name, value)| Some((name, value.as_ref()?)));
-            put_fields(&mut out, head.headers.iter().chain(own_fields).collect());
+            let name = GENERATED_ETAG;
+            let generated_etag = head.generated_etag.as_ref().map(|etag| (&name, etag));
+            put_fields(&mut out, head.headers.iter().chain(generated_etag).collect());
             put_fields(&mut out, head.trailers.as_deref().into_iter().flatten().collect());
         }
         out.into()
@@ -132,11 +127,6 @@ impl Stored {
         };
         input.is_empty().then_some(Self { vary, head })
     }
-}
-
-/// Stands for a layer's name, which may hold what a header cannot.
-pub(super) fn layer_id(name: &str) -> Option<HeaderValue> {
-    Digest::of(name).to_string().try_into().ok()
 }
 
 fn put_field(out: &mut Vec<u8>, field: &[u8]) {
@@ -161,9 +151,9 @@ fn take_head(input: &mut Bytes) -> Option<ResponseHead> {
     };
     let mut headers = take_map(input)?;
     let generated_etag = headers.remove(GENERATED_ETAG);
-    let inner_layer = headers.remove(INNER_LAYER);
+    headers.remove(INNER_LAYER);
     let trailers = Some(take_map(input)?).filter(|map| !map.is_empty()).map(Box::new);
-    Some(ResponseHead { status, age, policy, headers, generated_etag, inner_layer, trailers })
+    Some(ResponseHead { status, age, policy, headers, generated_etag, trailers })
 }
 
 fn take_field(input: &mut Bytes) -> Option<Bytes> {
@@ -211,7 +201,6 @@ mod tests {
             }),
             headers: random_map(rng),
             generated_etag: rng.bool().then(|| rng.u32(..).into()),
-            inner_layer: rng.bool().then(|| rng.u32(..).into()),
             trailers: Some(random_map(rng)).filter(|map| !map.is_empty()).map(Box::new),
         });
         Stored { vary, head }

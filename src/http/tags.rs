@@ -9,7 +9,6 @@ use tower::ServiceExt;
 
 use super::inner::Inner;
 use super::key::nesting::outer_layers;
-use super::options::Options;
 use super::rules::fields::members;
 use crate::store::Digest;
 
@@ -53,7 +52,6 @@ impl<T: AsRef<str>> Extend<T> for Tags {
 
 /// Calls the inner service, and adds the tags that the layers give the response.
 pub(super) async fn call_tagged<S: Inner<B>, B>(
-    _: &Options,
     inner: S,
     request: Request<B>,
 ) -> Result<Response<S::Body>, S::Error> {

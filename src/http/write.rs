@@ -1,24 +1,24 @@
 //! Passes a write to the service, and invalidates what it has changed (RFC 9111, section 4.4, and
 //! RFC 9875).
 
-use std::panic::resume_unwind;
-use std::sync::Arc;
+use std::pin::Pin;
+use std::sync::{Arc, OnceLock};
+use std::task::{Context, Poll};
 
-use http::header::{CONTENT_LOCATION, LOCATION};
-use http::{Request, Response};
+use futures_util::future::BoxFuture;
+use http::Request;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
+use tokio::time::{Instant, timeout_at};
 use tower::ServiceExt;
-use tracing::Instrument;
+use tracing::{Instrument, Span};
 
 use super::inner::{Answer, Inner};
-use super::invalidations::{Invalidations, Resolved, same_host};
-use super::key::url::{Url, original_uri};
 use super::options::Options;
+use super::pass::Pass;
 use super::rules::grpc::is_grpc;
-use super::tags::TagField;
-use super::{ResponseBody, status};
-use crate::cache::{Engine, Event};
+use super::{ResponseBody, named};
+use crate::cache::Engine;
 use crate::store::Invalidation;
 
 /// What a request with an unsafe method invalidates.
@@ -30,43 +30,93 @@ pub(super) enum Effect {
     /// The request may be a read, and its body has yet to arrive whole. So it is a write only if
     /// the service reports a success even so.
     AwaitingBody,
-    /// Only what its response names. The request may be a read, and its body broke off or found
-    /// no room.
+    /// Only what its response names. The request is a read that cannot be cached, or its body broke
+    /// off.
     OnlyNamed,
-    /// Nothing.
+    /// Only what its response's extension names.
     Read,
 }
 
 /// A request extension, through which a layer further in says what the request turns out to be.
 #[derive(Clone, Default)]
-pub(super) struct SharedEffect(Arc<Mutex<Effect>>);
+pub(super) struct SharedEffect(Arc<EffectState>);
+
+#[derive(Default)]
+struct EffectState {
+    effect: Mutex<Effect>,
+    /// When the request's caller left. Nested layers count their time-out from the same moment.
+    abandoned_at: OnceLock<Instant>,
+}
 
 impl SharedEffect {
     pub(super) fn set(&self, effect: Effect) {
-        *self.0.lock() = effect;
+        *self.0.effect.lock() = effect;
     }
 
     fn get(&self) -> Effect {
-        *self.0.lock()
+        *self.0.effect.lock()
     }
 }
 
 pub(super) async fn write<S: Inner<B>, B: Send + 'static>(
-    options: Arc<Options>,
+    pass: Pass,
     mut inner: S,
-    request: Request<B>,
+    mut request: Request<B>,
 ) -> Answer<S, B> {
     inner.ready().await?;
-    if !options.finish_writes {
-        return call_and_invalidate(options, inner, request).await;
+    let effect = request.extensions_mut().get_or_insert_default::<SharedEffect>().clone();
+    RunningWrite {
+        options: pass.layer.options.clone(),
+        work: Some(Box::pin(call_and_invalidate(pass, effect.clone(), inner, request))),
+        effect,
+        runtime: Handle::current(),
+        span: Span::current(),
     }
-    match tokio::spawn(call_and_invalidate(options, inner, request).in_current_span()).await {
-        Ok(answer) => answer,
-        Err(error) => resume_unwind(error.try_into_panic().unwrap_or_else(|error| Box::new(error))),
+    .await
+}
+
+/// A write that goes on if its caller leaves, because it may be about to commit. Until then it runs
+/// in its caller's task, where task-locals reach it.
+struct RunningWrite<T: Send + 'static> {
+    /// `None` once the write has ended or panicked.
+    work: Option<BoxFuture<'static, T>>,
+    options: Arc<Options>,
+    effect: SharedEffect,
+    runtime: Handle,
+    span: Span,
+}
+
+impl<T: Send + 'static> Future for RunningWrite<T> {
+    type Output = T;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<T> {
+        let Some(mut work) = self.work.take() else { return Poll::Pending };
+        let polled = work.as_mut().poll(cx);
+        if polled.is_pending() {
+            self.work = Some(work);
+        }
+        polled
     }
 }
 
-/// Invalidates a write's own URL if the write is dropped or panics, since it may have committed.
+impl<T: Send + 'static> Drop for RunningWrite<T> {
+    fn drop(&mut self) {
+        let Some(work) = self.work.take() else { return };
+        if self.effect.get() == Effect::Read {
+            return;
+        }
+        let work = work.instrument(self.span.clone());
+        if self.options.finish_writes {
+            self.runtime.spawn(work);
+            return;
+        }
+        let _clock = self.runtime.enter();
+        let abandoned_at = *self.effect.0.abandoned_at.get_or_init(Instant::now);
+        self.runtime.spawn(timeout_at(abandoned_at + self.options.timeouts.compute, work));
+    }
+}
+
+/// Invalidates a write's own URL if the write times out or panics, since it may have committed.
 struct UnfinishedWrite<'a> {
     engine: &'a Arc<Engine>,
     own_url: Vec<Invalidation>,
@@ -88,29 +138,22 @@ impl Drop for UnfinishedWrite<'_> {
 
 /// The response leaves only when its invalidations have been sent, so the writer reads its write.
 async fn call_and_invalidate<S: Inner<B>, B>(
-    options: Arc<Options>,
+    mut pass: Pass,
+    effect: SharedEffect,
     mut inner: S,
     request: Request<B>,
 ) -> Answer<S, B> {
+    let layer = pass.layer.clone();
+    let options = &layer.options;
     let engine = &options.engine;
-    let (mut request, body) = request.into_parts();
-    let effect = request.extensions.get_or_insert_default::<SharedEffect>().clone();
     // Every gRPC call is a POST, and its URL names a method and not what the call changes.
-    let is_grpc = is_grpc(&request.headers);
-    let url = Url::of(original_uri(&request, &options), &request);
-    let base = url.as_ref().and_then(|url| {
-        let host = String::from_utf8_lossy(url.bare_host());
-        url::Url::parse(&format!("http://{host}{}", url.path)).ok()
-    });
-    let url = url.filter(|_| options.invalidate_on_write && !is_grpc);
-    let own_url = url
-        .iter()
-        .flat_map(|url| url.resources(&options.query))
-        .map(Invalidation::Resource)
-        .collect();
+    let is_grpc = is_grpc(request.headers());
+    let url = layer.url.as_ref().filter(|_| options.invalidate_on_write && !is_grpc);
+    let resources = url.iter().flat_map(|url| url.as_url().resources(options.resource_query()));
+    let own_url = resources.map(Invalidation::Resource).collect();
     let mut write = UnfinishedWrite { engine, own_url, effect, runtime: Handle::current() };
 
-    let result = inner.call(Request::from_parts(request, body)).await;
+    let result = inner.call(request).await;
 
     let own_url = std::mem::take(&mut write.own_url);
     let effect = write.effect.get();
@@ -125,15 +168,12 @@ async fn call_and_invalidate<S: Inner<B>, B>(
     };
     let mut all = if has_changed_url { own_url } else { Vec::new() };
     if let Ok(response) = &result {
-        if has_succeeded
-            && options.invalidate_locations
-            && !all.is_empty()
-            && let Some(base) = &base
-        {
-            all.extend(locations(response, base, &options));
+        if has_succeeded && options.invalidate_locations && !all.is_empty() {
+            all.extend(named::locations(&layer, response));
         }
+        all.extend(named::in_extension(&layer, response));
         if effect != Effect::Read {
-            all.extend(named_by(response, base.as_ref(), &options));
+            all.extend(named::in_header(&layer, response));
         }
     }
     all.sort_unstable();
@@ -142,42 +182,7 @@ async fn call_and_invalidate<S: Inner<B>, B>(
     let _ = engine.invalidator.send(&all).await;
 
     let mut response = result?;
-    if !is_grpc && effect != Effect::Read {
-        status::append(response.headers_mut(), status::bypassed(Event::BypassMethod));
-    }
+    pass.has_status = !is_grpc;
+    pass.finish(&mut response);
     Ok(response.map(ResponseBody::passed))
-}
-
-fn locations<B>(response: &Response<B>, base: &url::Url, options: &Options) -> Vec<Invalidation> {
-    let lines =
-        [LOCATION, CONTENT_LOCATION].into_iter().flat_map(|name| response.headers().get_all(name));
-    let resources = lines.filter_map(|line| same_host(base, line.as_bytes(), &options.query));
-    resources.flatten().map(Invalidation::Resource).collect()
-}
-
-/// The invalidations that a response asks for, in its header and in its extension.
-fn named_by<B>(
-    response: &Response<B>,
-    base: Option<&url::Url>,
-    options: &Options,
-) -> Vec<Invalidation> {
-    let TagField { tags, malformed } =
-        TagField::read(response.headers(), "cache-group-invalidation");
-    if malformed > 0 {
-        tracing::warn!(
-            malformed,
-            "Cache-Group-Invalidation has malformed tags, which may have been misread; \
-             write each tag in ASCII and in quotes"
-        );
-        options.engine.counters.count(Event::FailedInvalidation);
-    }
-    let named = response.extensions().get::<Invalidations>();
-    let Resolved { mut all, error } =
-        named.map(|named| named.resolve(base, &options.query)).unwrap_or_default();
-    if let Some(error) = error {
-        tracing::warn!(%error, "a write names a URL that cannot be invalidated");
-        options.engine.counters.count(Event::FailedInvalidation);
-    }
-    all.extend(tags.into_iter().map(Invalidation::Tag));
-    all
 }

@@ -15,6 +15,8 @@ pub(crate) struct Failure {
     pub retry_after: u32,
     /// The status of a failed gRPC call. `status` is then its equivalent in HTTP.
     pub grpc_status: Option<u8>,
+    /// The milliseconds that a gRPC server asked clients to wait, or -1 for not to retry.
+    pub grpc_pushback: Option<i32>,
 }
 
 impl Failure {
@@ -22,7 +24,7 @@ impl Failure {
     pub(crate) const TIMEOUT: Self = Self::of_status(504);
 
     pub(crate) const fn of_status(status: u16) -> Self {
-        Self { status, retry_after: 0, grpc_status: None }
+        Self { status, retry_after: 0, grpc_status: None, grpc_pushback: None }
     }
 }
 
@@ -58,17 +60,16 @@ impl Outcome {
     pub(crate) fn encode(self, token: &Token, linger: Duration) -> Bytes {
         let linger = millis(linger);
         Bytes::from(match self {
-            Self::Failed(Failure { status, retry_after, grpc_status: None }) => {
-                format!("{token} {linger} failed {status} {retry_after}")
-            }
-            // Earlier releases ignore the last word, and give their waiters the HTTP status.
-            Self::Failed(Failure { status, retry_after, grpc_status: Some(grpc_status) }) => {
-                format!("{token} {linger} failed {status} {retry_after} {grpc_status}")
+            Self::Failed(Failure { status, retry_after, grpc_status, grpc_pushback }) => {
+                let mut record = format!("{token} {linger} failed {status} {retry_after}");
+                for number in grpc_status.map(i32::from).into_iter().chain(grpc_pushback) {
+                    record += &format!(" {number}");
+                }
+                record
             }
             Self::Unshareable => format!("{token} {linger} unshareable"),
             Self::Oversize => format!("{token} {linger} oversize"),
             Self::Voided => format!("{token} {linger} voided"),
-            // Earlier releases ignore the last two words.
             Self::HandedOver(Handover { variant, stored_after }) => {
                 format!("{token} {linger} voided {variant} {}", millis(stored_after))
             }
@@ -88,6 +89,7 @@ impl Outcome {
                     .next()
                     .and_then(|word| word.parse().ok())
                     .filter(|code| *code > 0),
+                grpc_pushback: words.next().and_then(|word| word.parse().ok()),
             }),
             "unshareable" => Self::Unshareable,
             "oversize" => Self::Oversize,

@@ -26,7 +26,10 @@ async fn find_tenant(mut request: Request) -> Request {
 }
 
 fn optional(cache: &Cache) -> StampedeLayer {
-    Site::layer(cache).per_user(|user: &User| user.0.clone()).share_anonymous(true)
+    Site::layer(cache)
+        .per_user(|user: &User| user.0.clone())
+        .share_anonymous(true)
+        .ignore_extension::<Tenant>()
 }
 
 fn per_tenant(layer: StampedeLayer) -> StampedeLayer {
@@ -44,7 +47,7 @@ fn site(world: &World, control: &'static str, layer: fn(&Cache) -> StampedeLayer
 }
 
 async fn a_herd_of_anonymous_requests_makes_one_call(world: World) {
-    let site = site(&world, "", |cache| optional(cache).ignore_cookies(["_ga"]));
+    let site = site(&world, "", optional);
     let herd = site.held(20, |index| site.at(index, "/")).await;
     site.gate.open();
     herd.all_get("1").await;

@@ -24,15 +24,20 @@ async fn post(app: &Router, path: &str, body: impl Into<Body>) -> Bytes {
 #[tokio::test(start_paused = true)]
 async fn a_body_that_never_arrives_whole_invalidates_nothing() {
     for status in [StatusCode::OK, StatusCode::REQUEST_TIMEOUT, StatusCode::BAD_GATEWAY] {
-        for has_outer_layer in [false, true] {
+        for (has_outer_layer, has_key) in
+            [(false, false), (true, false), (false, true), (true, true)]
+        {
             let cache = Cache::new(&Store::memory(), "test").unwrap();
             let gate = Gate::default();
             let search = async move |body: Body| match body.collect().await {
                 Ok(_) => Ok(gate.pass().await.to_string()),
                 Err(_) => Err(status),
             };
-            let mut app =
-                Router::new().fallback(search).layer(Site::layer(&cache).body_reads(|_| true));
+            let mut layer = Site::layer(&cache).body_reads(|_| true);
+            if has_key {
+                layer = layer.body_key(|_, body| Some(body.clone()));
+            }
+            let mut app = Router::new().fallback(search).layer(layer);
             if has_outer_layer {
                 app = app.layer(Site::layer(&cache));
             }
@@ -47,12 +52,13 @@ async fn a_body_that_never_arrives_whole_invalidates_nothing() {
                     let stalled = Body::from_stream(start().chain(stream::pending()));
                     tokio::time::timeout(patience, post(&app, "/", stalled)).await.unwrap_err();
                 }
-                outlast(BRIEF).await;
+                outlast(secs(60)).await;
                 assert_eq!(post(&app, "/", "tea").await, "1", "{status} {has_outer_layer} {len}");
             }
 
             assert_eq!(post(&app, "/", vec![b'x'; 300 << 10]).await, "2");
-            assert_eq!(post(&app, "/", "tea").await, "3", "a whole upload is a write");
+            // Only a `body_key` can say that a request is a write, and it has not seen this one.
+            assert_eq!(post(&app, "/", "tea").await, if has_key { "3" } else { "1" });
         }
     }
 }

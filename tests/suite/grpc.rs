@@ -149,3 +149,51 @@ async fn grpc_web_bypasses() {
         assert_eq!(reply.outcome(), "fwd=bypass; detail=request");
     }
 }
+
+#[tokio::test]
+async fn one_callers_deadline_fails_no_other() {
+    let world = World::new(true, Version::HTTP_2).await;
+    let site = world.routed(defaults, |cache, gate| {
+        let answer = async move |request: HeaderMap| {
+            gate.pass().await;
+            let code = if request.contains_key("grpc-timeout") { "4" } else { "0" };
+            response(Form::ReadyTrailers, code, "tea".into())
+        };
+        Router::new().fallback(answer).layer(Site::layer(cache).body_reads(|_| true))
+    });
+    let _hasty = site.held(1, |_| call(&site, 0, "/Get").header("grpc-timeout", "100m")).await;
+    let patient = Herd::of(20, |index| call(&site, index, "/Get").header("grpc-timeout", "30S"));
+    site.waiting(20).await;
+    site.gate.open();
+    assert!(patient.replies().await.iter().all(|reply| status(reply) == "0"));
+    assert_eq!(site.gate.calls(), 1);
+}
+
+#[tokio::test]
+async fn every_waiter_is_told_when_to_retry() {
+    let world = World::new(true, Version::HTTP_2).await;
+    for (sent, told) in [("2500", "2500"), ("-1", "-1"), ("never", "-1")] {
+        let site = site(&world, defaults, move |_| {
+            let mut trailers = HeaderMap::new();
+            trailers.insert("grpc-status", 14.into());
+            trailers.insert("grpc-retry-pushback-ms", sent.parse().unwrap());
+            let frames = stream::iter([Ok::<_, Infallible>(Frame::<Bytes>::trailers(trailers))]);
+            ([GRPC], Body::new(StreamBody::new(frames))).into_response()
+        });
+        let herd = site.held(20, |index| call(&site, index, &format!("/{sent}"))).await;
+        site.gate.open();
+        let replies = herd.replies().await;
+        let told = replies.iter().filter(|reply| reply.header("grpc-retry-pushback-ms") == told);
+        assert_eq!(told.count(), 19, "{replies:?}");
+    }
+
+    let dates = [
+        ("date", "Sun, 06 Nov 1994 08:49:37 GMT"),
+        ("retry-after", "Sun, 06 Nov 1994 09:49:37 GMT"),
+    ];
+    let site = world.site(move |_, _| (StatusCode::SERVICE_UNAVAILABLE, dates));
+    let herd = site.held(20, |index| site.at(index, "/page")).await;
+    site.gate.open();
+    let replies = herd.replies().await;
+    assert_eq!(replies.iter().filter(|reply| reply.header("retry-after") == "3600").count(), 19);
+}

@@ -19,7 +19,7 @@ crate::on_both_stores_and_versions!(
     head_and_conditions_are_answered_from_the_entry,
     a_single_range_is_answered_from_the_entry,
     a_conditional_holder_computes_the_whole_body,
-    a_range_that_misses_takes_no_lease,
+    a_range_from_the_end_that_misses_takes_no_lease,
     a_missing_body_has_no_false_length,
 );
 
@@ -161,13 +161,13 @@ async fn a_conditional_holder_computes_the_whole_body(world: World) {
     assert_eq!(site.gate.calls(), 1);
 }
 
-async fn a_range_that_misses_takes_no_lease(world: World) {
+async fn a_range_from_the_end_that_misses_takes_no_lease(world: World) {
     let site = world.site(|_, request| format!("{:?}", request.headers.get("range")));
-    let ranged = site.held(1, |_| site.get("/").header("range", "bytes=0-1")).await;
+    let ranged = site.held(1, |_| site.get("/").header("range", "bytes=-1")).await;
     site.gate.release(2);
     assert_eq!(site.get("/").await.text(), "None");
     site.gate.open();
-    ranged.all_get("Some(\"bytes=0-1\")").await;
+    ranged.all_get("Some(\"bytes=-1\")").await;
     site.herd(2, "/").all_get("None").await;
 }
 

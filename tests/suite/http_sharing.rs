@@ -165,8 +165,9 @@ async fn waiters_never_get_an_unshareable_answer(world: World) {
     .into_iter()
     .enumerate()
     {
-        let site =
-            world.site(move |_, request| ([header, ("etag", "\"1\"")], value_of(request, "x-own")));
+        let site = world.trusting_site(move |_, request| {
+            ([header, ("etag", "\"1\"")], value_of(request, "x-own"))
+        });
         let ask = |own| site.at(own, &format!("/{index}")).header("x-own", &own.to_string());
         let herd = site.held(4, ask).await;
         site.gate.open();
@@ -182,7 +183,7 @@ fn by_language(_: usize, request: &Parts) -> ([(&'static str, &'static str); 1],
 }
 
 async fn each_variant_is_computed_once_from_a_cold_start(world: World) {
-    let site = world.site(by_language);
+    let site = world.trusting_site(by_language);
     let language = |index: usize| ["en", "de", "fr"][index % 3];
     let ask = |index| site.at(index, "/").header("accept-language", language(index));
     let herd = site.held(30, ask).await;
@@ -199,7 +200,7 @@ async fn each_variant_is_computed_once_from_a_cold_start(world: World) {
 }
 
 async fn ordinary_forms_of_a_header_select_one_variant(world: World) {
-    let site = world.site(by_language);
+    let site = world.trusting_site(by_language);
     site.get("/").header("accept-language", "en-GB, de").await;
     assert_eq!(site.get("/").header("accept-language", "en-gb,de").await.outcome(), "hit");
     let split = site.get("/").header("accept-language", "en-GB").header("accept-language", "de");
@@ -229,7 +230,7 @@ async fn a_new_variant_replaces_the_one_that_expires_first(world: World) {
 
 async fn a_changed_vary_never_serves_anothers_variant(world: World) {
     // Only requests with `x-a: 2` depend on `x-b` as well.
-    let site = world.site(|_, request| match &*value_of(request, "x-a") {
+    let site = world.trusting_site(|_, request| match &*value_of(request, "x-a") {
         "2" => (AppendHeaders(vec![("vary", "x-b"), ("vary", "X-A")]), value_of(request, "x-b")),
         _ => (AppendHeaders(vec![("vary", "x-a")]), "plain".to_owned()),
     });

@@ -91,7 +91,7 @@ async fn the_recommended_stack_works(world: World) {
             .layer(TimeoutLayer::with_status_code(StatusCode::GATEWAY_TIMEOUT, HOUR))
             .layer(cors())
             .layer(CompressionLayer::new())
-            .layer(Site::layer(cache));
+            .layer(Site::layer(cache).ignore_headers(["origin"]));
         let limits = (RequestBodyLimitLayer::new(100), RequestBodyTimeoutLayer::new(HOUR));
         page(gate).layer(limits).layer(stack)
     });
@@ -180,6 +180,7 @@ async fn a_supplied_original_uri_keeps_prefixes_apart(world: World) {
         |cache, gate| {
             let layer =
                 Site::layer(cache).original_uri(|it| Some(&it.extensions.get::<OtherUri>()?.0));
+            let layer = layer.ignore_extension::<OtherUri>();
             let inner = Router::new()
                 .route("/x", axum::routing::any(async move || gate.pass().await.to_string()));
             let inner = inner.layer(layer).layer(axum::middleware::map_request(as_another_version));

@@ -16,7 +16,7 @@ crate::on_both_stores!(
     invalidation_on_write_can_be_switched_off,
     a_write_invalidates_the_groups_that_it_names,
     a_revalidated_entry_keeps_its_tags,
-    a_write_whose_client_hangs_up_invalidates_its_url,
+    a_write_that_times_out_after_a_hang_up_invalidates_its_url,
     a_write_may_run_to_its_end,
     equal_spellings_are_one_resource_with_separate_entries,
     a_write_wins_against_the_compute_of_another_spelling,
@@ -35,7 +35,7 @@ fn echo(call: usize, request: &Parts) -> Response {
 }
 
 fn site(world: &World, layer: impl Fn(&Cache) -> StampedeLayer) -> Site {
-    world.site_with(|cache| cache.near_size(0), layer, echo)
+    world.site_with(|cache| cache.near_size(0), |cache| layer(cache).trust_vary(true), echo)
 }
 
 async fn is_cached(ask: Ask) -> bool {
@@ -175,8 +175,8 @@ async fn a_voided_fill_gives_its_variants_place_back(world: World) {
     assert_eq!(variant("c").await.outcome(), "fwd=miss; stored");
 }
 
-async fn a_write_whose_client_hangs_up_invalidates_its_url(world: World) {
-    let site = site(&world, Site::layer);
+async fn a_write_that_times_out_after_a_hang_up_invalidates_its_url(world: World) {
+    let site = site(&world, |cache| Site::layer(&cache.with_compute_timeout(secs(1)).unwrap()));
     site.get("/").await;
     drop(site.held(1, |_| site.at(1, "/").method("PUT")).await);
     until("the write is dropped", async || site.gate.inside() == 0).await;

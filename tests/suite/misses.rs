@@ -49,7 +49,7 @@ async fn each_reason_is_counted_and_is_logged_once_for_each_route() {
         "rejected",
         "timeout",
         "voided",
-        "nested",
+        "token",
     ];
     for reason in reasons {
         let cache = Cache::builder(&Store::memory(), "test").max_body(100).build().unwrap();
@@ -65,7 +65,7 @@ async fn each_reason_is_counted_and_is_logged_once_for_each_route() {
             "rejected" => get(async || late(vec![Ok(b"error".into())])),
             "timeout" => get(std::future::pending::<()>),
             "voided" => get(async move || own_cache.clear().await.unwrap()),
-            _ => get("page").layer(layer.clone().key_with(|_| Some("part"))),
+            _ => get([("x-csrf-token", "1")]),
         };
         let layer = if reason == "rejected" { layer.store_if(|_, _, _| false) } else { layer };
         let router = Router::new().route("/a/{id}", route.clone()).route("/b", route).layer(layer);

@@ -2,7 +2,8 @@
 
 use axum::body::Body;
 use axum::extract::Request;
-use axum::middleware::map_request;
+use axum::middleware::{map_request, map_response};
+use axum::response::Response;
 use axum::routing::{get, get_service};
 use axum::{Extension, Router};
 use futures_util::future::{FutureExt, join_all};
@@ -14,7 +15,12 @@ use tower_stampede::{Cache, CacheBuilder, Credentials, Policy, StampedeLayer, St
 use crate::support::*;
 
 crate::on_both_stores!(
-    an_inner_layer_passes_through_and_its_policy_applies,
+    the_innermost_layer_alone_stores_counts_and_writes_its_status,
+    a_middleware_between_the_layers_runs_for_each_request,
+    an_inner_layer_takes_over_the_outer_limits_on_storing,
+    a_write_that_passes_only_the_outer_layer_reaches_the_entry,
+    what_a_middleware_learns_between_the_layers_does_not_leak,
+    an_inner_layer_sees_the_request_as_its_client_sent_it,
     an_outer_layer_never_shares_what_an_inner_one_keeps_for_each_user,
     an_inner_layer_keeps_the_outer_key_parts,
     an_inner_layer_bypasses_on_the_outer_credentials,
@@ -36,13 +42,142 @@ fn numbering(gate: Gate) -> Router {
     Router::new().fallback(async move || gate.pass().await.to_string())
 }
 
-async fn an_inner_layer_passes_through_and_its_policy_applies(world: World) {
+async fn the_innermost_layer_alone_stores_counts_and_writes_its_status(world: World) {
     let site = world.routed(defaults, |cache, gate| {
         let outer = StampedeLayer::new(cache, Policy::fresh_for(secs(0)));
-        numbering(gate).layer(Site::layer(cache)).layer(outer)
+        let inner = Site::layer(cache).credentials(Credentials::Shared);
+        numbering(gate).layer(inner).layer(outer.clone()).layer(outer)
     });
-    assert_eq!(site.get("/").await.outcome(), "fwd=miss; stored");
-    site.herd(2, "/").all_get("1").await;
+    let herd = site.held(4, |_| site.get("/")).await;
+    site.gate.open();
+    let mut replies = herd.replies().await;
+    replies.push(site.get("/").header("cookie", "id=1").await);
+    assert!(replies.iter().all(|reply| reply.text() == "1"));
+    assert_eq!(site.caches[0].inspect_url("http://shop.example/").await.unwrap().len(), 1);
+    replies.push(site.get("/").method("POST").await);
+    for reply in replies {
+        assert_eq!(reply.headers.get_all("cache-status").iter().count(), 1, "{reply:?}");
+    }
+    let stats = site.caches[0].stats();
+    assert_eq!((stats.computed, stats.computes, stats.collapsed), (1, 1, 3));
+    assert_eq!((stats.near_hits + stats.hits, stats.bypassed.values().sum::<u64>()), (1, 1));
+    assert_eq!(stats.unstored_computes.values().sum::<u64>(), 0);
+}
+
+async fn a_middleware_between_the_layers_runs_for_each_request(world: World) {
+    let site = world.routed(defaults, |cache, gate| {
+        let add_cookie = async |response: Response| ([("set-cookie", "visit=1")], response);
+        let inner = numbering(gate).layer(Site::layer(cache));
+        inner.layer(map_response(add_cookie)).layer(Site::layer(cache))
+    });
+    let herd = site.held(20, |index| site.at(index, "/")).await;
+    site.gate.open();
+    for reply in herd.replies().await.into_iter().chain(site.herd(4, "/").replies().await) {
+        assert_eq!((reply.text(), reply.header("set-cookie")), ("1", "visit=1"));
+    }
+}
+
+async fn an_inner_layer_takes_over_the_outer_limits_on_storing(world: World) {
+    let site = world.routed(defaults, |cache, gate| {
+        let outer = Site::layer(&Cache::new(cache.store(), "other").unwrap())
+            .omit_header(HeaderName::from_static("x-own"))
+            .store_if(|_, body, _| body != b"1")
+            .ignore_headers(["x-device"])
+            .ignore_cookies(["theme"])
+            .ignore_extension::<u8>()
+            .tag_with(|_| ["outer"]);
+        let page = async move || ([("x-own", "1")], gate.pass().await.to_string());
+        Router::new().fallback(page).layer(Site::layer(cache)).layer(outer).layer(Extension(7_u8))
+    });
+    for (device, text, own) in [("a", "1", "1"), ("b", "2", "1"), ("c", "2", "")] {
+        let reply = site.get("/").header("x-device", device).header("cookie", "theme=a").await;
+        assert_eq!((reply.text(), reply.header("x-own")), (text, own));
+    }
+    site.caches[0].invalidate_tag("outer").await.unwrap();
+    assert_eq!(site.get("/").await.text(), "3");
+}
+
+async fn a_write_that_passes_only_the_outer_layer_reaches_the_entry(world: World) {
+    let site = world.routed(defaults, |cache, gate| {
+        // It also loses the original URI.
+        let rewrite = async |mut request: Request| {
+            request.extensions_mut().remove::<axum::extract::OriginalUri>();
+            *request.uri_mut() = "http://elsewhere/rewritten".parse().unwrap();
+            request.headers_mut().remove("host");
+            request
+        };
+        let inner = numbering(gate).layer(Site::layer(cache)).layer(map_request(rewrite));
+        let outer = Site::layer(cache).ignore_query(["utm"]);
+        Router::new().route("/page", get_service(inner).post("written")).layer(outer)
+    });
+    for target in ["/page?utm=a", "/page?utm=b"] {
+        assert_eq!(site.get(target).await.text(), "1");
+    }
+    site.get("/page?utm=c").method("POST").await;
+    assert_eq!(site.get("/page").await.text(), "2");
+}
+
+#[derive(Clone)]
+struct Tenant;
+
+/// Turns `Authorization` or `X-Session` into an extension, or into another header.
+async fn learn_user(mut request: Request) -> Request {
+    let headers = request.headers_mut();
+    let token = headers.remove("authorization").or_else(|| headers.remove(SESSION));
+    match (token, request.uri().path().rsplit('/').next().unwrap()) {
+        (None, _) => {}
+        (Some(token), "extension") => {
+            request.extensions_mut().insert(User(token.to_str().unwrap().to_owned()));
+        }
+        (Some(token), header) => {
+            let header = HeaderName::try_from(header).unwrap();
+            request.headers_mut().insert(header, token);
+        }
+    }
+    request
+}
+
+async fn what_a_middleware_learns_between_the_layers_does_not_leak(world: World) {
+    let outers: [fn(&Cache) -> StampedeLayer; 4] = [
+        |cache| Site::layer(cache).ignore_extension::<Tenant>(),
+        |cache| Site::layer(cache).credentials(Credentials::Shared),
+        |cache| Site::layer(cache).per_tenant(|_: &Tenant| "shop"),
+        |cache| Site::layer(cache).per_tenant(|_: &Tenant| "shop").trust_vary(true),
+    ];
+    for (index, outer) in outers.into_iter().enumerate() {
+        let site = world.routed(defaults, |cache, _| {
+            let page = async |head: http::request::Parts| match head.extensions.get() {
+                Some(User(name)) => name.clone(),
+                None => header_of(&head, head.uri.path().rsplit('/').next().unwrap()),
+            };
+            let inner = Router::new().fallback(page).layer(Site::layer(cache));
+            inner.layer(map_request(learn_user)).layer(outer(cache)).layer(Extension(Tenant))
+        });
+        // A harmless header hides the user from the inner layer, but the outer one saw the session.
+        for (sent, learnt) in [
+            ("authorization", "extension"),
+            ("authorization", "x-user"),
+            ("authorization", "x-forwarded-user"),
+            ("x-session", "referer"),
+        ] {
+            for name in ["ann", "bob", "ann"] {
+                let reply = site.get(&format!("/{index}/{learnt}")).header(sent, name).await;
+                assert_eq!(reply.text(), name, "outer {index}, {learnt}");
+            }
+        }
+    }
+}
+
+async fn an_inner_layer_sees_the_request_as_its_client_sent_it(world: World) {
+    let site = world.routed(defaults, |cache, _| {
+        let page = async |head: http::request::Parts| {
+            format!("{} {}", header_of(&head, "cookie"), header_of(&head, "range"))
+        };
+        let inner = Site::layer(cache).only_cookies(["_ga"]);
+        Router::new().fallback(page).layer(inner).layer(Site::layer(cache))
+    });
+    let reply = site.get("/").header("cookie", "_ga=1").header("range", "bytes=0-1").await;
+    assert_eq!((reply.status, reply.text()), (200, "_ga=1 bytes=0-1"));
 }
 
 async fn an_outer_layer_never_shares_what_an_inner_one_keeps_for_each_user(world: World) {
@@ -53,7 +188,6 @@ async fn an_outer_layer_never_shares_what_an_inner_one_keeps_for_each_user(world
             .layer(map_request(sign_in))
             .layer(Site::layer(cache))
     });
-    assert_eq!(site.get("/").header("x-name", "ann").await.outcome(), "fwd=miss; detail=nested");
     for name in ["ann", "bob", "ann"] {
         assert_eq!(site.get("/").header("x-name", name).await.text(), name);
     }
@@ -176,7 +310,7 @@ async fn one_users_failure_does_not_reach_another_through_an_outer_layer(world: 
             .layer(Site::layer(cache).per_user(|user: &User| user.0.clone()))
             .layer(map_request(sign_in))
             .layer(map_request(hold))
-            .layer(Site::layer(cache))
+            .layer(Site::layer(cache).trust_vary(true))
     });
     let ann = site.held(1, |_| site.get("/").header("x-name", "ann")).await;
     let bob = Herd::of(2, |index| site.at(index, "/").header("x-name", "bob"));
@@ -241,7 +375,7 @@ struct Choice {
     refuses_previews: bool,
     declares_session: bool,
     ignores_cookies: bool,
-    mode: Credentials,
+    mode: Option<Credentials>,
 }
 
 impl Choice {
@@ -254,15 +388,19 @@ impl Choice {
             ignores_cookies: chance(),
             cache: rng.usize(..2),
             key_header: rng.choice([None, None, Some("x-tenant"), Some("x-role")]).unwrap(),
-            mode: [Credentials::Separate, Credentials::Shared]
-                .get(rng.usize(..5))
-                .copied()
-                .unwrap_or_default(),
+            mode: [Credentials::Separate, Credentials::Shared, Credentials::Bypass]
+                .get(rng.usize(..6))
+                .copied(),
         }
     }
 
     fn layer(&self, caches: &[Cache]) -> StampedeLayer {
-        let mut layer = Site::layer(&caches[self.cache]).credentials(self.mode);
+        // Otherwise every header would be in the key, and the other options would not show.
+        let layer = Site::layer(&caches[self.cache]).ignore_headers(["x-*"]);
+        let mut layer = layer.ignore_extension::<usize>().ignore_extension::<User>();
+        if let Some(mode) = self.mode {
+            layer = layer.credentials(mode);
+        }
         if let Some(name) = self.key_header {
             layer = layer.key_header(HeaderName::from_static(name));
         }
@@ -284,28 +422,25 @@ fn may_share(stack: &[Choice], producer: &HeaderMap, receiver: &HeaderMap) -> bo
     let any = |holds: fn(&Choice) -> bool| stack.iter().any(holds);
     let same = |name: &str| producer.get(name) == receiver.get(name);
     let neither = |name: &str| same(name) && !producer.contains_key(name);
-    let has_user = any(|it| it.per_user) && producer.contains_key("x-name");
-    let inner = &stack[0];
+    let has_user = |it: &Choice| it.per_user && producer.contains_key("x-name");
     let session = any(|it| it.declares_session).then_some("x-session");
-    let mut credentials = session.into_iter().chain((!inner.ignores_cookies).then_some("cookie"));
-    // An outer layer that ignores a credential answers from its own entry before the inner one runs.
-    let is_ignored_outside = |name| {
-        let ignores = |it: &Choice| {
-            it.mode == Credentials::Shared || (it.ignores_cookies && name == "cookie")
-        };
-        stack[1..].iter().any(ignores)
+    let cookie = (!any(|it| it.ignores_cookies)).then_some("cookie");
+    let may_differ = |name: &&str| {
+        // A layer's word covers a header only if the layer takes it for a credential.
+        let knows =
+            |at: usize| *name == "cookie" || stack[at..].iter().any(|it| it.declares_session);
+        let mut layers = stack.iter().enumerate().filter(|(at, _)| knows(*at)).map(|(_, it)| it);
+        match layers.find(|it| it.mode.is_some() || has_user(it)) {
+            Some(it) if it.mode == Some(Credentials::Separate) => same(name),
+            Some(it) if it.mode == Some(Credentials::Shared) || has_user(it) => true,
+            _ => neither(name),
+        }
     };
     stack.iter().flat_map(|it| it.key_header).all(same)
         && (!any(|it| it.per_user) || same("x-name"))
-        && (!inner.per_user || has_user)
+        && (!stack[0].per_user || has_user(&stack[0]))
         && (!any(|it| it.refuses_previews) || neither("x-preview"))
-        && credentials.all(|name| match inner.mode {
-            Credentials::Separate => same(name),
-            Credentials::Bypass if !has_user => {
-                neither(name) || (!producer.contains_key(name) && is_ignored_outside(name))
-            }
-            _ => true,
-        })
+        && session.iter().chain(&cookie).all(may_differ)
 }
 
 fn random_headers(rng: &mut fastrand::Rng) -> HeaderMap {

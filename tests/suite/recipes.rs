@@ -132,7 +132,8 @@ mod cdn {
         let product = async move |Path(id): Path<u32>| {
             let control = [("surrogate-control", "max-age=3600"), ("cache-control", "no-cache")];
             let tags = Tags::new(["all products".to_owned(), format!("product:{id}")]);
-            (control, Extension(tags), gate.pass().await.to_string())
+            // As old as an entry that has outlived Varnish's default lifetime.
+            (control, [("age", "600")], Extension(tags), gate.pass().await.to_string())
         };
         let change = async |Path(id): Path<u32>| {
             Extension(Invalidations::new().tag(format!("product:{id}")))

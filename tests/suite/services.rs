@@ -34,7 +34,8 @@ async fn extractors_work_in_a_background_refresh(world: World) {
     let policy = Policy::fresh_for(BRIEF).stale_while_revalidate(HOUR);
     let site = world.routed(defaults, |cache, gate| {
         let router = Router::new().route("/{id}", get(handler)).with_state(gate);
-        router.layer(StampedeLayer::new(cache, policy)).layer(Extension("outer"))
+        let layer = StampedeLayer::new(cache, policy).ignore_extension::<&str>();
+        router.layer(layer).layer(Extension("outer"))
     });
     site.get("/7").await;
     outlast(BRIEF).await;

@@ -66,6 +66,8 @@ async fn the_field_replaces_cache_control_and_expires_and_nothing_else() {
     for (field, other, expected) in [
         ("max-age=3600", ("cache-control", "no-cache"), "3600"),
         ("max-age=3600", ("cache-control", "private, no-store"), "3600"),
+        ("content=\"ESI/1.0\"", ("cache-control", "private"), "private"),
+        ("public, stale-if-error=60", ("cache-control", "no-store"), "no-store"),
         ("public", ("expires", "0"), "500"),
         ("", ("expires", "0"), "stale"),
         ("max-age=3600", ("age", "600"), "3000"),

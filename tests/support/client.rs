@@ -90,6 +90,13 @@ impl Ask {
         self
     }
 
+    /// As that visitor's Chrome would ask, behind a CDN and with analytics cookies.
+    pub fn in_chrome(self, visitor: usize) -> Self {
+        let headers = super::chrome_headers(visitor).into_iter();
+        let ask = headers.fold(self, |ask, (name, value)| ask.header(name, &value));
+        ask.header("cookie", &super::analytics_cookies(visitor))
+    }
+
     pub fn method(mut self, method: &str) -> Self {
         *self.request.method_mut() = method.parse().unwrap();
         self

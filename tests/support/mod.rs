@@ -3,6 +3,7 @@
 // Each binary uses a part of this.
 #![allow(dead_code, unused_imports)]
 
+mod browser;
 mod chain;
 mod client;
 mod exercise;
@@ -21,6 +22,7 @@ mod wire;
 
 use std::time::Duration;
 
+pub use self::browser::{analytics_cookies, chrome_headers};
 pub use self::chain::{Chain, Row, Via, shown_by};
 pub use self::client::{Ask, Client, Herd, Reply, Server};
 pub use self::exercise::exercise;
@@ -32,7 +34,7 @@ pub use self::outage::Outage;
 pub use self::process::{Process, example, free_port, resident_bytes};
 pub use self::redis_server::Redis;
 pub use self::relay::Relay;
-pub use self::site::{Site, User, World, defaults, numbered, sign_in};
+pub use self::site::{Site, User, World, defaults, header_of, numbered, sign_in};
 pub use self::topology::{Cluster, Sentinels};
 pub use self::values::{LASTING, count, count_tagged, until_listening, until_waiting};
 pub use self::wire::Wire;

@@ -44,6 +44,14 @@ impl World {
         self.site_with(defaults, Site::layer, answer)
     }
 
+    /// Like [`Self::site`], but request headers stay out of the key, so that they can steer `answer`.
+    pub fn trusting_site<R: IntoResponse + 'static>(
+        &self,
+        answer: impl Fn(usize, &Parts) -> R + Send + Sync + 'static,
+    ) -> Site {
+        self.site_with(defaults, |cache| Site::layer(cache).trust_vary(true), answer)
+    }
+
     pub fn site_with<R: IntoResponse + 'static>(
         &self,
         settings: impl Fn(CacheBuilder) -> CacheBuilder,
@@ -117,6 +125,12 @@ impl Site {
 /// A handler that answers with the number of its call.
 pub fn numbered(call: usize, _: &Parts) -> String {
     call.to_string()
+}
+
+/// The lines of a request header, joined by `|`.
+pub fn header_of(request: &Parts, name: &str) -> String {
+    let lines = request.headers.get_all(name).iter();
+    lines.map(|line| line.to_str().unwrap()).collect::<Vec<_>>().join("|")
 }
 
 pub fn defaults(settings: CacheBuilder) -> CacheBuilder {

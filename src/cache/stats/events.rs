@@ -66,6 +66,7 @@ events! {
     UnstoredSetCookie: Unstored("set-cookie"),
     UnstoredToken: Unstored("token"),
     UnstoredAddress: Unstored("address"),
+    UnstoredInvalidations: Unstored("invalidations"),
     UnstoredVary: Unstored("vary"),
     UnstoredStatus: Unstored("status"),
     UnstoredNoLifetime: Unstored("no-lifetime"),

@@ -28,6 +28,10 @@ impl Findings {
         self.refusal.get_or_init(|| reason);
     }
 
+    pub(crate) fn refusal(&self) -> Option<Event> {
+        self.refusal.get().copied()
+    }
+
     /// Returns `None` if the value was stored, or if the compute had no result at all.
     pub(in crate::cache) fn why_unstored(
         &self,

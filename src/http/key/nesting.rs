@@ -1,253 +1,216 @@
-//! What a layer takes over from the layers around it, and when those may store its answer.
+//! Nested layers have one rule: the innermost layer decides.
+//!
+//! A layer that forwards a request leaves an [`OuterLayer`] in its extensions. A layer further in
+//! finds that, and takes the request over. The outer layer then only hands the response on, and
+//! remembers to pass the route's next requests straight through.
 
-use std::sync::Arc;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::ops::Deref;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, OnceLock};
 
+use http::header::HOST;
 use http::request::Parts;
-use http::{Extensions, HeaderName, Method};
+use http::{Extensions, HeaderMap, HeaderName, HeaderValue, Method};
 use smallvec::SmallVec;
-use tokio_util::sync::CancellationToken;
+use tokio::sync::Notify;
 
-use super::{HeaderLine, Identity, lacks_user, suspect_lines};
-use crate::http::options::credentials::{CredentialRules, Credentials};
-use crate::http::options::query::QueryRules;
-use crate::http::options::{Options, PartKind};
+use super::extensions::{UNREADABLE, unknown_types};
+use super::sharing::View;
+use super::url::{OwnedUrl, original_uri, route_pattern};
+use crate::http::lists::{HeaderKind, header_kind};
+use crate::http::options::credentials::Credential;
+use crate::http::options::{Options, PartValues};
 use crate::store::Digest;
 
 /// A request extension: the layers that the request has passed, the outermost first.
-#[derive(Clone, Default)]
-struct OuterLayers(SmallVec<[OuterLayer; 1]>);
-
 #[derive(Clone)]
+pub(crate) struct OuterLayers(SmallVec<[Arc<OuterLayer>; 1]>);
+
+/// What a layer saw of a request that it has forwarded. A middleware may change the request
+/// afterwards, and the answer can still depend on what that middleware made of it.
 pub(crate) struct OuterLayer {
     pub options: Arc<Options>,
-    pub identity: Identity,
-    /// The header lines that may hold credentials, beside those that the layer acted on.
-    other_suspect_lines: Vec<HeaderLine>,
-    role: Role,
-    /// A layer forwards a HEAD as a GET, but a router may already have chosen the handler for HEAD.
-    pub is_head: bool,
+    pub parts: PartValues,
+    /// The header lines that are not known to be harmless.
+    pub lines: Vec<HeaderLine>,
+    pub unknown_types: Vec<String>,
+    /// The URL whose invalidation covers the answer. `None` if the request names two hosts.
+    pub url: Option<OwnedUrl>,
     /// The tags that the layer gives the answer.
     pub tags: Vec<Digest>,
+    pub route: RouteMemory,
+    edits: OnceLock<Edits>,
+    is_taken_over: AtomicBool,
+    taken_over: Notify,
 }
 
-/// What a layer will do with the answer to a request that it forwards. A layer further in cancels
-/// the token to [`take_over`].
-#[derive(Clone)]
-pub(crate) enum Role {
-    /// The layer only hands the answer on.
-    Passing,
-    /// The layer stores the answer, if the answer allows it.
-    Storing(CancellationToken),
-    /// The layer computes for one caller and stores nothing, as under hit-for-pass. It judges the
-    /// answer only to see whether it can go back to storing.
-    Judging(CancellationToken),
+pub(crate) struct HeaderLine {
+    pub name: HeaderName,
+    pub value: HeaderValue,
 }
 
-/// A response extension: the headers that inner layers would have left out of their entry.
-#[derive(Clone, Default)]
-pub(crate) struct Omitted(pub Vec<HeaderName>);
-
-/// How a layer stands to the outer layers that may store its answer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Nesting {
-    Independent,
-    /// An outer layer of the same cache stores the answer, so this layer only adds its policy.
-    Covered,
-    /// The `outer` layer would cover this one, but does not store this answer. So this layer stores
-    /// it, with the options that [`stand_in`] returns and under the resource that `outer` names.
-    StandingIn {
-        outer: usize,
-    },
-    /// This layer keeps more callers apart, or has other time-outs or rules, so it has to [`take_over`].
-    Finer,
-    /// Like the last, but only by its query rules. Its entries belong to the resource that the
-    /// `outer` layer's rules name, so that a write which passes only that layer still reaches them.
-    FinerQuery {
-        outer: usize,
-    },
+/// What a layer has changed in a request, to make its answer fit for all waiters.
+struct Edits {
+    method: Method,
+    before: HeaderMap,
+    after: HeaderMap,
 }
 
-impl Nesting {
-    pub(crate) fn is_finer(self) -> bool {
-        matches!(self, Self::Finer | Self::FinerQuery { .. })
+/// What a layer knows of a request's route.
+#[derive(Clone, Copy)]
+pub(crate) struct RouteMemory {
+    hash: u64,
+    /// Whether an inner layer took the route's last request over. A wrong guess costs only time.
+    pub is_nested: bool,
+}
+
+impl RouteMemory {
+    pub(crate) fn of(request: &Parts, options: &Options) -> Self {
+        // The paths of a wildcard may lead to different services.
+        let pattern = route_pattern(request).filter(|pattern| !pattern.contains('*'));
+        let path = pattern.unwrap_or_else(|| original_uri(request, options).path());
+        // Clones of one layer share their memory, and may stand inside each other.
+        let depth = outer_layers(&request.extensions).len();
+        let route = (depth, request.method == Method::GET, request.headers.get(HOST), path);
+        let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(route);
+        Self { hash, is_nested: options.memory.nested_routes.get(&hash).is_some() }
     }
 }
 
-pub(crate) fn outer_layers(request: &Extensions) -> &[OuterLayer] {
-    request.get().map_or(&[], |OuterLayers(layers)| layers)
+pub(crate) fn outer_layers(request: &Extensions) -> &OuterLayers {
+    static NONE: OuterLayers = OuterLayers(SmallVec::new_const());
+    request.get().unwrap_or(&NONE)
+}
+
+impl Deref for OuterLayers {
+    type Target = [Arc<OuterLayer>];
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
+
+impl OuterLayers {
+    /// The nearest layer that has the same cache.
+    pub(crate) fn of_same_cache(&self, options: &Options) -> Option<&OuterLayer> {
+        let mut layers = self.iter().map(|layer| &**layer);
+        layers.rfind(|layer| layer.options.engine.shares_entries_with(&options.engine))
+    }
 }
 
 /// Tells the layers further in about this one.
-pub(crate) fn enter(request: &mut Parts, options: &Arc<Options>, identity: Identity, role: Role) {
+pub(crate) fn enter(
+    request: &mut Parts,
+    options: &Arc<Options>,
+    parts: PartValues,
+    route: RouteMemory,
+) -> Arc<OuterLayer> {
     let outer = outer_layers(&request.extensions);
-    let other_suspect_lines = suspect_lines(request, options, outer, &identity.credentials);
-    let layer = OuterLayer {
+    let url = match outer.of_same_cache(options) {
+        Some(layer) => layer.url.clone(),
+        None => OwnedUrl::of(original_uri(request, options), request),
+    };
+    let mut lines = Vec::new();
+    for (name, value) in &request.headers {
+        let kind = header_kind(name.as_str());
+        if kind == HeaderKind::Unknown || options.credentials.covers_kind(kind, name, value) {
+            lines.push(HeaderLine { name: name.clone(), value: value.clone() });
+        }
+    }
+    let layer = Arc::new(OuterLayer {
         options: options.clone(),
-        identity,
-        other_suspect_lines,
-        role,
-        is_head: request.method == Method::HEAD,
+        parts,
+        lines,
+        unknown_types: unknown_types(&request.extensions, options),
+        url,
         tags: options.tags_of(request),
-    };
-    request.extensions.get_or_insert_default::<OuterLayers>().0.push(layer);
+        route,
+        edits: OnceLock::new(),
+        is_taken_over: AtomicBool::new(false),
+        taken_over: Notify::new(),
+    });
+    let layers = request.extensions.get_or_insert_with(|| OuterLayers(SmallVec::new()));
+    layers.0.push(layer.clone());
+    layer
 }
 
-/// Tells the outer layers that the answer is not theirs to store or share. They then release their
-/// waiters, leases and slots, and their time-outs no longer apply.
-///
-/// Await the result before computing. It lets the request leave the outer compute, from which it
-/// would otherwise borrow a slot that is about to be freed.
-pub(crate) fn take_over(outer: &[OuterLayer]) -> impl Future<Output = ()> + use<> {
-    for handover in outer.iter().filter_map(OuterLayer::handover) {
-        handover.cancel();
+/// What a layer gets from the layers around it.
+pub(crate) struct TakenOver {
+    pub options: Arc<Options>,
+    /// The nearest layer had begun a compute. The request has to leave that before it goes on, or it
+    /// would borrow a slot that is about to be freed.
+    pub is_in_compute: bool,
+}
+
+/// Tells the nearest outer layer that the answer is not its to store, share or count. That layer then
+/// releases its waiters, lease and slot, and its time-outs no longer apply. Returns `None` if there is
+/// no such layer.
+pub(crate) fn take_over(request: &mut Parts, options: &Options) -> Option<TakenOver> {
+    let outer = outer_layers(&request.extensions);
+    let nearest = outer.last()?.clone();
+    let of_same_cache = outer.of_same_cache(options).map(|layer| &*layer.options);
+    let options = Arc::new(options.inside(&nearest.options, of_same_cache));
+
+    nearest.is_taken_over.store(true, SeqCst);
+    nearest.taken_over.notify_one();
+    if !nearest.route.is_nested {
+        nearest.options.memory.nested_routes.insert(nearest.route.hash, ());
     }
-    tokio::task::yield_now()
-}
-
-/// The credentials that outer layers acted on. A middleware may have removed them since, and the
-/// answer can still depend on what that middleware made of them.
-pub(crate) fn outer_credentials(outer: &[OuterLayer]) -> impl Iterator<Item = &HeaderLine> {
-    outer.iter().flat_map(|layer| &layer.identity.credentials)
-}
-
-/// A layer's options, with the outer layers' limits on what may be stored.
-pub(crate) fn stand_in(options: &Options, outer: &[OuterLayer]) -> Arc<Options> {
-    let mut options = options.clone();
-    for layer in outer.iter().rev().filter(|layer| layer.is_computing()) {
-        options.omitted.extend_from_slice(&layer.options.omitted);
-        options.control_header =
-            options.control_header.or_else(|| layer.options.control_header.clone());
-        options.store_if = options.store_if.or_else(|| layer.options.store_if.clone());
+    if let Some(edits) = nearest.edits.get() {
+        edits.undo(request);
     }
-    Arc::new(options)
+    Some(TakenOver { options, is_in_compute: nearest.edits.get().is_some() })
 }
 
-pub(crate) fn classify(outer: &[OuterLayer], options: &Options, identity: &Identity) -> Nesting {
-    // The nearest computing layer has already compared itself with those beyond it.
-    let Some(nearest) = outer.iter().rposition(OuterLayer::is_computing) else {
-        return Nesting::Independent;
-    };
-    let outer = &outer[..=nearest];
-    let nearest_options = &outer[nearest].options;
-    let computes_in_same_cache = |layer: &OuterLayer| {
-        layer.is_computing() && layer.options.engine.shares_entries_with(&options.engine)
-    };
-    let has_same_cache = outer.iter().any(computes_in_same_cache);
-
-    // A layer with time-outs of its own has to run its own flights for them to apply.
-    let has_own_timeouts = options.timeouts != nearest_options.timeouts;
-    let has_own_control = options.control_header.is_some()
-        && options.control_header != nearest_options.control_header;
-    // Authentication may run between the layers, so that every request looks anonymous outside.
-    if identity.is_anonymous
-        || adds_store_if(nearest_options, options)
-        || adds_key_part(outer, options, identity)
-        || adds_credentials(outer, options, identity)
-        || (has_same_cache && (has_own_timeouts || has_own_control))
-    {
-        return Nesting::Finer;
+impl Edits {
+    /// A header that a middleware has changed since stays as it is.
+    fn undo(&self, request: &mut Parts) {
+        if self.method == Method::HEAD && request.method == Method::GET {
+            request.method = Method::HEAD;
+        }
+        for name in self.before.keys().chain(self.after.keys()) {
+            let edited = self.after.get_all(name);
+            let original = self.before.get_all(name);
+            if edited != original && edited == request.headers.get_all(name) {
+                request.headers.remove(name);
+                for line in original {
+                    let _ = request.headers.try_append(name, line.clone());
+                }
+            }
+        }
     }
-    if may_count_more_of_query(&nearest_options.query, &options.query) {
-        return if has_same_cache {
-            Nesting::FinerQuery { outer: nearest }
-        } else {
-            Nesting::Finer
-        };
-    }
-
-    let stores_in_same_cache = |layer: &OuterLayer| {
-        computes_in_same_cache(layer) && matches!(layer.role, Role::Storing(_))
-    };
-    if outer.iter().any(stores_in_same_cache) {
-        Nesting::Covered
-    } else if has_same_cache {
-        Nesting::StandingIn { outer: nearest }
-    } else {
-        Nesting::Independent
-    }
-}
-
-fn adds_store_if(outer: &Options, own: &Options) -> bool {
-    let Some(own) = &own.store_if else { return false };
-    outer.store_if.as_ref().is_none_or(|outer| !Arc::ptr_eq(outer, own))
-}
-
-fn may_count_more_of_query(outer: &QueryRules, own: &QueryRules) -> bool {
-    let default = &QueryRules::default();
-    own != outer && own != default && outer != default
-}
-
-/// Equal values from two functions say nothing about the next request, so a part is known only if
-/// an outer layer ran the same function and got the same value.
-fn adds_key_part(outer: &[OuterLayer], options: &Options, identity: &Identity) -> bool {
-    options.key_parts.iter().zip(&identity.parts).any(|(part, value)| {
-        let mut known = outer
-            .iter()
-            .flat_map(|layer| layer.options.key_parts.iter().zip(&layer.identity.parts));
-        !known.any(|(other, seen)| Arc::ptr_eq(&other.read, &part.read) && seen == value)
-    })
-}
-
-/// The settings count as well as this request. Otherwise an anonymous request would fill the outer
-/// entry, and a later request with a credential that only the inner layer knows would hit it.
-fn adds_credentials(outer: &[OuterLayer], options: &Options, identity: &Identity) -> bool {
-    let Some(storing) = outer.last() else { return false };
-    let CredentialRules { mode, declared, cookies } = &options.credentials;
-    let is_declared_outside =
-        |name| outer.iter().any(|layer| layer.options.credentials.declared.contains(name));
-    // The default rules are not the user's choice, so they do not overrule an outer layer's.
-    let is_chosen = *mode == Credentials::Separate || !cookies.is_default();
-    let checks_more = if storing.identity.checks_credentials {
-        !declared.iter().all(is_declared_outside)
-            || (is_chosen && cookies.may_count_more_than(&storing.options.credentials.cookies))
-    } else {
-        is_chosen || !declared.is_empty()
-    };
-    let is_unkeyed =
-        |line| *mode == Credentials::Bypass || !storing.identity.credentials.contains(line);
-    identity.checks_credentials && (checks_more || identity.credentials.iter().any(is_unkeyed))
 }
 
 impl OuterLayer {
-    /// The header lines that may hold credentials, whether or not this layer acted on them.
-    pub(crate) fn suspect_lines(&self) -> impl Iterator<Item = &HeaderLine> {
-        self.identity.credentials.iter().chain(&self.other_suspect_lines)
+    /// Lets an inner layer see the request as the client sent it, with this method and these headers.
+    pub(crate) fn note_edits(&self, method: Method, before: &HeaderMap, after: &HeaderMap) {
+        self.edits.get_or_init(|| Edits { method, before: before.clone(), after: after.clone() });
     }
 
-    fn handover(&self) -> Option<&CancellationToken> {
-        match &self.role {
-            Role::Passing => None,
-            Role::Storing(handover) | Role::Judging(handover) => Some(handover),
-        }
+    pub(crate) fn is_taken_over(&self) -> bool {
+        self.is_taken_over.load(SeqCst)
     }
 
-    /// Whether this layer will judge the answer. One that bypasses or was taken over does not.
-    pub(crate) fn is_computing(&self) -> bool {
-        self.handover().is_some_and(|handover| !handover.is_cancelled())
+    pub(crate) async fn taken_over(&self) {
+        self.taken_over.notified().await;
     }
 
-    /// Whether this layer's key says which user asks.
-    pub(crate) fn knows_user(&self) -> bool {
-        self.options.per_user() && self.identity.parts.iter().all(Option::is_some)
+    /// For a route that was passed straight through, and turned out to have no inner layer.
+    pub(crate) fn forget_route(&self) {
+        self.options.memory.nested_routes.remove(&self.route.hash);
     }
 
-    /// Whether this layer shares anonymous requests' entry, and has seen credentials but no user.
-    pub(crate) fn has_seen_stranger(&self) -> bool {
-        self.options.share_anonymous
-            && !self.identity.is_anonymous
-            && lacks_user(&self.options, &self.identity.parts)
+    pub(super) fn view(&self) -> View<'_> {
+        View { options: &self.options, parts: &self.parts }
     }
 
-    /// Whether the key says who asks so well that credentials do not matter.
-    pub(crate) fn waives_credentials(&self) -> bool {
-        self.options.waives_credentials()
-            && self.options.credentials.mode != Credentials::Separate
-            && self.identity.parts.iter().all(Option::is_some)
+    pub(super) fn saw(&self, credential: Credential<'_>) -> bool {
+        let mut seen = self.lines.iter().flat_map(|it| Credential::all_in(&it.name, &it.value));
+        seen.any(|seen| seen == credential)
     }
 
-    /// Whether a `key_with` function of this layer returned `None`.
-    pub(crate) fn refused(&self) -> bool {
-        let mut parts = self.options.key_parts.iter().zip(&self.identity.parts);
-        parts.any(|(part, value)| part.kind == PartKind::Function && value.is_none())
+    pub(super) fn saw_type(&self, name: &str) -> bool {
+        name != UNREADABLE && self.unknown_types.iter().any(|seen| seen == name)
     }
 }

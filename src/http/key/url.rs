@@ -1,11 +1,10 @@
 //! The URL of a request, which is the resource that an invalidation covers.
 
-use http::Uri;
 use http::header::HOST;
 use http::request::Parts;
+use http::{HeaderValue, Uri};
 use percent_encoding::percent_encode_byte;
 
-use super::nesting::outer_layers;
 use crate::cache::Name;
 use crate::http::options::Options;
 use crate::http::options::query::QueryRules;
@@ -21,13 +20,40 @@ pub(crate) struct Url<'a> {
 
 /// The URI as the client sent it, before a router took a prefix off.
 pub(crate) fn original_uri<'a>(request: &'a Parts, options: &Options) -> &'a Uri {
-    let outer = outer_layers(&request.extensions).iter().rev().map(|layer| &*layer.options);
-    let mut finders = [options].into_iter().chain(outer).flat_map(|layer| &layer.original_uri);
-    let supplied = finders.find_map(|find| find(request));
+    let supplied = options.original_uri.as_ref().and_then(|find| find(request));
     #[cfg(feature = "axum")]
     let supplied =
         supplied.or_else(|| Some(&request.extensions.get::<axum::extract::OriginalUri>()?.0));
     supplied.unwrap_or(&request.uri)
+}
+
+/// The pattern of the route that a router has chosen.
+#[cfg_attr(not(feature = "axum"), expect(unused_variables))]
+pub(crate) fn route_pattern(request: &Parts) -> Option<&str> {
+    #[cfg(feature = "axum")]
+    return Some(request.extensions.get::<axum::extract::MatchedPath>()?.as_str());
+    #[cfg(not(feature = "axum"))]
+    None
+}
+
+/// A [`Url`] that outlasts its request.
+#[derive(Clone)]
+pub(crate) struct OwnedUrl {
+    uri: Uri,
+    host: Option<HeaderValue>,
+}
+
+impl OwnedUrl {
+    pub(crate) fn of(uri: &Uri, request: &Parts) -> Option<Self> {
+        Url::of(uri, request)?;
+        Some(Self { uri: uri.clone(), host: request.headers.get(HOST).cloned() })
+    }
+
+    pub(crate) fn as_url(&self) -> Url<'_> {
+        let in_uri = self.uri.authority().map(|host| host.as_str().as_bytes());
+        let host = in_uri.or_else(|| Some(self.host.as_ref()?.as_bytes().trim_ascii()));
+        Url { host, path: self.uri.path(), query: self.uri.query() }
+    }
 }
 
 impl<'a> Url<'a> {

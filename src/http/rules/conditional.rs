@@ -4,18 +4,29 @@ use std::ops::Range;
 use std::time::Duration;
 
 use http::header::{
-    AGE, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_RANGE, DATE, ETAG, IF_MODIFIED_SINCE,
-    IF_NONE_MATCH, IF_RANGE, LAST_MODIFIED, RANGE, VARY,
+    ACCEPT_ENCODING, AGE, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_RANGE, DATE, ETAG, IF_MATCH,
+    IF_MODIFIED_SINCE, IF_NONE_MATCH, IF_RANGE, IF_UNMODIFIED_SINCE, LAST_MODIFIED, RANGE, VARY,
 };
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 
-use super::fields::{date, members, number, remove_hop_by_hop};
+use super::fields::{date, members, number, pair, remove_hop_by_hop};
 
 /// The request headers that ask for less than the whole response.
-pub(crate) const CONDITIONS: [HeaderName; 4] = [IF_NONE_MATCH, IF_MODIFIED_SINCE, RANGE, IF_RANGE];
+pub(crate) const CONDITIONS: [HeaderName; 6] =
+    [IF_NONE_MATCH, IF_MODIFIED_SINCE, IF_MATCH, IF_UNMODIFIED_SINCE, RANGE, IF_RANGE];
 
 pub(crate) fn has_conditions(request: &HeaderMap) -> bool {
-    request.keys().any(|name| CONDITIONS.contains(name))
+    request.keys().any(|name| {
+        matches!(
+            name,
+            &IF_NONE_MATCH
+                | &IF_MODIFIED_SINCE
+                | &IF_MATCH
+                | &IF_UNMODIFIED_SINCE
+                | &RANGE
+                | &IF_RANGE
+        )
+    })
 }
 
 fn opaque(etag: &[u8]) -> &[u8] {
@@ -25,6 +36,17 @@ fn opaque(etag: &[u8]) -> &[u8] {
 
 fn etag(headers: &HeaderMap) -> Option<&[u8]> {
     headers.get(ETAG).map(|etag| etag.as_bytes().trim_ascii())
+}
+
+pub(crate) fn fails_if_match(
+    request: &HeaderMap,
+    status: StatusCode,
+    response: &HeaderMap,
+) -> bool {
+    let is_current = |held: &[u8]| held.starts_with(b"\"") && Some(held) == etag(response);
+    status.is_success()
+        && request.contains_key(IF_MATCH)
+        && !members(request, IF_MATCH).any(is_current)
 }
 
 pub(crate) fn is_not_modified(
@@ -46,12 +68,17 @@ pub(crate) fn is_not_modified(
     })
 }
 
-/// The bytes asked for, which are none if the range cannot be satisfied. `None` means the whole
-/// body: several ranges, a malformed one, or an `If-Range` that does not hold.
-pub(crate) fn range(request: &HeaderMap, response: &HeaderMap, len: usize) -> Option<Range<usize>> {
+/// The one range that a request asks for.
+enum Wanted {
+    Span(Range<usize>),
+    Last(usize),
+}
+
+/// Returns `None` for no range, several, or a malformed one.
+fn wanted(request: &HeaderMap) -> Option<Wanted> {
     let mut ranges = members(request, RANGE);
     let range = ranges.next()?;
-    if ranges.any(|other| other != range) || len == 0 || !if_range_holds(request, response) {
+    if ranges.any(|other| other != range) {
         return None;
     }
     let (unit, range) = range.split_at_checked(6)?;
@@ -60,14 +87,46 @@ pub(crate) fn range(request: &HeaderMap, response: &HeaderMap, len: usize) -> Op
         |digits| number(digits).map(|number| usize::try_from(number).unwrap_or(usize::MAX));
     match (first.trim_ascii(), last[1..].trim_ascii()) {
         _ if !unit.eq_ignore_ascii_case(b"bytes=") => None,
-        (b"", count) => Some(len.saturating_sub(position(count)?)..len),
-        (first, b"") => Some(position(first)?.min(len)..len),
+        (b"", count) => Some(Wanted::Last(position(count)?)),
+        (first, b"") => Some(Wanted::Span(position(first)?..usize::MAX)),
         (first, last) => {
             let first = position(first)?;
             let last = position(last)?;
-            (first <= last).then(|| first.min(len)..last.saturating_add(1).min(len))
+            (first <= last).then(|| Wanted::Span(first..last.saturating_add(1)))
         }
     }
+}
+
+/// Where the part of the body begins that the request wants, if the request alone tells that.
+pub(crate) fn first_byte_wanted(request: &HeaderMap) -> Option<usize> {
+    match wanted(request) {
+        Some(Wanted::Span(span)) => Some(span.start),
+        _ if request.contains_key(RANGE) => None,
+        _ => Some(0),
+    }
+}
+
+/// The bytes asked for, which are none if the range cannot be satisfied. `None` means the whole
+/// body: several ranges, a malformed one, or one that may belong to other bytes than these.
+pub(crate) fn range(request: &HeaderMap, response: &HeaderMap, len: usize) -> Option<Range<usize>> {
+    let range = match wanted(request)? {
+        Wanted::Span(span) => span.start.min(len)..span.end.min(len),
+        Wanted::Last(count) => len.saturating_sub(count)..len,
+    };
+    // A layer further out may have compressed the part that the client has, and kept the validator.
+    let may_continue = range.start > 0 && (!range.is_empty() || request.contains_key(IF_RANGE));
+    let may_continue_other_coding =
+        may_continue && takes_coding(request) && !response.contains_key(CONTENT_ENCODING);
+    (len > 0 && !may_continue_other_coding && if_range_holds(request, response)).then_some(range)
+}
+
+fn takes_coding(request: &HeaderMap) -> bool {
+    members(request, ACCEPT_ENCODING).any(|member| {
+        let mut pieces = member.split(|byte| *byte == b';').map(<[u8]>::trim_ascii);
+        let is_identity = pieces.next().is_some_and(|name| name.eq_ignore_ascii_case(b"identity"));
+        let is_zero = |weight: &[u8]| weight.iter().all(|byte| b"0.".contains(byte));
+        !is_identity && !pieces.any(|parameter| pair(parameter).1.is_some_and(is_zero))
+    })
 }
 
 /// Needs a strong validator, or a client could join parts of two versions.

@@ -25,7 +25,21 @@ pub(crate) struct Control {
 }
 
 impl Control {
-    pub(crate) fn of(headers: &HeaderMap) -> Self {
+    /// The directives of the `targeted` field, or else those of `Cache-Control`.
+    pub(crate) fn obeyed(headers: &HeaderMap, targeted: Option<&HeaderName>) -> Self {
+        let general = Self::of(headers);
+        let Some(mut control) = targeted.and_then(|name| Self::targeted(headers, name)) else {
+            return general;
+        };
+        // A field such as `content="ESI/1.0"` was not written to allow storing.
+        if control.max_age.or(control.s_maxage).is_none() {
+            control.private |= general.private;
+            control.no_store |= general.no_store;
+        }
+        control
+    }
+
+    fn of(headers: &HeaderMap) -> Self {
         let mut control = Self::default();
         for (name, value) in members(headers, CACHE_CONTROL).map(pair) {
             // A malformed time is none at all, and of two the first counts.
@@ -59,7 +73,7 @@ impl Control {
     ///
     /// A directive with a value of the wrong type is left out. If that leaves nothing, the field
     /// counts as empty.
-    pub(crate) fn targeted(headers: &HeaderMap, name: &HeaderName) -> Option<Self> {
+    fn targeted(headers: &HeaderMap, name: &HeaderName) -> Option<Self> {
         let lines: Vec<_> = headers.get_all(name).iter().map(HeaderValue::as_bytes).collect();
         let directives =
             Parser::new(lines.join(&b", "[..]).trim_ascii()).parse::<Dictionary>().ok()?;

@@ -2,8 +2,7 @@
 //! validators.
 
 use bytes::Bytes;
-use http::header::{CONTENT_ENCODING, ETAG};
-use http::response::Parts;
+use http::header::{CONTENT_ENCODING, IF_MATCH, IF_RANGE};
 use http::{HeaderMap, HeaderValue};
 use sha2::{Digest as _, Sha256};
 
@@ -11,10 +10,6 @@ use super::fields::members;
 use crate::store::Digest;
 
 const PREFIX: &str = "\"stampede-";
-
-/// A response extension: an inner layer generates `ETag`s for this response.
-#[derive(Clone, Copy)]
-pub(crate) struct WantsEtag;
 
 pub(crate) fn generate(
     variant: &Digest,
@@ -36,16 +31,15 @@ pub(crate) fn generate(
 }
 
 /// Whether the `ETag` looks generated, also after compression has weakened it.
-pub(crate) fn has_generated(headers: &HeaderMap) -> bool {
-    headers
-        .get(ETAG)
-        .map(HeaderValue::as_bytes)
-        .is_some_and(|etag| etag.strip_prefix(b"W/").unwrap_or(etag).starts_with(PREFIX.as_bytes()))
+fn is_generated(etag: &[u8]) -> bool {
+    etag.strip_prefix(b"W/").unwrap_or(etag).starts_with(PREFIX.as_bytes())
 }
 
-/// Whether the response has an `ETag` that is the origin's, and not an inner layer's.
-pub(crate) fn has_origins(response: &Parts) -> bool {
-    let is_inner_layers =
-        response.extensions.get::<WantsEtag>().is_some() && has_generated(&response.headers);
-    response.headers.contains_key(ETAG) && !is_inner_layers
+/// Whether the request has an `If-Match` that only the layer can judge.
+pub(crate) fn must_match_generated(request: &HeaderMap) -> bool {
+    members(request, IF_MATCH).any(is_generated)
+}
+
+pub(crate) fn asks_for_generated(request: &HeaderMap) -> bool {
+    must_match_generated(request) || members(request, IF_RANGE).any(is_generated)
 }

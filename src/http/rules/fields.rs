@@ -1,5 +1,6 @@
 //! Small readers for header fields.
 
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use http::header::{AsHeaderName, CONNECTION, CONTENT_LENGTH, CONTENT_TYPE};
@@ -101,6 +102,13 @@ pub(crate) fn remove_hop_by_hop(headers: &mut HeaderMap) {
     }
 }
 
+pub(crate) fn remove_if(headers: &mut HeaderMap, is_unwanted: impl Fn(&HeaderName) -> bool) {
+    let unwanted: Vec<_> = headers.keys().filter(|name| is_unwanted(name)).cloned().collect();
+    for name in unwanted {
+        headers.remove(name);
+    }
+}
+
 /// Gives each value memory of its own. As parsed, a value is a slice of its connection's read
 /// buffer, and keeps that whole buffer alive.
 pub(crate) fn copy_values(headers: &mut HeaderMap) {
@@ -112,19 +120,17 @@ pub(crate) fn copy_values(headers: &mut HeaderMap) {
     }
 }
 
-/// Names of cookies or query parameters. A final `*` matches any ending.
+/// Names of cookies, headers or query parameters. A final `*` matches any ending.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Names(Vec<String>);
+pub(crate) struct Names(Vec<Arc<str>>);
 
 impl Names {
-    pub(crate) fn new(names: impl IntoIterator<Item: AsRef<str>>) -> Self {
-        let mut all = Self::default();
-        all.extend(names);
-        all
+    pub(crate) fn add(&mut self, other: &Self) {
+        self.0.extend_from_slice(&other.0);
     }
 
     pub(crate) fn extend(&mut self, names: impl IntoIterator<Item: AsRef<str>>) {
-        self.0.extend(names.into_iter().map(|name| name.as_ref().trim().to_owned()));
+        self.0.extend(names.into_iter().map(|name| name.as_ref().trim().into()));
     }
 
     pub(crate) fn is_empty(&self) -> bool {

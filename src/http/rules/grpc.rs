@@ -7,6 +7,7 @@ use super::fields::{content_type_starts_with, members, number};
 use crate::store::{Failure, Outcome};
 
 pub(crate) const GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
+pub(crate) const PUSHBACK: HeaderName = HeaderName::from_static("grpc-retry-pushback-ms");
 
 const OK: u8 = 0;
 const CANCELLED: u8 = 1;
@@ -41,7 +42,7 @@ pub(crate) fn error_in_head(headers: &HeaderMap) -> Option<Outcome> {
     if !is_grpc(headers) {
         return None;
     }
-    error(status_in(headers)?, headers)
+    error(status_in(headers)?, headers, headers)
 }
 
 /// What a whole gRPC response means for the waiters, or `None` if the call succeeded.
@@ -50,9 +51,10 @@ pub(crate) fn error_at_end(
     headers: &HeaderMap,
     trailers: Option<&HeaderMap>,
 ) -> Option<Outcome> {
-    match status_in(trailers.unwrap_or(headers)) {
-        Some(code) => error(code, headers),
-        None if status.is_success() => error(UNKNOWN, headers),
+    let last_fields = trailers.unwrap_or(headers);
+    match status_in(last_fields) {
+        Some(code) => error(code, headers, last_fields),
+        None if status.is_success() => error(UNKNOWN, headers, last_fields),
         None => Some(super::outcome_of_status(status, headers)),
     }
 }
@@ -74,7 +76,14 @@ fn status_in(fields: &HeaderMap) -> Option<u8> {
     members(fields, GRPC_STATUS).map(parse).max()
 }
 
-fn error(code: u8, headers: &HeaderMap) -> Option<Outcome> {
+/// Anything but a number tells a client not to retry, and so does -1.
+fn pushback_in(fields: &HeaderMap) -> Option<i32> {
+    let text = fields.get(PUSHBACK)?.as_bytes().trim_ascii();
+    Some(number(text).map_or(-1, |millis| millis.try_into().unwrap_or(i32::MAX)))
+}
+
+/// `last_fields` are the trailers, or the head if there are none.
+fn error(code: u8, headers: &HeaderMap, last_fields: &HeaderMap) -> Option<Outcome> {
     let equivalent = match code {
         OK => return None,
         // Its equivalent is 499, which has no name and is treated like 400.
@@ -91,7 +100,10 @@ fn error(code: u8, headers: &HeaderMap) -> Option<Outcome> {
         _ => StatusCode::INTERNAL_SERVER_ERROR,
     };
     Some(match super::outcome_of_status(equivalent, headers) {
-        Outcome::Failed(failure) => Outcome::Failed(Failure { grpc_status: Some(code), ..failure }),
+        Outcome::Failed(failure) => {
+            let grpc_pushback = pushback_in(last_fields);
+            Outcome::Failed(Failure { grpc_status: Some(code), grpc_pushback, ..failure })
+        }
         declined => declined,
     })
 }

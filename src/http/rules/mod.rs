@@ -6,10 +6,14 @@ pub(super) mod etag;
 pub(super) mod fields;
 pub(super) mod grpc;
 pub(super) mod request;
+pub(super) mod tokens;
 
 use std::time::{Duration, SystemTime};
 
-use http::header::{AGE, DATE, EXPIRES, LAST_MODIFIED, RETRY_AFTER, SET_COOKIE, VARY};
+use http::header::{
+    ACCEPT_ENCODING, AGE, CONTENT_ENCODING, DATE, ETAG, EXPIRES, LAST_MODIFIED, RETRY_AFTER,
+    SET_COOKIE, VARY,
+};
 use http::response::Parts;
 use http::{HeaderMap, HeaderName, StatusCode};
 
@@ -35,8 +39,8 @@ pub(super) struct Context {
     pub has_fallback: bool,
     /// The request is a read with a body, such as a unary gRPC call.
     pub has_body: bool,
-    /// An inner layer keeps callers apart who have the same key here.
-    pub is_taken_over: bool,
+    /// The response names invalidations, so the request has changed something.
+    pub has_invalidated: bool,
     pub asked_at: SystemTime,
     pub answered_at: SystemTime,
 }
@@ -54,9 +58,7 @@ pub(super) struct Storable {
 /// Returns how to store the response, or why not.
 pub(super) fn judge(response: &Parts, context: &Context) -> Result<Storable, Event> {
     let headers = &response.headers;
-    let targeted =
-        context.control_header.as_ref().and_then(|name| Control::targeted(headers, name));
-    let control = targeted.unwrap_or_else(|| Control::of(headers));
+    let control = Control::obeyed(headers, context.control_header.as_ref());
     if let Some(why) = forbidden(response, &control, context) {
         return Err(why);
     }
@@ -96,8 +98,8 @@ fn forbidden(response: &Parts, control: &Control, context: &Context) -> Option<E
         Some(Event::UnstoredNoStore)
     } else if control.private && !context.private {
         Some(Event::UnstoredPrivate)
-    } else if context.is_taken_over {
-        Some(Event::UnstoredPrivate)
+    } else if context.has_invalidated {
+        Some(Event::UnstoredInvalidations)
     } else if headers.contains_key(SET_COOKIE) {
         Some(Event::UnstoredSetCookie)
     } else if is_stream {
@@ -169,13 +171,16 @@ fn lifetime(
 fn vary(headers: &HeaderMap) -> Option<Vec<HeaderName>> {
     let name = |member| HeaderName::from_bytes(member).ok().filter(|name| name != "*");
     let mut names: Vec<_> = members(headers, VARY).map(name).collect::<Option<_>>()?;
+    if members(headers, CONTENT_ENCODING).any(|coding| !coding.eq_ignore_ascii_case(b"identity")) {
+        names.push(ACCEPT_ENCODING);
+    }
     names.sort_by(|a, b| a.as_str().cmp(b.as_str()));
     names.dedup();
     Some(names)
 }
 
 fn has_validator(response: &Parts) -> bool {
-    etag::has_origins(response) || response.headers.contains_key(LAST_MODIFIED)
+    response.headers.contains_key(ETAG) || response.headers.contains_key(LAST_MODIFIED)
 }
 
 fn is_failure(status: StatusCode) -> bool {
@@ -189,14 +194,22 @@ pub(super) fn outcome_if_unstored(status: StatusCode, headers: &HeaderMap) -> Ou
 
 fn outcome_of_status(status: StatusCode, headers: &HeaderMap) -> Outcome {
     if is_failure(status) {
-        let seconds = members(headers, RETRY_AFTER).next().and_then(number).unwrap_or(0);
-        let retry_after = seconds.try_into().unwrap_or(u32::MAX);
-        Outcome::Failed(Failure { status: status.as_u16(), retry_after, grpc_status: None })
+        let retry_after = retry_after(headers).unwrap_or(0).try_into().unwrap_or(u32::MAX);
+        Outcome::Failed(Failure { retry_after, ..Failure::of_status(status.as_u16()) })
     } else if status.is_client_error() {
         Outcome::Declined { gone: matches!(status.as_u16(), 401 | 403 | 404 | 410) }
     } else {
         Outcome::Unshareable
     }
+}
+
+/// In seconds. A date counts from the origin's own `Date`, since its clock may differ from ours.
+fn retry_after(headers: &HeaderMap) -> Option<u64> {
+    let Some(at) = date(headers, RETRY_AFTER) else {
+        return number(members(headers, RETRY_AFTER).next()?);
+    };
+    let left = at.duration_since(date(headers, DATE).unwrap_or_else(SystemTime::now)).ok()?;
+    Some(left.as_secs() + u64::from(left.subsec_nanos() > 0))
 }
 
 #[cfg(test)]

@@ -8,13 +8,17 @@ use http::{HeaderMap, Version};
 use http_body::Body;
 
 use super::conditional::has_conditions;
+use super::control::has_directive;
+use super::etag::must_match_generated;
 use super::fields::{content_length, members};
 use super::grpc::is_grpc_web;
 
 pub(crate) fn is_plain_read<B: Body + 'static>(request: &Parts, body: &mut B) -> bool {
     let is_special = |name| match name {
         &UPGRADE => switches_protocol(&request.headers),
-        name => name == IF_MATCH || name == IF_UNMODIFIED_SINCE,
+        // Beside `If-Match`, HTTP ignores `If-Unmodified-Since`.
+        &IF_MATCH | &IF_UNMODIFIED_SINCE => !must_match_generated(&request.headers),
+        _ => false,
     };
     !request.headers.keys().any(is_special) && !has_body(request, body)
 }
@@ -22,11 +26,11 @@ pub(crate) fn is_plain_read<B: Body + 'static>(request: &Parts, body: &mut B) ->
 /// A condition on a POST does not mean what it does on a GET, so only the service can answer it.
 pub(crate) fn is_plain_read_with_body(request: &Parts) -> bool {
     let headers = &request.headers;
-    !(has_conditions(headers)
-        || headers.contains_key(IF_MATCH)
-        || headers.contains_key(IF_UNMODIFIED_SINCE)
-        || is_grpc_web(headers)
-        || switches_protocol(headers))
+    !(has_conditions(headers) || is_grpc_web(headers) || switches_protocol(headers))
+}
+
+pub(crate) fn forbids_storing(request: &HeaderMap) -> bool {
+    has_directive(request, "no-store")
 }
 
 /// Whether `Upgrade` asks for another protocol, such as WebSocket. An offer to carry the same

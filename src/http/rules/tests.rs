@@ -17,7 +17,7 @@ fn context() -> Context {
         private: false,
         has_fallback: false,
         has_body: false,
-        is_taken_over: false,
+        has_invalidated: false,
         asked_at: now,
         answered_at: now,
     }

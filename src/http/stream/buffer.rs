@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::stream::{self, BoxStream};
-use http::{HeaderMap, HeaderName};
+use http::HeaderMap;
 use http_body::Frame;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -115,6 +115,9 @@ impl State {
     }
 }
 
+/// Changes each frame before a client gets it, or breaks the client's body off.
+pub(crate) type FrameFilter = Arc<dyn Fn(&mut Frame<Bytes>) -> Result<(), BoxError> + Send + Sync>;
+
 /// One client's position. A clone goes on from the same position.
 pub(crate) struct Reader {
     buffer: Arc<Buffer>,
@@ -123,21 +126,14 @@ pub(crate) struct Reader {
     stop: Option<u64>,
     /// How many bytes the client gets, if that is known.
     pub len: Option<u64>,
-    /// The trailers that this client must not see.
-    pub hidden_trailers: Vec<HeaderName>,
+    pub filter: Option<FrameFilter>,
     is_done: bool,
 }
 
 impl Reader {
     pub(super) fn new(buffer: &Arc<Buffer>, offset: u64, len: Option<u64>) -> Self {
-        let reader = Self {
-            buffer: buffer.clone(),
-            offset,
-            stop: None,
-            len,
-            hidden_trailers: Vec::new(),
-            is_done: false,
-        };
+        let reader =
+            Self { buffer: buffer.clone(), offset, stop: None, len, filter: None, is_done: false };
         reader.move_count(None, Some(offset));
         reader
     }
@@ -154,6 +150,17 @@ impl Reader {
     }
 
     async fn next(&mut self) -> Option<Result<Frame<Bytes>, BoxError>> {
+        let mut frame = self.next_unfiltered().await?;
+        if let (Ok(unfiltered), Some(filter)) = (&mut frame, &self.filter)
+            && let Err(error) = filter(unfiltered)
+        {
+            self.is_done = true;
+            return Some(Err(error));
+        }
+        Some(frame)
+    }
+
+    async fn next_unfiltered(&mut self) -> Option<Result<Frame<Bytes>, BoxError>> {
         let buffer = self.buffer.clone();
         let max_len = self.stop.map_or(u64::MAX, |stop| stop - self.offset).min(MAX_FRAME_SIZE);
         let data = loop {
@@ -199,11 +206,7 @@ impl Reader {
         if let Some(Err(error)) = &mut state.end {
             return Some(Err(error.take().unwrap_or_else(|| "the response body broke off".into())));
         }
-        let mut trailers = state.trailers.clone()?;
-        for name in &self.hidden_trailers {
-            trailers.remove(name);
-        }
-        Some(Ok(Frame::trailers(trailers)))
+        Some(Ok(Frame::trailers(state.trailers.clone()?)))
     }
 
     /// Returns `false` if the reader was cut off, and no longer counts.
@@ -233,7 +236,7 @@ impl Clone for Reader {
     fn clone(&self) -> Self {
         let mut clone = Self::new(&self.buffer, self.offset, self.len);
         clone.stop = self.stop;
-        clone.hidden_trailers.clone_from(&self.hidden_trailers);
+        clone.filter.clone_from(&self.filter);
         clone
     }
 }

@@ -11,6 +11,6 @@ mod spill;
 mod tests;
 mod whole;
 
-pub(super) use self::buffer::Reader;
+pub(super) use self::buffer::{FrameFilter, Reader};
 pub(super) use self::pump::{Collected, Pump};
 pub(super) use self::whole::WholeBody;

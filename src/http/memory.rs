@@ -1,0 +1,28 @@
+//! What a layer and its clones learn from their traffic. All of it is bounded, and safe to lose.
+
+use quick_cache::sync::Cache;
+
+use super::address::Sighting;
+use super::advice::Advice;
+use crate::store::Digest;
+
+const MAX_NESTED_ROUTES: usize = 10_000;
+const MAX_SIGHTINGS: usize = 1000;
+
+pub(crate) struct Memory {
+    /// The routes on which a layer further in has decided, by their hash.
+    pub nested_routes: Cache<u64, ()>,
+    /// The variants whose last response showed its caller's address.
+    pub sightings: Cache<Digest, Sighting>,
+    pub advice: Advice,
+}
+
+impl Default for Memory {
+    fn default() -> Self {
+        Self {
+            nested_routes: Cache::new(MAX_NESTED_ROUTES),
+            sightings: Cache::new(MAX_SIGHTINGS),
+            advice: Advice::default(),
+        }
+    }
+}
