@@ -7,7 +7,8 @@
 //! # In front of a service
 //!
 //! A hit skips everything inside the [`StampedeLayer`], so authentication goes outside it. A
-//! request with credentials bypasses the cache, unless the key says who asks.
+//! request with credentials or an extension of an unknown type bypasses the cache, unless the key
+//! says who asks. Every header that is not known to be harmless is in the key.
 //!
 //! ```
 //! # use std::time::Duration;
@@ -102,7 +103,6 @@ pub mod manual {
         recipes "recipes",
         settings "settings",
         simulation "simulation",
-        upgrading "upgrading",
         values "values",
     }
 }

@@ -13,7 +13,7 @@ const ROUNDS: usize = 7;
 pub async fn run() -> anyhow::Result<()> {
     heading(&["A batch of cold keys", "Commands", "With those in scripts"]);
     for size in [40, 400] {
-        for release in [Release::Today, Release::Second] {
+        for release in [Release::Today, Release::Baseline] {
             measure(release, size).await?;
         }
     }

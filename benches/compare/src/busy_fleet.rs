@@ -36,7 +36,7 @@ pub async fn run() {
         "Not served",
         "Too old",
     ]);
-    for (release, size) in [(Release::Today, 24), (Release::Today, 96), (Release::Second, 24)] {
+    for (release, size) in [(Release::Today, 24), (Release::Today, 96), (Release::Baseline, 24)] {
         measure(release, size).await;
     }
 }

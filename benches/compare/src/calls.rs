@@ -2,18 +2,19 @@
 
 use std::convert::Infallible;
 use std::hint::black_box;
-use std::sync::Barrier;
+use std::sync::{Barrier, LazyLock};
 use std::time::Duration;
 
 use axum::Router;
+use axum::routing::get;
 use bytes::Bytes;
-use http::{HeaderValue, Request, Response, Uri, header};
+use http::{HeaderMap, HeaderValue, Request, Response, Uri, header};
 use http_body_util::Full;
 use tokio::runtime::Handle;
 use tower::{Layer, Service, ServiceExt, service_fn};
 use tower_http_cache::prelude::{CacheLayer, InMemoryBackend};
 
-use crate::support::{HOUR, Redis};
+use crate::support::{HOUR, Redis, chrome_headers};
 use crate::{cores, heading, median, ratio, row};
 
 const ROUNDS: usize = 41;
@@ -38,6 +39,17 @@ pub fn page(
 
 fn plain() -> Request<String> {
     request(Uri::from_static("/products/7"))
+}
+
+/// Chrome's 25 headers, behind a CDN and a load balancer.
+fn from_browser() -> Request<String> {
+    static HEADERS: LazyLock<HeaderMap> = LazyLock::new(|| {
+        let lines = chrome_headers(7).into_iter();
+        lines.map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap())).collect()
+    });
+    let mut request = plain();
+    *request.headers_mut() = HEADERS.clone();
+    request
 }
 
 fn with_cookie() -> Request<String> {
@@ -117,11 +129,16 @@ macro_rules! layer {
 pub async fn run() {
     let redis = Redis::start().await;
     let today = |size| layer!(tower_stampede, redis).layer(page(size));
-    let second = |size| layer!(second_release, redis).layer(page(size));
-    let first = |size| layer!(first_release, redis).layer(page(size));
+    let baseline = |size| layer!(baseline, redis).layer(page(size));
     let peer = CacheLayer::new(InMemoryBackend::new(100)).with_ttl(HOUR).layer(page(1 << 10));
+    let router = || Router::<()>::new().route("/products/{id}", get(async || vec![7_u8; 1 << 10]));
+    let today_in_router =
+        || -> Router { router().layer(layer!(tower_stampede, redis)).with_state(()) };
+    let baseline_in_router =
+        || -> Router { router().layer(layer!(baseline, redis)).with_state(()) };
+
     let entrants = [
-        entrant("9ea508c, 1 KiB", plain, vec![second(1 << 10)]).await,
+        entrant("baseline, 1 KiB", plain, vec![baseline(1 << 10)]).await,
         entrant("today, 1 KiB", plain, vec![today(1 << 10)]).await,
         entrant("today, 1 MiB", plain, vec![today(1 << 20)]).await,
         entrant("tower-http-cache-memory, 1 KiB", plain, vec![peer]).await,
@@ -129,26 +146,35 @@ pub async fn run() {
     table("A near hit", &entrants);
 
     let entrants = [
+        entrant("baseline", from_browser, vec![baseline(1 << 10)]).await,
+        entrant("today", from_browser, vec![today(1 << 10)]).await,
+    ];
+    table("A browser's hit", &entrants);
+
+    let entrants = [
+        entrant("baseline", from_browser, vec![baseline_in_router()]).await,
+        entrant("today", from_browser, vec![today_in_router()]).await,
+    ];
+    table("A browser's hit in a `Router`", &entrants);
+
+    let entrants = [
         entrant("today, sharing nothing", plain, vec![today(1 << 10), today(1 << 10)]).await,
         entrant("today, one key", plain, vec![today(1 << 10); 2]).await,
-        entrant("9ea508c, one key", plain, vec![second(1 << 10); 2]).await,
+        entrant("baseline, one key", plain, vec![baseline(1 << 10); 2]).await,
     ];
     table("Near hits on 2 threads", &entrants);
 
     let entrants = [
-        entrant("7f784c2", with_cookie, vec![first(1 << 10)]).await,
-        entrant("9ea508c", with_cookie, vec![second(1 << 10)]).await,
+        entrant("baseline", with_cookie, vec![baseline(1 << 10)]).await,
         entrant("today", with_cookie, vec![today(1 << 10)]).await,
         entrant("no layer", with_cookie, vec![page(1 << 10)]).await,
     ];
     table("A bypass", &entrants);
 
-    let router = || Router::<()>::new().fallback(async || vec![7_u8; 1 << 10]);
     let entrants = [
-        entrant("7f784c2", with_cookie, vec![router().layer(layer!(first_release, redis))]).await,
-        entrant("9ea508c", with_cookie, vec![router().layer(layer!(second_release, redis))]).await,
-        entrant("today", with_cookie, vec![router().layer(layer!(tower_stampede, redis))]).await,
-        entrant("no layer", with_cookie, vec![router()]).await,
+        entrant("baseline", with_cookie, vec![baseline_in_router()]).await,
+        entrant("today", with_cookie, vec![today_in_router()]).await,
+        entrant("no layer", with_cookie, vec![router().with_state::<()>(())]).await,
     ];
     table("A bypass in a `Router`", &entrants);
 }

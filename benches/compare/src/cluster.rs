@@ -35,7 +35,7 @@ pub async fn run() {
     ]);
     let one = [Redis::start().await];
     measure("One server", Release::Today, &one[0].url(), &one, USUAL).await;
-    let cases = [(Release::Today, USUAL), (Release::Today, LARGER), (Release::Second, USUAL)];
+    let cases = [(Release::Today, USUAL), (Release::Today, LARGER), (Release::Baseline, USUAL)];
     let cluster = Cluster::start().await;
     let primaries = &cluster.nodes[..3];
     for (release, load) in cases {

@@ -1,7 +1,7 @@
 //! Measures tower-stampede beside its peers. It starts all servers on loopback, and stops by itself.
 //!
 //! Needs Linux, and `redis-server`, `wrk`, `nginx` and `varnishd` on the path. Run
-//! `unpack-releases.sh` and `cargo build` first, since `cargo run` does not build the proxy example
+//! `unpack-baseline.sh` and `cargo build` first, since `cargo run` does not build the proxy example
 //! that lies beside this binary.
 
 #[path = "../../../tests/support/mod.rs"]

@@ -1,4 +1,4 @@
-//! Today's crate, or the last release as its baseline.
+//! Today's crate, or the revision that is its baseline.
 
 use std::fmt;
 
@@ -13,7 +13,7 @@ use crate::support::HOUR;
 #[derive(Clone, Copy)]
 pub enum Release {
     Today,
-    Second,
+    Baseline,
 }
 
 /// Runs the block with `stampede` as the name of that release's crate.
@@ -24,8 +24,8 @@ macro_rules! with_crate {
                 use tower_stampede as $stampede;
                 $block
             }
-            $crate::release::Release::Second => {
-                use second_release as $stampede;
+            $crate::release::Release::Baseline => {
+                use baseline as $stampede;
                 $block
             }
         }
@@ -50,7 +50,7 @@ impl fmt::Display for Release {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Today => "today",
-            Self::Second => "9ea508c",
+            Self::Baseline => "baseline",
         })
     }
 }

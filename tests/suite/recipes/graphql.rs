@@ -1,4 +1,4 @@
-use axum::http::{header::ACCEPT, request::Parts};
+use axum::http::request::Parts;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 use tower_stampede::{BodyReadLayer, StampedeLayer};
@@ -6,8 +6,6 @@ use tower_stampede::{BodyReadLayer, StampedeLayer};
 fn graphql_layer(layer: StampedeLayer) -> BodyReadLayer {
     layer
         .invalidate_on_write(false) // what passes may still be a read
-        .finish_writes(true) // a mutation whose client hangs up must still invalidate
-        .key_header(ACCEPT) // servers choose their format by it, and send no `Vary`
         .store_if(|_head, body, _trailers| has_no_errors(body))
         .body_reads(|_| true)
         .body_key(|head, body| is_query(head, body).then(|| body.clone()))
