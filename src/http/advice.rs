@@ -23,8 +23,9 @@ const LOSSES: u32 = 50;
 /// The route gets no warning if it had more hits than this for each loss.
 const HITS_PER_LOSS: u32 = 2;
 
-/// A thread counts one in so many hits, which keeps hits quick.
+/// A thread counts one in so many hits and bypasses, which keeps them quick.
 const HIT_SAMPLE: u32 = 13;
+pub(crate) const BYPASS_SAMPLE: u32 = 5;
 
 const MAX_ROUTES: usize = 1000;
 const MAX_FAMILIES: usize = 1000;
@@ -134,11 +135,19 @@ impl Advice {
         differing
     }
 
-    /// Counts one loss, which these names have caused.
+    /// Whether this bypass is one of those that are counted.
+    pub(crate) fn samples_bypass(&self) -> bool {
+        thread_local!(static BYPASSES: Cell<u32> = const { Cell::new(0) });
+        BYPASSES.set((BYPASSES.get() + 1) % BYPASS_SAMPLE);
+        BYPASSES.get() == 0
+    }
+
+    /// Counts so many losses, which these names have caused.
     pub(crate) fn note_loss<'a>(
         &self,
         namespace: &str,
         route: RouteName<'_>,
+        losses: u32,
         names: impl Iterator<Item = (Cause, &'a str)>,
     ) {
         let route = RouteName { text: cut(route.text), ..route };
@@ -147,7 +156,7 @@ impl Advice {
             return;
         };
         let Some(mut tally) = tally.try_lock() else { return };
-        let findings = tally.add_loss(names);
+        let findings = tally.add_losses(losses, names);
         drop(tally);
         for (cause, names) in findings {
             let (logged, most) = if route.is_declared {
@@ -164,8 +173,9 @@ impl Advice {
 
 impl Tally {
     /// Returns the warnings that are due.
-    fn add_loss<'a>(
+    fn add_losses<'a>(
         &mut self,
+        losses: u32,
         names: impl Iterator<Item = (Cause, &'a str)>,
     ) -> Vec<(Cause, Vec<String>)> {
         let mut is_loss = false;
@@ -178,12 +188,14 @@ impl Tally {
             let name = if cause == Cause::Extension { name } else { cut(name) };
             let counts = self.names.entry(cause).or_default();
             if let Some(count) = counts.get_mut(name) {
-                *count += 1;
+                *count += losses;
             } else if counts.len() < MAX_NAMES_COUNTED {
-                counts.insert(name.to_owned(), 1);
+                counts.insert(name.to_owned(), losses);
             }
         }
-        self.losses += u32::from(is_loss);
+        if is_loss {
+            self.losses += losses;
+        }
         if self.losses < LOSSES {
             return Vec::new();
         }

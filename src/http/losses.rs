@@ -5,7 +5,7 @@ use http::request::Parts;
 use http::{HeaderMap, HeaderName};
 use tokio::time::Instant;
 
-use super::advice::{Cause, RouteName, name_of_credential};
+use super::advice::{BYPASS_SAMPLE, Cause, RouteName, name_of_credential};
 use super::key::extensions::unknown_types;
 use super::key::url::{original_uri, route_pattern};
 use super::lists::{TypeKind, type_kind};
@@ -30,6 +30,10 @@ pub(super) fn note_hit(request: &Parts, options: &Options) {
 
 pub(super) fn note_bypass(request: &Parts, options: &Options, reason: Event) {
     let rules = &options.credentials;
+    let is_caution = matches!(reason, Event::BypassCredentials | Event::BypassExtension);
+    if !is_caution || !options.memory.advice.samples_bypass() {
+        return;
+    }
     match reason {
         // A user who has chosen the treatment, or has named the credential, needs no advice.
         Event::BypassCredentials if rules.mode.is_none() => {
@@ -38,7 +42,7 @@ pub(super) fn note_bypass(request: &Parts, options: &Options, reason: Event) {
             let unnamed = credentials.filter(|credential| !rules.names(*credential));
             let names =
                 unnamed.map(|credential| name_of_credential(credential.header, credential.value));
-            note_loss(options, route_name(request, options), names);
+            note_loss(options, route_name(request, options), BYPASS_SAMPLE, names);
         }
         Event::BypassExtension => {
             let types = unknown_types(&request.extensions, options);
@@ -46,7 +50,7 @@ pub(super) fn note_bypass(request: &Parts, options: &Options, reason: Event) {
                 TypeKind::Nested | TypeKind::OtherAxum => (Cause::Router, name.as_str()),
                 TypeKind::Harmless | TypeKind::Unknown => (Cause::Extension, name.as_str()),
             });
-            note_loss(options, route_name(request, options), names);
+            note_loss(options, route_name(request, options), BYPASS_SAMPLE, names);
         }
         _ => {}
     }
@@ -64,20 +68,21 @@ pub(super) fn note_miss(
     let differing = options.memory.advice.differing_headers(family, keyed, request, fresh_until);
     if !differing.is_empty() {
         let names = differing.iter().map(|name| (Cause::Header, name.as_str()));
-        note_loss(options, route.into(), names);
+        note_loss(options, route.into(), 1, names);
     }
 }
 
 pub(super) fn note_token(options: &Options, route: &Route, header: &HeaderName) {
-    note_loss(options, route.into(), [(Cause::Token, header.as_str())].into_iter());
+    note_loss(options, route.into(), 1, [(Cause::Token, header.as_str())].into_iter());
 }
 
 fn note_loss<'a>(
     options: &Options,
     route: RouteName<'_>,
+    losses: u32,
     names: impl Iterator<Item = (Cause, &'a str)>,
 ) {
-    options.memory.advice.note_loss(options.engine.namespace.as_str(), route, names);
+    options.memory.advice.note_loss(options.engine.namespace.as_str(), route, losses, names);
 }
 
 impl<'a> From<&'a Route> for RouteName<'a> {

@@ -1,5 +1,6 @@
 //! What a layer and its clones learn from their traffic. All of it is bounded, and safe to lose.
 
+use quick_cache::DefaultHashBuilder;
 use quick_cache::sync::Cache;
 
 use super::address::Sighting;
@@ -12,6 +13,7 @@ const MAX_SIGHTINGS: usize = 1000;
 pub(crate) struct Memory {
     /// The routes on which a layer further in has decided, by their hash.
     pub nested_routes: Cache<u64, ()>,
+    pub route_hasher: DefaultHashBuilder,
     /// The variants whose last response showed its caller's address.
     pub sightings: Cache<Digest, Sighting>,
     pub advice: Advice,
@@ -21,6 +23,7 @@ impl Default for Memory {
     fn default() -> Self {
         Self {
             nested_routes: Cache::new(MAX_NESTED_ROUTES),
+            route_hasher: DefaultHashBuilder::default(),
             sightings: Cache::new(MAX_SIGHTINGS),
             advice: Advice::default(),
         }

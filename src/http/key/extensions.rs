@@ -11,6 +11,7 @@ use crate::http::options::Options;
 pub(crate) const UNREADABLE: &str = "(unreadable)";
 
 /// The names of the types that are neither on the built-in list nor named by an option.
+#[inline]
 pub(crate) fn unknown_types(extensions: &Extensions, options: &Options) -> Vec<String> {
     let mut unknown = Vec::new();
     if extensions.is_empty() {

@@ -8,7 +8,8 @@ pub(super) mod url;
 
 use http::header::{ACCEPT, ACCEPT_CHARSET, ACCEPT_ENCODING, ACCEPT_LANGUAGE, COOKIE};
 use http::request::Parts;
-use http::{HeaderMap, HeaderName, Method};
+use http::{HeaderMap, HeaderName, HeaderValue, Method};
+use memchr::memchr3;
 use smallvec::SmallVec;
 
 use self::destination::{push_forwarding, push_route};
@@ -22,8 +23,7 @@ use crate::http::options::credentials::Credential;
 use crate::http::options::{Options, PartKind, PartValues};
 use crate::store::Digest;
 
-/// Has room for a browser's `Accept`.
-type SelectingValue = SmallVec<[u8; 256]>;
+type SelectingValue = SmallVec<[u8; 64]>;
 
 #[derive(Clone)]
 pub(crate) struct RequestKey {
@@ -62,7 +62,9 @@ impl RequestKey {
 
         let mut name = name_of_url(request, options, outer).ok_or(Event::BypassRequest)?;
         push_forwarding(&mut name, request, &headers);
-        push_credentials(&mut name, credentials);
+        if !credentials.is_empty() {
+            push_credentials(&mut name, credentials);
+        }
         for value in parts {
             match value {
                 // The label keeps a user's entry apart from that of, say, a tenant with the same id.
@@ -77,9 +79,11 @@ impl RequestKey {
         name.end_family();
 
         for header in &headers.keyed {
-            push_selecting(&mut name, header, &selecting_value(&request.headers, header));
+            push_header(&mut name, header, &request.headers);
         }
-        push_outer_headers(&mut name, request, options, outer);
+        if !outer.is_empty() {
+            push_outer_headers(&mut name, request, options, outer);
+        }
         name.end_base();
         Ok(Self { name, private, keyed_headers: headers.keyed.into_iter().cloned().collect() })
     }
@@ -100,12 +104,12 @@ impl RequestKey {
     pub(super) fn select(&mut self, vary: &[HeaderName], headers: &HeaderMap, options: &Options) {
         self.name.back_to_base();
         for header in vary.iter().filter(|header| !self.keyed_headers.contains(header)) {
-            let value = if header == COOKIE {
-                selecting_cookies(headers, &options.credentials.cookies)
+            if header == COOKIE {
+                self.name.push(b'v', header.as_ref());
+                self.name.push(b'=', &selecting_cookies(headers, &options.credentials.cookies));
             } else {
-                selecting_value(headers, header)
-            };
-            push_selecting(&mut self.name, header, &value);
+                push_header(&mut self.name, header, headers);
+            }
         }
     }
 }
@@ -202,17 +206,30 @@ fn push_body(name: &mut Name, request: &Parts) -> Result<(), Event> {
     Ok(())
 }
 
-fn push_selecting(name: &mut Name, header: &HeaderName, value: &[u8]) {
+fn push_header(name: &mut Name, header: &HeaderName, headers: &HeaderMap) {
     name.push(b'v', header.as_ref());
-    name.push(b'=', value);
+    let mut lines = headers.get_all(header).iter().map(HeaderValue::as_bytes);
+    match (lines.next(), lines.next()) {
+        // The same as the next case, without a copy. Nearly every hit of a browser comes here twice.
+        (Some(line), None) if is_accept(header) && memchr3(b' ', b'\t', b'"', line).is_none() => {
+            let room = name.add_part(b'=', 1 + line.len());
+            room[0] = b',';
+            room[1..].copy_from_slice(line);
+            room.make_ascii_lowercase();
+        }
+        _ => name.push(b'=', &selecting_value(headers, header)),
+    }
+}
+
+fn is_accept(name: &HeaderName) -> bool {
+    matches!(name, &ACCEPT | &ACCEPT_LANGUAGE | &ACCEPT_ENCODING | &ACCEPT_CHARSET)
 }
 
 /// A header's value in a form that ordinary variants share. Only an absent header returns nothing.
 pub(super) fn selecting_value(headers: &HeaderMap, name: &HeaderName) -> SelectingValue {
-    let is_accept = [ACCEPT_ENCODING, ACCEPT_LANGUAGE, ACCEPT, ACCEPT_CHARSET].contains(name);
     let mut value = SelectingValue::new();
     for line in headers.get_all(name).iter().map(|line| line.as_bytes().trim_ascii()) {
-        if is_accept && !line.contains(&b'"') {
+        if is_accept(name) && !line.contains(&b'"') {
             push_accepted(&mut value, line);
         } else {
             value.extend_from_slice(if name == COOKIE { b"; " } else { b", " });
@@ -226,17 +243,13 @@ pub(super) fn selecting_value(headers: &HeaderMap, name: &HeaderName) -> Selecti
 fn push_accepted(value: &mut SelectingValue, line: &[u8]) {
     let start = value.len();
     value.push(b',');
-    if memchr::memchr2(b' ', b'\t', line).is_none() {
-        value.extend_from_slice(line);
-    } else {
-        for piece in line.split_inclusive(|byte| b",;".contains(byte)) {
-            let (text, separator) = match piece {
-                [text @ .., separator @ (b',' | b';')] => (text, Some(*separator)),
-                text => (text, None),
-            };
-            value.extend_from_slice(text.trim_ascii());
-            value.extend(separator);
-        }
+    for piece in line.split_inclusive(|byte| b",;".contains(byte)) {
+        let (text, separator) = match piece {
+            [text @ .., separator @ (b',' | b';')] => (text, Some(*separator)),
+            text => (text, None),
+        };
+        value.extend_from_slice(text.trim_ascii());
+        value.extend(separator);
     }
     value[start..].make_ascii_lowercase();
 }

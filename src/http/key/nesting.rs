@@ -4,7 +4,7 @@
 //! finds that, and takes the request over. The outer layer then only hands the response on, and
 //! remembers to pass the route's next requests straight through.
 
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::hash::BuildHasher;
 use std::ops::Deref;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
@@ -73,7 +73,7 @@ impl RouteMemory {
         // Clones of one layer share their memory, and may stand inside each other.
         let depth = outer_layers(&request.extensions).len();
         let route = (depth, request.method == Method::GET, request.headers.get(HOST), path);
-        let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(route);
+        let hash = options.memory.route_hasher.hash_one(route);
         Self { hash, is_nested: options.memory.nested_routes.get(&hash).is_some() }
     }
 }

@@ -109,7 +109,24 @@ impl View<'_> {
 /// For each credential and each extension of an unknown type, the innermost layer that has been told
 /// what to do decides. An outer layer's word covers only what it saw, since a middleware between the
 /// layers may have learnt more about the user.
+#[inline]
 pub(super) fn keyed_credentials<'a>(
+    request: &'a Parts,
+    credentials: Vec<Credential<'a>>,
+    own: View<'_>,
+    outer: &'a OuterLayers,
+) -> Result<Vec<Credential<'a>>, Event> {
+    // Most hits have neither.
+    if credentials.is_empty()
+        && outer.is_empty()
+        && unknown_types(&request.extensions, own.options).is_empty()
+    {
+        return Ok(credentials);
+    }
+    apply_treatments(request, credentials, own, outer)
+}
+
+fn apply_treatments<'a>(
     request: &'a Parts,
     mut credentials: Vec<Credential<'a>>,
     own: View<'_>,

@@ -134,7 +134,11 @@ impl Options {
         self.outer_query.as_ref().unwrap_or(&self.query)
     }
 
+    #[inline]
     pub(super) fn part_values(&self, request: &Parts) -> PartValues {
+        if self.key_parts.is_empty() {
+            return Vec::new();
+        }
         self.key_parts.iter().map(|part| (part.read)(request)).collect()
     }
 
