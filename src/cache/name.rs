@@ -135,7 +135,11 @@ pub(crate) struct Target {
 impl Target {
     /// The key that [`Name::of_value`] was given.
     pub(crate) fn value_key(&self) -> &str {
-        self.name.get(PART_HEADER..).and_then(|key| str::from_utf8(key).ok()).unwrap_or_default()
+        let Some(([_label, a, b, c, d, e], rest)) = self.name.split_first_chunk() else {
+            return "";
+        };
+        let len = u64::from_le_bytes([*a, *b, *c, *d, *e, 0, 0, 0]) as usize;
+        rest.get(..len).and_then(|key| str::from_utf8(key).ok()).unwrap_or_default()
     }
 
     pub(crate) fn is_base(&self) -> bool {

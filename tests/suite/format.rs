@@ -138,6 +138,10 @@ async fn every_sample_still_means_what_it_did() {
     }
     assert!(Lock::new(&world.store(), "room").try_acquire().await.unwrap().is_none());
     cache.invalidate_tag("row").await.unwrap();
+    // The hit has marked the listed variant as in use, and such a one makes no room.
+    let list = &redis.keys("*:variants:*")[0];
+    let listed: Vec<String> = redis.ask(&format!("ZRANGE {list} 0 0"));
+    redis.run(&format!("ZADD {list} {} {}", CENTURY.as_millis(), listed[0]));
     let entries = redis.keys("*:entry:*").len();
     assert_eq!(page(&site, "one/too-many").await.outcome(), "fwd=miss; stored");
     assert_eq!(redis.keys("*:entry:*").len(), entries, "the listed variant makes room");

@@ -5,11 +5,13 @@ use std::collections::{HashMap, HashSet};
 use futures_util::future::{BoxFuture, FutureExt, join_all};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use tokio::time::Instant;
 
 use super::Computed;
 use super::batch_job::{Batch, KeyResult, Load};
+use super::reading::first_target;
 use crate::cache::caller::{Caller, Step};
-use crate::cache::{Cache, FetchError, Job, Name};
+use crate::cache::{Cache, FetchError, Job};
 use crate::store::Member;
 use crate::{ComputeError, Error, Policy};
 
@@ -106,9 +108,10 @@ where
 {
     let engine = &cache.engine;
     let batch = Batch::new(cache, load);
+    let now = Instant::now();
     // Every key has its job before the first is looked up, so the first call waits for the others.
     let look_up = |key: &String| {
-        let target = Name::of_value(key).target(&engine.namespace);
+        let target = first_target::<T>(engine, key, now);
         let job = batch.job(key);
         let calls = job.calls();
         let mut caller = Caller::new(engine, target, job, cache.timeouts);

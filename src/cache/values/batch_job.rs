@@ -16,7 +16,8 @@ use tokio::time::{Instant, sleep, timeout};
 use tracing::Instrument;
 
 use super::Computed;
-use super::job::{FAILED, decode};
+use super::job::FAILED;
+use super::reading::{decode, is_stale_and_foreign, look_further};
 use crate::cache::inputs::Inputs;
 use crate::cache::limit::{BatchKey, BatchSlot, Need, ParentSlot, Priority, Route};
 use crate::cache::nesting::RunningCompute;
@@ -78,6 +79,8 @@ pub(super) struct Batch<T, E> {
     parent: Option<ParentSlot>,
     /// Set if any key needs a compute. The keys that expire at about this time are refreshed with it.
     refresh_until: OnceLock<Instant>,
+    /// One draw for the early refresh of all keys, uniform in [0, 1).
+    draw: f64,
 }
 
 /// Takes the keys that were won. If its task is dropped first, their computes fail and do not hang.
@@ -106,11 +109,13 @@ impl<T, E> Batch<T, E> {
             slot: Arc::default(),
             parent: running.and_then(|running| running.lendable_slot(cache.engine.id())),
             refresh_until: OnceLock::new(),
+            draw: fastrand::f64(),
         })
     }
 
     pub(super) fn job(self: &Arc<Self>, key: &str) -> KeyJob<T, E> {
-        KeyJob { batch: self.clone(), key: key.to_owned(), share: self.slot.add_key() }
+        let share = self.slot.add_key();
+        KeyJob { batch: self.clone(), key: key.to_owned(), share, was_redirected: false }
     }
 
     pub(super) fn take_error(&self) -> Option<ComputeError<E>> {
@@ -121,11 +126,10 @@ impl<T, E> Batch<T, E> {
     /// key decided for itself, early refresh and a call at the moment of expiry would split the batch.
     pub(super) fn plan_refresh<'a>(&self, copies: impl Iterator<Item = Option<&'a EntryCopy>>) {
         let now = Instant::now();
-        let draw = fastrand::f64();
         let due = copies.filter_map(|copy| match copy {
             None => Some(now),
             Some(copy) if copy.marked_stale => Some(now),
-            Some(copy) => copy.is_due(now, || draw).then(|| copy.fresh_until().max(now)),
+            Some(copy) => copy.is_due(now, || self.draw).then(|| copy.fresh_until().max(now)),
         });
         if let Some(latest) = due.max() {
             let _ = self.refresh_until.set(latest);
@@ -223,6 +227,8 @@ pub(super) struct KeyJob<T, E> {
     batch: Arc<Batch<T, E>>,
     key: String,
     share: BatchKey,
+    /// The batch planned its refreshes by another type's entry of this key.
+    was_redirected: bool,
 }
 
 impl<T, E> KeyJob<T, E> {
@@ -240,7 +246,15 @@ where
     type Computed = KeyResult<T>;
 
     fn read(&mut self, copy: &EntryCopy, _: Source) -> Read<KeyResult<T>> {
-        decode(copy).map_or(Read::Unreadable, |value| Read::Output(KeyResult::Value(value)))
+        if let Some(value) = decode(copy) {
+            return Read::Output(KeyResult::Value(value));
+        }
+        self.was_redirected = true;
+        look_further::<T, _>(copy)
+    }
+
+    fn only_redirects(&self, copy: &EntryCopy) -> bool {
+        is_stale_and_foreign::<T>(copy)
     }
 
     fn compute(&mut self, input: ComputeInput) -> BoxFuture<'static, (KeyResult<T>, Output)> {
@@ -268,7 +282,7 @@ where
             if let Some(running) = RunningCompute::current() {
                 running.add_inputs(&batch.cache.engine.identity, &inputs);
             }
-            let Some(computed) = computed else {
+            let Some(mut computed) = computed else {
                 return (KeyResult::LeftOut, Ending::Declined { gone: true }.into());
             };
             let mut ending = computed.ending(&batch.cache.engine, &input, jitter);
@@ -283,7 +297,10 @@ where
         computed
     }
 
-    fn needs_refresh(&self, copy: &EntryCopy, _: Instant) -> bool {
+    fn needs_refresh(&self, copy: &EntryCopy, now: Instant) -> bool {
+        if self.was_redirected {
+            return copy.is_due(now, || self.batch.draw);
+        }
         let margin = SAME_EXPIRY.min(copy.head().lifetime.fresh / 10);
         let expires_with_others = |until: &Instant| copy.fresh_until() <= *until + margin;
         copy.marked_stale || self.batch.refresh_until.get().is_some_and(expires_with_others)

@@ -7,6 +7,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::codec;
+use super::fingerprint::write_the_same;
+use super::meta::{Meta, StoredShape};
 use crate::cache::nesting::RunningCompute;
 use crate::cache::{ComputeInput, Draft, Ending, Engine, Event, Target};
 use crate::store::Digest;
@@ -42,7 +44,8 @@ impl<T> Computed<T> {
 }
 
 impl<T: Serialize + 'static> Computed<T> {
-    /// Returns `None` if the policy says not to store. `jitter` is uniform in [0, 1).
+    /// Returns `None` if the policy says not to store. `jitter` is uniform in [0, 1). The draft's
+    /// meta is only its format.
     pub(super) fn draft(
         &self,
         target: &Arc<Target>,
@@ -52,7 +55,7 @@ impl<T: Serialize + 'static> Computed<T> {
         if !lifetime.is_shareable() {
             return Ok(None);
         }
-        let (meta, body) = codec::encode(&self.value)?;
+        let encoded = codec::encode(&self.value)?;
         Ok(Some(Box::new(Draft {
             target: target.clone(),
             lifetime,
@@ -61,8 +64,8 @@ impl<T: Serialize + 'static> Computed<T> {
             is_not_found: false,
             may_be_stored: true,
             tags: self.tags.clone(),
-            meta,
-            body: vec![body],
+            meta: Bytes::from_static(encoded.format),
+            body: vec![encoded.body],
             live_body: None,
             index_meta: Bytes::new(),
         })))
@@ -70,15 +73,22 @@ impl<T: Serialize + 'static> Computed<T> {
 }
 
 impl<T: Serialize + DeserializeOwned + 'static> Computed<T> {
-    pub(super) fn ending(&self, engine: &Engine, input: &ComputeInput, jitter: f64) -> Ending {
+    /// If the value is to be stored, this replaces it by what later callers will read.
+    pub(super) fn ending(&mut self, engine: &Engine, input: &ComputeInput, jitter: f64) -> Ending {
         let warn = |error: Error| tracing::warn!(%error, "a computed value cannot be stored");
         match self.draft(&input.target, jitter) {
-            Ok(Some(draft)) if codec::decode::<T>(&draft.meta, &draft.body[0]).is_some() => {
-                // A value that is too large is still shared within the process.
-                check_size(&draft, engine).unwrap_or_else(warn);
-                return Ending::Value(draft);
+            Ok(Some(mut draft)) => {
+                if let Some(read_back) = self.read_back(&draft) {
+                    // The two can differ in what `Serialize` does not show, such as a skipped field.
+                    self.value = read_back;
+                    let shape = Some(StoredShape::of(&self.value));
+                    draft.meta = Meta { format: &draft.meta, shape }.encode();
+                    // A value that is too large is still shared within the process.
+                    check_size(&draft, engine).unwrap_or_else(warn);
+                    return Ending::Value(draft);
+                }
+                engine.counters.count_unreadable::<T>();
             }
-            Ok(Some(_)) => engine.counters.count_unreadable::<T>(),
             Err(error) if input.is_shared => warn(error),
             Ok(None) => input.findings.refuse(Event::UnstoredNoLifetime),
             Err(_) => {}
@@ -88,6 +98,12 @@ impl<T: Serialize + DeserializeOwned + 'static> Computed<T> {
             running.add_own_tags(&self.tags);
         }
         Ending::Unshareable
+    }
+
+    /// Returns the draft's value, if that is the one that was written.
+    fn read_back(&self, draft: &Draft) -> Option<T> {
+        let value = codec::decode(&draft.meta, &draft.body[0])?;
+        (draft.meta == codec::RAW || write_the_same(&self.value, &value)).then_some(value)
     }
 }
 

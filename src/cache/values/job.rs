@@ -1,12 +1,13 @@
 //! A call of `get_or_compute` as a job for the engine.
 
-use std::any::Any;
+use std::marker::PhantomData;
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::codec;
+use super::reading::{decode, decode_once, is_stale_and_foreign, look_further};
 use crate::cache::{
     ComputeInput, Ending, Engine, EntryCopy, FailureKind, FetchError, Job, Output, Read, Route,
     Source, Target, Unstored,
@@ -22,36 +23,16 @@ pub(super) struct Form<T, V> {
     pub is_refresh: bool,
 }
 
-impl<T: DeserializeOwned + 'static> Form<T, T> {
+impl<T: Serialize + DeserializeOwned + 'static> Form<T, T> {
     pub(super) const OWNED: Self =
         Self { of_copy: |_, copy| decode(copy), of_value: |value| value, is_refresh: false };
 
     pub(super) const REFRESHED: Self = Self { is_refresh: true, ..Self::OWNED };
 }
 
-impl<T: DeserializeOwned + Send + Sync + 'static> Form<T, Arc<T>> {
+impl<T: Serialize + DeserializeOwned + Send + Sync + 'static> Form<T, Arc<T>> {
     pub(super) const SHARED: Self =
         Self { of_copy: decode_once, of_value: Arc::new, is_refresh: false };
-}
-
-pub(super) fn decode<T: DeserializeOwned + 'static>(copy: &EntryCopy) -> Option<T> {
-    codec::decode(&copy.head().meta, &copy.content.entry.body)
-}
-
-fn decode_once<T: DeserializeOwned + Send + Sync + 'static>(
-    engine: &Engine,
-    copy: &EntryCopy,
-) -> Option<Arc<T>> {
-    let mut is_first = false;
-    let decoded = copy.content.decoded.get_or_init(|| {
-        is_first = true;
-        decode::<T>(copy).map(|value| Arc::new(value) as Arc<dyn Any + Send + Sync>)
-    });
-    if is_first {
-        engine.near.reweigh(copy);
-    }
-    // Another caller may have asked for the same key as another type.
-    decoded.clone().and_then(|value| value.downcast().ok()).or_else(|| decode(copy).map(Arc::new))
 }
 
 /// A value, and the failure that it stands in for if it is stale.
@@ -61,7 +42,8 @@ pub(super) type Served<V, E> = (V, Option<ComputeError<E>>);
 pub(super) type Compute<V, E> =
     Box<dyn FnOnce(ComputeInput) -> BoxFuture<'static, (Result<V, E>, Output)> + Send>;
 
-pub(super) struct ValueJob<V, E> {
+pub(super) struct ValueJob<T, V, E> {
+    pub stored_type: PhantomData<fn() -> T>,
     pub engine: Arc<Engine>,
     pub of_copy: fn(&Engine, &EntryCopy) -> Option<V>,
     pub compute: Option<Compute<V, E>>,
@@ -70,7 +52,12 @@ pub(super) struct ValueJob<V, E> {
 
 pub(super) const FAILED: Ending = Ending::Failed(FailureKind::Error, Failure::ERROR);
 
-impl<V: Send + 'static, E: Send + 'static> Job for ValueJob<V, E> {
+impl<T, V, E> Job for ValueJob<T, V, E>
+where
+    T: Serialize + DeserializeOwned + 'static,
+    V: Send + 'static,
+    E: Send + 'static,
+{
     type Output = Result<Served<V, E>, E>;
     type Computed = Result<V, E>;
 
@@ -78,8 +65,14 @@ impl<V: Send + 'static, E: Send + 'static> Job for ValueJob<V, E> {
         // During a back-off the stale copy hides the failure of an earlier compute.
         let hidden =
             (source == Source::Fallback).then_some(ComputeError::Cache(Error::HolderFailed));
-        (self.of_copy)(&self.engine, copy)
-            .map_or(Read::Unreadable, |value| Read::Output(Ok((value, hidden))))
+        match (self.of_copy)(&self.engine, copy) {
+            Some(value) => Read::Output(Ok((value, hidden))),
+            None => look_further::<T, _>(copy),
+        }
+    }
+
+    fn only_redirects(&self, copy: &EntryCopy) -> bool {
+        is_stale_and_foreign::<T>(copy)
     }
 
     fn compute(&mut self, input: ComputeInput) -> BoxFuture<'static, (Self::Computed, Output)> {

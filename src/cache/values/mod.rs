@@ -1,11 +1,18 @@
-//! Caching any serde value: `get_or_compute` in its forms, `get` and `set`.
+//! Caching any serde value: `get_or_compute` in its forms, and `set`.
 
 mod batch;
 mod batch_job;
 mod codec;
 mod computed;
+mod fingerprint;
+mod get;
 mod job;
+mod meta;
+mod reading;
+mod shape;
+mod tokens;
 
+use std::marker::PhantomData;
 use std::sync::Arc;
 
 use futures_util::FutureExt;
@@ -16,16 +23,17 @@ use tokio::time::Instant;
 
 pub use self::computed::Computed;
 use self::computed::check_size;
-use self::job::{Compute, FAILED, Form, Served, ValueJob, decode};
-use super::{Cache, EntryCopy, Freshness, Name, Read, Source};
+use self::job::{Compute, FAILED, Form, Served, ValueJob};
+use self::reading::{first_target, read_other_copy};
+use super::{Cache, EntryCopy, Name, Source};
 use crate::{ComputeError, Error, Policy};
 
 impl Cache {
     /// Returns the value stored under `key`. If there is none, one caller in the whole fleet runs its
     /// `compute`, in a task that outlives that caller, and the others wait for the result.
     ///
-    /// Any serde value will do. [`Bytes`](bytes::Bytes) are stored as they are. A stored value that does not
-    /// decode as `T` counts as missing.
+    /// Any serde value will do. [`Bytes`](bytes::Bytes) are stored as they are. Each shape of `T` has its
+    /// own entry under `key`, so a type that has gained a field does not read the old type's values.
     ///
     /// ```
     /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -183,7 +191,7 @@ impl Cache {
             let compute: Compute<V, E> = Box::new(move |input| {
                 Box::pin(async move {
                     match compute().await {
-                        Ok(computed) => {
+                        Ok(mut computed) => {
                             let ending = computed.ending(&owner, &input, fastrand::f64());
                             (Ok((form.of_value)(computed.value)), ending.into())
                         }
@@ -192,40 +200,36 @@ impl Cache {
                 })
             });
             ValueJob {
+                stored_type: PhantomData::<fn() -> T>,
                 engine: engine.clone(),
                 of_copy: form.of_copy,
                 compute: Some(compute),
                 is_refresh: form.is_refresh,
             }
         };
-        if let Some(copy) = engine.near_hit(name.as_bytes(), now)
-            && !(form.is_refresh && copy.is_outdated(now))
-            && let Some(value) = (form.of_copy)(engine, &copy)
-        {
+        let read = |copy: &EntryCopy| {
+            if form.is_refresh && copy.is_outdated(now) {
+                return None;
+            }
+            (form.of_copy)(engine, copy)
+        };
+        let own_hit = engine.near_hit(name.as_bytes(), now).and_then(|copy| {
+            let value = read(&copy)?;
+            Some((copy, value))
+        });
+        let hit = own_hit.or_else(|| read_other_copy::<T, V>(engine, key, now, read));
+        if let Some((copy, value)) = hit {
             engine.count_hit(&copy, Source::Near, now);
             if copy.needs_refresh(now) {
                 engine.refresh(&copy, self.timeouts, job);
             }
             return Ok(value);
         }
-        let fetched = engine.fetch(name.target(&engine.namespace), job(), self.timeouts);
+        let fetched = engine.fetch(first_target::<T>(engine, key, now), job(), self.timeouts);
         Err(Box::pin(fetched.map(|fetched| match fetched {
             Ok(result) => result.map_err(ComputeError::Own),
             Err(error) => Err(ComputeError::Cache(error.into())),
         })))
-    }
-
-    /// Returns the value stored under `key` if it may be served, and never computes or waits for a
-    /// compute. Without Redis it returns what the near cache has.
-    pub async fn get<T: DeserializeOwned + 'static>(&self, key: &str) -> Option<T> {
-        let target = Name::of_value(key).target(&self.engine.namespace);
-        let read = |copy: &Arc<EntryCopy>, _| {
-            decode(copy).map(Read::Output).unwrap_or_else(|| {
-                self.engine.counters.count_unreadable::<T>();
-                Read::Unreadable
-            })
-        };
-        self.engine.peek(target, Freshness::Stale, |_| false, read).await
     }
 
     /// Stores `value` under `key`, and voids any compute of that key that is under way. After
