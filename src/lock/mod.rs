@@ -11,10 +11,13 @@ use self::guard::Hold;
 pub use self::guard::LockGuard;
 pub(crate) use self::lease::LeaseExpiry;
 use crate::error::{Error, SHORTEST, check_duration};
-use crate::store::{Call, Store, Token, lock_channel};
+use crate::store::{Call, Health, Scope, Store, Token, lock_channel};
 
 /// A holder in another language sends no message when it releases.
 const POLL: Duration = Duration::from_millis(50);
+
+/// The longest tick of a server's clock. Redis counts microseconds, and Dragonfly milliseconds.
+const TICK_MICROS: u64 = 1000;
 
 #[derive(Clone, Copy, Debug)]
 enum WaitMode {
@@ -93,7 +96,8 @@ impl Lock {
         self
     }
 
-    /// How long [`acquire`](Self::acquire) waits for a busy lock: 30 s by default.
+    /// How long [`acquire`](Self::acquire) waits for a busy lock: 30 s by default. If Redis is
+    /// slow to answer, the call ends at most one `redis_timeout` later.
     pub fn wait(mut self, longest: Duration) -> Self {
         self.wait_mode = WaitMode::Wait(longest);
         self
@@ -172,13 +176,20 @@ impl Lock {
     }
 
     async fn wait_until(&self, deadline: Instant) -> Result<LockGuard, Error> {
-        if let Attempt::Won(guard) = self.attempt().await? {
+        let hub = self.store.hub();
+        let channel = lock_channel(&self.key());
+        // A caller who has just released the lock would take it again before any waiter has woken.
+        // So it lines up behind this process's waiters, unless it has an outage to find out about.
+        let may_skip_line =
+            !hub.is_watched(&channel) || self.store.health(Scope::All) != Health::Healthy;
+        if may_skip_line && let Attempt::Won(guard) = self.attempt_by(deadline).await? {
             return Ok(guard);
         }
-        let watch = self.store.hub().watch(lock_channel(&self.key()));
-        let _turn = timeout_at(deadline, watch.turn()).await.map_err(|_| Error::Busy)?;
+        let watch = hub.watch(channel);
+        // If the wait runs out in the line, one attempt remains.
+        let _turn = timeout_at(deadline, watch.turn()).await;
         loop {
-            let attempt = self.attempt().await;
+            let attempt = self.attempt_by(deadline).await;
             let wait_left = deadline.saturating_duration_since(Instant::now());
             let longest_pause = match attempt {
                 Ok(Attempt::Won(guard)) => return Ok(guard),
@@ -190,6 +201,17 @@ impl Lock {
             };
             watch.message_or_poll(POLL, longest_pause).await;
         }
+    }
+
+    /// Gives up within one `redis_timeout` of `deadline`, even on a server that shows signs of life,
+    /// as one does that has paused its writes. An attempt that is dropped releases what it may take.
+    async fn attempt_by(&self, deadline: Instant) -> Result<Attempt, Error> {
+        let Some(redis_timeout) = self.store.redis_timeout() else { return self.attempt().await };
+        // The last tenth is for a timer that is late.
+        let attempt = timeout_at(deadline + redis_timeout * 9 / 10, self.attempt()).await;
+        attempt.unwrap_or_else(|_| {
+            Err(Error::Unavailable { cause: "no answer within the lock's `wait`".to_owned() })
+        })
     }
 
     async fn attempt(&self) -> Result<Attempt, Error> {
@@ -210,6 +232,11 @@ impl Lock {
                 return Err(error.into());
             }
         };
+        // The number is the server's time. If that may count only milliseconds, the lock is held
+        // into the next one, so that the next holder's number is greater.
+        if fence % TICK_MICROS == 0 && self.store.redis_timeout().is_some() {
+            sleep(Duration::from_micros(TICK_MICROS)).await;
+        }
         // A reply that came later than the lease ended says nothing about who holds the lock now.
         if sent.elapsed() >= length {
             return Ok(Attempt::Busy { lease_left: Duration::ZERO });

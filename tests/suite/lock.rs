@@ -3,6 +3,8 @@
 use std::process::Command;
 
 use futures_util::FutureExt;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::Handle;
 use tower_stampede::{Error, Lock, Store};
 
@@ -16,6 +18,7 @@ crate::on_both_stores!(
     extend_lengthens_the_hold_within_max_hold,
     run_cancels_its_work_when_the_lock_is_lost,
     dropping_the_guard_releases,
+    workers_who_come_back_at_once_take_turns,
 );
 
 fn lock(store: &Store) -> Lock {
@@ -276,4 +279,96 @@ async fn a_guard_can_keep_the_lock_until_its_lease_ends() {
     let brief = Lock::new(&redis.store(), "brief").lease(ms(300));
     brief.acquire().await.unwrap().keep_until_expiry();
     assert!(brief.acquire().await.is_ok());
+}
+
+async fn workers_who_come_back_at_once_take_turns(world: World) {
+    let lock = lock(&world.store());
+    let turns = parking_lot::Mutex::new(Vec::new());
+    let workers = (0..8).map(async |worker| {
+        for _ in 0..4 {
+            let guard = lock.acquire().await.unwrap();
+            turns.lock().push(worker);
+            outlast(ms(20)).await;
+            guard.release().await.unwrap();
+        }
+    });
+    futures_util::future::join_all(workers).await;
+    let turns = turns.into_inner();
+    let has_all = |round: &[u8]| (0..8).all(|worker| round.contains(&worker));
+    assert!(turns.chunks(8).all(has_all), "{turns:?}");
+}
+
+#[tokio::test]
+async fn a_wait_ends_while_redis_pauses_writes_and_leaves_no_lock() {
+    let redis = Redis::start().await;
+    let store = Store::builder(&redis.url()).redis_timeout(secs(2)).build().unwrap();
+    let lock = lock(&store);
+    lock.run(async {}).await.unwrap();
+    redis.run("CLIENT PAUSE 3600000 WRITE");
+    // The paused server answers pings, so only the lock's own bound can end this call.
+    let impatient = lock.clone().wait(ms(200));
+    let error = soon(impatient.acquire()).await.unwrap_err();
+    assert!(error.to_string().contains("within the lock's `wait`"), "{error}");
+    redis.run("CLIENT UNPAUSE");
+    until("the late lock is undone", async || matches!(lock.try_acquire().await, Ok(Some(_))))
+        .await;
+}
+
+/// Hides the microseconds of `TIME` from the script that follows.
+const MILLISECOND_CLOCK: &str = "local real = redis
+local redis = setmetatable({call = function(name, ...)
+  local reply = real.call(name, ...)
+  return name == 'TIME' and {reply[1], reply[2] - reply[2] % 1000} or reply
+end}, {__index = real})
+";
+
+/// Passes a client's commands on, with [`MILLISECOND_CLOCK`] in front of each script.
+async fn relay_with_millisecond_clock(client: TcpStream, port: u16) -> std::io::Result<()> {
+    let server = TcpStream::connect(("127.0.0.1", port)).await?;
+    client.set_nodelay(true)?;
+    server.set_nodelay(true)?;
+    let (from_client, mut to_client) = client.into_split();
+    let (mut from_server, mut to_server) = server.into_split();
+    tokio::spawn(async move { tokio::io::copy(&mut from_server, &mut to_client).await });
+    let mut input = BufReader::new(from_client);
+    let read_length = async |input: &mut BufReader<_>| {
+        let mut line = String::new();
+        input.read_line(&mut line).await?;
+        line.trim_matches(['*', '$', '\r', '\n']).parse::<usize>().map_err(std::io::Error::other)
+    };
+    loop {
+        let mut words = Vec::new();
+        for _ in 0..read_length(&mut input).await? {
+            let len = read_length(&mut input).await?;
+            let mut word = vec![0; len + 2];
+            input.read_exact(&mut word).await?;
+            word.truncate(len);
+            words.push(word);
+        }
+        if words[0] == b"EVAL" {
+            words[1].splice(..0, MILLISECOND_CLOCK.bytes());
+        }
+        to_server.write_all(&redis::Cmd::new().arg(words).get_packed_command()).await?;
+    }
+}
+
+#[tokio::test]
+async fn fences_grow_on_a_server_whose_time_counts_milliseconds() {
+    let redis = Redis::start().await;
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let store = Redis::patient_store(&format!("redis://{}", listener.local_addr().unwrap()));
+    let port = redis.port;
+    tokio::spawn(async move {
+        while let Ok((client, _)) = listener.accept().await {
+            tokio::spawn(relay_with_millisecond_clock(client, port));
+        }
+    });
+    let mut last = 0;
+    for _ in 0..500 {
+        let guard = lock(&store).acquire().await.unwrap();
+        let fence = guard.fence();
+        assert!(fence > last && fence % 1000 == 0, "{fence} after {last}");
+        last = fence;
+        guard.release().await.unwrap();
+    }
 }
