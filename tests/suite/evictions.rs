@@ -178,3 +178,30 @@ async fn set_stores_nothing_after_shutdown(world: World) {
     let _ = cache.set("key", LASTING, 2).await;
     assert_eq!(world.cache().get::<usize>("key").await, None);
 }
+
+#[tokio::test]
+async fn near_hits_keep_a_clusters_generation_and_tags_from_looking_idle() {
+    let cluster = Cluster::start().await;
+    let store = Store::open(&cluster.url()).unwrap();
+    let cache = Cache::builder(&store, "test").near_ttl(ms(400)).build().unwrap();
+    let gate = Gate::default();
+    until("it has the proof", async || {
+        count_tagged(&cache, "hot", &["row"], &gate).await;
+        cache.stats().has_proof
+    })
+    .await;
+    let idle = |key: &str| {
+        let ask = |node: &Redis| node.try_run::<u64>(&["OBJECT", "IDLETIME", key]).ok();
+        cluster.nodes[..3].iter().find_map(ask).unwrap()
+    };
+    let set = |node: &Redis| node.try_run::<()>(&["SET", "cold", "1"]).is_ok();
+    assert!(cluster.nodes[..3].iter().any(set));
+    until("an unused key is idle", async || {
+        count_tagged(&cache, "hot", &["row"], &gate).await;
+        idle("cold") >= 6
+    })
+    .await;
+    for record in ["generation", "tags"] {
+        assert!(idle(&format!("stampede:1:test:{record}")) <= 2, "{record}");
+    }
+}

@@ -4,12 +4,11 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::future::try_join_all;
+use futures_util::future::{join_all, try_join_all};
 use redis::Value;
 
 use super::client::{Lane, Link};
 use super::script::{Eval, script};
-use crate::policy::millis;
 use crate::store::{Digest, InUse, Key, Namespace, StoreError};
 
 /// Lua cannot pass many more arguments to one command.
@@ -55,21 +54,35 @@ async fn epochs_of_one_call(
 
 /// Returns `false` if the user may not run TOUCH.
 pub(super) async fn touch(link: &Link, all: &[InUse]) -> Result<bool, StoreError> {
-    let is_one_server = link.is_known_one_server();
-    let per_call = if is_one_server { MAX_KEYS } else { 1 };
-    let calls = all.chunks(per_call).map(async |entries| {
-        let promoted = || entries.iter().filter(|entry| entry.promote_for.is_some());
-        let mut keys: Vec<_> = promoted().map(|entry| entry.key.variants()).collect();
-        keys.extend(entries.iter().flat_map(|entry| [entry.key.entry(), entry.key.epoch()]));
-        if is_one_server {
-            let namespace = &entries[0].key.namespace;
-            keys.extend([namespace.tags(), namespace.generation()]);
+    let Some(first) = all.first() else { return Ok(true) };
+    // The loss of either record invalidates entries that are in use.
+    let shared = [first.key.namespace.tags(), first.key.namespace.generation()];
+    let mut scripts = Vec::new();
+    if link.is_known_one_server() {
+        for entries in all.chunks(MAX_KEYS) {
+            scripts.push(touch_entries(entries).keys(shared.clone()));
         }
-        let mut eval = Eval::new(script!("touch"), keys.remove(0)).keys(keys);
-        for entry in promoted() {
-            eval = eval.text(entry.key.variant).text(entry.promote_for.map_or(0, millis));
+    } else {
+        scripts.extend(all.chunks(1).map(touch_entries));
+        // The heartbeats' calls are enough for this, and a variant's first hit stays one call.
+        if first.promote_for.is_none() {
+            scripts.extend(shared.map(|record| Eval::new(script!("touch"), record)));
         }
-        Ok::<_, StoreError>(eval.run(link, Lane::Values).await?.value == Value::Int(1))
-    });
-    Ok(try_join_all(calls).await?.into_iter().all(|is_allowed| is_allowed))
+    }
+    // A shard that is down must not cancel the calls to the others.
+    let mut is_allowed = true;
+    for returned in join_all(scripts.iter().map(|eval| eval.run(link, Lane::Values))).await {
+        is_allowed &= returned?.value == Value::Int(1);
+    }
+    Ok(is_allowed)
+}
+
+fn touch_entries(entries: &[InUse]) -> Eval {
+    let mut eval = Eval::without_keys(script!("touch"));
+    for entry in entries {
+        if let Some(left) = entry.promote_for {
+            eval = eval.keys([entry.key.variants()]).text(entry.key.variant).time(left);
+        }
+    }
+    eval.keys(entries.iter().flat_map(|entry| [entry.key.entry(), entry.key.epoch()]))
 }
