@@ -154,10 +154,13 @@ impl StoreBuilder {
             return memory_limit(options).map(Store::memory_with_limit);
         }
         let tls = self.tls_options()?;
+        if self.password.is_some() && self.password_file.is_some() {
+            return Err(Error::invalid("password_file", "give it or `password`, not both"));
+        }
         let password_in_file = self.password_file.as_deref().map(read_password).transpose()?;
         let password = self.password.or(password_in_file);
         let options = redis::Options { password, login_source: self.login_source, tls, timeout };
-        Ok(Store::with_backend(redis::Redis::open(&self.url, options)?))
+        Ok(Store::with_timeout(redis::Redis::open(&self.url, options)?, Some(timeout)))
     }
 
     fn tls_options(&self) -> Result<TlsOptions, Error> {
@@ -198,10 +201,21 @@ fn read_pem(setting: &'static str, path: Option<&Path>) -> Result<Option<Pem>, E
 
 fn read_password(path: &Path) -> Result<String, Error> {
     let bytes = read_file("password_file", path)?;
-    let text =
-        str::from_utf8(&bytes).map_err(|_| Error::invalid("password_file", "is not UTF-8"))?;
-    // Editors add a line ending, and some a byte-order mark.
-    Ok(text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).to_owned())
+    let invalid = |reason| Error::invalid("password_file", format!("{} {reason}", path.display()));
+    // UTF-16 starts with a byte-order mark, or else has a zero byte in each ASCII letter.
+    if matches!(bytes[..], [0xff, 0xfe, ..] | [0xfe, 0xff, ..]) || bytes.contains(&0) {
+        return Err(invalid("looks like UTF-16; save it as UTF-8"));
+    }
+    let text = str::from_utf8(&bytes).map_err(|_| invalid("is not UTF-8"))?;
+    // Editors and shells add line endings and spaces, and some a byte-order mark.
+    let password = text.trim_matches(|letter: char| letter.is_whitespace() || letter == '\u{feff}');
+    if password.is_empty() {
+        return Err(invalid("is empty"));
+    }
+    if password.contains(['\r', '\n']) {
+        return Err(invalid("has several lines, and must hold only the password"));
+    }
+    Ok(password.to_owned())
 }
 
 impl fmt::Debug for StoreBuilder {

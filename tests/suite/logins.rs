@@ -115,3 +115,32 @@ async fn a_large_value_needs_no_new_login_while_the_connections_work() {
     cache.set("key", LASTING, large.clone()).await.unwrap();
     assert_eq!((cache.get("key").await, cache.stats().degraded), (Some(large), false));
 }
+
+#[tokio::test]
+async fn a_password_file_opens_as_people_save_it_or_its_fault_is_named() {
+    let redis = Redis::configured("user app on >hunter2 ~* &* +@all", &[]).await;
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let url = redis.url().replace("//", "//app@");
+    let open = |content: &[u8], password: Option<&str>| {
+        std::fs::write(&file, content).unwrap();
+        let settings =
+            serde_json::json!({ "url": url, "password_file": file.path(), "password": password });
+        serde_json::from_value::<tower_stampede::StoreBuilder>(settings).unwrap().build()
+    };
+    for content in ["hunter2", "\u{feff}hunter2\r\n", "\n hunter2 \t\r\n\r\n", "hunter2\r"] {
+        open(content.as_bytes(), None).unwrap().check().await.unwrap();
+    }
+    let utf16 = |text: &str| text.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>();
+    for (content, password, fault) in [
+        (&b""[..], None, "is empty"),
+        ("\u{feff} \r\n".as_bytes(), None, "is empty"),
+        (&utf16("\u{feff}hunter2\r\n"), None, "UTF-16"),
+        (&utf16("hunter2"), None, "UTF-16"),
+        (b"hunter2\xe9", None, "not UTF-8"),
+        (b"app\nhunter2\n", None, "several lines"),
+        (b"hunter2", Some("hunter2"), "not both"),
+    ] {
+        let error = open(content, password).unwrap_err().to_string();
+        assert!(error.contains(fault) && !error.contains("hunter2"), "{error}");
+    }
+}

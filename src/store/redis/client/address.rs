@@ -49,8 +49,9 @@ fn invalid(reason: impl std::fmt::Display) -> Error {
 
 impl Address {
     pub(super) fn parse(text: &str) -> Result<Self, Error> {
+        let text = text.trim_start_matches('\u{feff}').trim();
         let (scheme, rest) =
-            text.trim().split_once("://").ok_or_else(|| invalid("must start like `redis://`"))?;
+            text.split_once("://").ok_or_else(|| invalid("must start like `redis://`"))?;
         let scheme = scheme.to_ascii_lowercase();
         let (protocol, kind) = match scheme.split_once('+') {
             Some(parts) => parts,
@@ -71,10 +72,18 @@ impl Address {
         // A list of hosts is no URL, so it is taken out, and the library reads the rest.
         let (authority, tail) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
         let (login, hosts) = authority.rsplit_once('@').unwrap_or(("", authority));
+        if kind != "unix" || !hosts.is_empty() {
+            check_end_of_hosts(hosts, tail)?;
+        }
         let url = Url::parse(&format!("redis://{login}@host{tail}")).map_err(invalid)?;
         let insecure = url.fragment().is_some_and(|word| word.eq_ignore_ascii_case("insecure"));
-        if url.fragment().is_some() != insecure || (kind != "unix" && url.path().contains('@')) {
-            return Err(invalid("a `/`, `?` or `#` in the password must be percent-encoded"));
+        if url.fragment().is_some() && !insecure {
+            return Err(invalid(if kind == "sentinel" && url.query().is_none() {
+                "the primary's name goes in the path, and not after a `#`: write \
+                 `redis+sentinel://host:port/name/database`"
+            } else {
+                "only `insecure` may follow a `#`, and a `#` in a password must be percent-encoded"
+            }));
         }
 
         let mut address = Self {
@@ -108,6 +117,9 @@ impl Address {
         let default_port = if kind == "sentinel" { 26379 } else { 6379 };
         for host in hosts.split(',') {
             self.nodes.push(node(host.trim(), default_port)?);
+        }
+        if path.contains(',') && kind != "sentinel" {
+            return Err(invalid("all hosts must come before the first `/`"));
         }
         let mut segments = path.split('/').filter(|segment| !segment.is_empty());
         self.topology = match kind {
@@ -155,8 +167,8 @@ impl Address {
         Ok(())
     }
 
-    /// Some servers repeat a command that they do not know, AUTH and its password included, and
-    /// may cut it short.
+    /// Makes a server's error fit to show. Some servers repeat a command that they do not know, AUTH
+    /// and its password included, and may cut it short.
     pub(super) fn scrub(&self, text: &str) -> String {
         let mut text = text.split(", with args beginning with").next().unwrap_or(text).to_owned();
         for password in [&self.login.password, &self.sentinel_login.password].into_iter().flatten()
@@ -165,11 +177,53 @@ impl Address {
                 text = text.replace(password, "***");
             }
         }
+        if let Some(cure) = self.cure_for_unknown_command(&text) {
+            return format!("{text}; {cure}");
+        }
         text
+    }
+
+    /// A sentinel and a server for data each lack the other's commands.
+    fn cure_for_unknown_command(&self, error: &str) -> Option<&'static str> {
+        let error = error.to_ascii_lowercase();
+        let (_, quoted) = error.split_once("unknown command ")?;
+        match (quoted.trim_matches(['\'', '`']), &self.topology) {
+            ("sentinel", _) => {
+                Some("a `redis+sentinel://` URL lists the sentinels, not the servers")
+            }
+            (_, Topology::Sentinel { .. }) => None,
+            ("evalsha" | "select" | "cluster", _) => Some(
+                "this is how a sentinel answers, whose URL is `redis+sentinel://host:port/name`",
+            ),
+            _ => None,
+        }
     }
 }
 
+/// The first `/`, `?` or `#` ends the hosts and starts `tail`. Finds the mistakes that put one too early.
+fn check_end_of_hosts(hosts: &str, tail: &str) -> Result<(), Error> {
+    let is_login_option = |part: &str| {
+        let name = part.split_once('=').map(|(name, _)| name.to_ascii_lowercase());
+        name.is_some_and(|name| name.ends_with("user") || name.ends_with("pass"))
+    };
+    let (path, query) = tail.split_once('?').unwrap_or((tail, ""));
+    if (hosts.ends_with(':') && tail.starts_with("//")) || path.contains("://") {
+        return Err(invalid(
+            "the scheme and the login come only once, as in \
+             `redis+cluster://user:password@host:port,host:port`",
+        ));
+    }
+    let mut other_options = query.split('&').filter(|option| !is_login_option(option));
+    if path.contains('@') || other_options.any(|option| option.contains('@')) {
+        return Err(invalid("a `/`, `?` or `#` in the password must be percent-encoded"));
+    }
+    Ok(())
+}
+
 fn node(host: &str, default_port: u16) -> Result<Endpoint, Error> {
+    if host.contains([' ', ';']) {
+        return Err(invalid("hosts must be separated by commas"));
+    }
     let url = Url::parse(&format!("redis://{host}")).map_err(invalid)?;
     let name = url.host_str().ok_or_else(|| invalid("a host is missing"))?;
     match url.port().unwrap_or(default_port) {
@@ -217,6 +271,7 @@ mod tests {
     fn the_urls_of_the_redis_crate_are_read() {
         for (theirs, ours) in [
             ("valkey://host/2", "redis://host/2"),
+            ("redis://host?user=a@b&pass=c@d://", "redis://a%40b:c%40d%3A%2F%2F@host"),
             ("VALKEYS://host?protocol=RESP3", "rediss://host"),
             ("unix:///run/redis.sock?db=2&protocol=2", "redis+unix:///run/redis.sock?db=2"),
             (
@@ -246,6 +301,17 @@ mod tests {
             ("redis://:hunter2@host/1/2", "goes on"),
             ("redis://:hunter2/x@host", "percent-encoded"),
             ("redis://:x#hunter2@host", "percent-encoded"),
+            ("redis://user:ab?hunter2@host", "percent-encoded"),
+            ("redis://user:12?hunter2@host", "percent-encoded"),
+            ("redis+sentinel://user:ab#hunter2@host/main", "percent-encoded"),
+            ("redis+unix://user:ab?hunter2@/path", "percent-encoded"),
+            ("redis://host?pass=a#hunter2", "percent-encoded"),
+            ("redis+cluster://a:1,redis://b:2", "only once"),
+            ("redis+cluster://:hunter2@a:1, redis://:hunter2@b:2", "only once"),
+            ("redis://:hunter2@a:1/0,redis://b:2/0", "only once"),
+            ("redis+cluster://:hunter2@a:1/0,b:2/0", "before the first"),
+            ("redis+cluster://:hunter2@a:1;b:2", "commas"),
+            ("redis+sentinel://:hunter2@a/0#main", "name goes in the path"),
             ("redis://host?hunter2", "options"),
             ("redis+cluster://:hunter2@host/1", "only database 0"),
             ("redis+sentinel://:hunter2@host", "name"),
