@@ -133,7 +133,10 @@ async fn run(flags: Flags) -> Report {
         cache = cache.replica_lag(lag);
     }
     let cache = cache.build()?;
-    warn_if_empty(&cache, &flags.namespace).await;
+    // A purge is urgent, and this warning may scan all of Redis.
+    if !matches!(flags.command, Command::Invalidate { .. } | Command::Clear) {
+        warn_if_empty(&cache, &flags.namespace).await;
+    }
     match flags.command {
         Command::Inspect { url, key, json } => {
             let found = match url {
@@ -144,9 +147,12 @@ async fn run(flags: Flags) -> Report {
                 if json { vec![serde_json::to_string_pretty(&found)?] } else { describe(&found) };
             Ok((lines, u8::from(stored(&found) == 0)))
         }
-        Command::Invalidate { soft, targets } => invalidate(&cache, soft, targets).await,
+        Command::Invalidate { soft, targets } => {
+            invalidate(&cache, &flags.namespace, soft, targets).await
+        }
         Command::Clear => {
             cache.clear().await?;
+            warn_if_empty(&cache, &flags.namespace).await;
             Ok((vec![format!("cleared the namespace {}", flags.namespace)], 0))
         }
         Command::Check => check(&cache).await,
@@ -203,33 +209,50 @@ fn describe(all: &[Inspection]) -> Vec<String> {
     }
 }
 
-async fn invalidate(cache: &Cache, soft: bool, Targets { url, key, tag }: Targets) -> Report {
-    let done = if soft { "marked stale" } else { "invalidated" };
+async fn invalidate(cache: &Cache, namespace: &str, soft: bool, targets: Targets) -> Report {
     let mut all = Invalidations::new();
-    let mut lines = Vec::new();
-    // Without the right to SCAN, the purge must still go out.
-    let held = |found: Result<Vec<Inspection>, _>| match found.map(|found| stored(&found)) {
-        Ok(0) => "nothing was stored".to_owned(),
-        Ok(1) => "1 variant was stored".to_owned(),
-        Ok(variants) => format!("{variants} variants were stored"),
-        Err::<_, tower_stampede::Error>(error) => format!("cannot tell what was stored ({error})"),
-    };
-    for (index, url) in url.into_iter().enumerate() {
+    let mut names = Vec::new();
+    for (index, url) in targets.url.into_iter().enumerate() {
         // A URL may hold a login, which is not printed.
         let shown = if url.contains('@') { format!("number {}", index + 1) } else { url.clone() };
-        lines.push(format!("{done} url {shown}: {}", held(cache.inspect_url(&url).await)));
+        names.push(format!("url {shown}"));
         all = if soft { all.stale_url(url) } else { all.url(url) };
     }
-    for key in key {
-        lines.push(format!("{done} key {key}: {}", held(cache.inspect(&key).await)));
+    for key in targets.key {
+        names.push(format!("key {key}"));
         all = if soft { all.stale_key(key) } else { all.key(key) };
     }
-    for tag in tag {
-        lines.push(format!("{done} tag {tag}"));
+    for tag in &targets.tag {
         all = if soft { all.stale_tag(tag) } else { all.tag(tag) };
     }
-    cache.invalidate_all(all).await?;
+    let counts = cache.invalidate_and_count(all).await?;
+    // The purge may have removed the namespace's last keys.
+    if !counts.iter().any(|count| matches!(count, Ok(1..))) {
+        warn_if_empty(cache, namespace).await;
+    }
+
+    let done = if soft { "marked stale" } else { "invalidated" };
+    let mut lines = Vec::new();
+    for (name, count) in names.iter().zip(counts) {
+        let held = match count {
+            Ok(0) => "nothing was stored".to_owned(),
+            Ok(1) => "1 variant was stored".to_owned(),
+            Ok(variants) => format!("{variants} variants were stored"),
+            Err(error) => format!("cannot tell what was stored ({error})"),
+        };
+        lines.push(format!("{done} {name}: {held}"));
+    }
+    lines.extend(targets.tag.iter().map(|tag| format!("{done} tag {tag}")));
     Ok((lines, 0))
+}
+
+/// What an eviction policy does to the cache, unless it is safe.
+fn harm_of(policy: &str) -> Option<&'static str> {
+    match policy.rsplit('-').next()? {
+        "ttl" | "random" | "lfu" => Some("evicts leases, so herds get through"),
+        "lrm" => Some("evicts records that are only read, so the whole namespace goes cold"),
+        _ => None,
+    }
 }
 
 fn describe_limit(found: &Diagnosis) -> Option<Vec<String>> {
@@ -250,13 +273,10 @@ async fn check(cache: &Cache) -> Report {
         format!("round trip: {:.2} ms", found.round_trip.as_secs_f64() * 1000.0),
         format!("eviction policy: {}", known(&found.eviction_policy)),
     ];
-    if found
-        .eviction_policy
-        .as_deref()
-        .is_some_and(|policy| policy == "volatile-ttl" || policy.ends_with("random"))
-    {
-        lines
-            .push("warning: this policy evicts leases; use noeviction or an LRU policy".to_owned());
+    for policy in found.eviction_policy.iter().flat_map(|all| all.split(", ")) {
+        if let Some(harm) = harm_of(policy) {
+            lines.push(format!("warning: {policy} {harm}; use allkeys-lru or noeviction"));
+        }
     }
     if !found.missing.is_empty() {
         return Err(
@@ -264,6 +284,20 @@ async fn check(cache: &Cache) -> Report {
         );
     }
     lines.extend(describe_limit(&found).unwrap_or_default());
-    lines.push("every command and channel works".to_owned());
+    let verdict = match found.version {
+        Some(_) => "every command and channel works",
+        None => "warning: redis refuses INFO, which shows a failover; all else works",
+    };
+    lines.push(verdict.to_owned());
     Ok((lines, 0))
+}
+
+#[cfg(test)]
+mod tests {
+    /// Only Redis 8.6 and later can be given this policy.
+    #[test]
+    fn an_lrm_policy_is_harmful() {
+        assert!(super::harm_of("allkeys-lrm").is_some());
+        assert!(super::harm_of("volatile-lrm").is_some());
+    }
 }

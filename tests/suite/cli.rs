@@ -84,18 +84,22 @@ async fn it_works_in_a_cluster() {
 #[tokio::test]
 async fn check_names_what_is_missing() {
     let (redis, url) = Outage::redis().await;
-    for (rule, missing) in [
-        ("-publish", "publish"),
-        ("-time", "time"),
-        ("-rename", "rename"),
-        ("-subscribe", "subscribe"),
-        ("resetchannels", "channel"),
-    ] {
+    let manual = include_str!("../../docs/failures.md");
+    let user = manual.lines().find(|line| line.starts_with("ACL SETUSER ")).unwrap();
+    let commands = user.split(' ').filter_map(|rule| rule.strip_prefix('+'));
+    // Only other databases need SELECT, and only earlier releases EXISTS.
+    let commands = commands.filter(|command| !["select", "exists", "info"].contains(command));
+    let mut rules: Vec<_> = commands.map(|command| (format!("-{command}"), command)).collect();
+    rules.push(("-scan".to_owned(), "scan"));
+    rules.push(("resetchannels".to_owned(), "channel"));
+    for (rule, missing) in rules {
         redis.run(&format!("ACL SETUSER app +@all &* {rule}"));
         let (code, text) = stampede(&url, "check").await;
         assert_prints((code, text.to_lowercase()), 2, missing);
         redis.run("ACL SETUSER app resetchannels");
     }
+    redis.run("ACL SETUSER app +@all &* -info");
+    assert_prints(stampede(&url, "check").await, 0, "warning: redis refuses INFO");
     redis.add_the_manuals_user("+scan +info");
     let url = redis.url().replace("//", "//stampede:PASSWORD@");
     assert_prints(stampede(&url, "check").await, 0, "every command and channel works");
@@ -112,4 +116,64 @@ async fn a_purge_that_redis_did_not_take_is_an_error_without_the_password() {
         }
         assert_prints(stampede(&url, "--help").await, 0, "STAMPEDE_REDIS");
     }
+}
+
+#[tokio::test]
+async fn check_tries_what_only_a_cluster_needs() {
+    let cluster = Cluster::configured("user app on >hunter2 ~* &* +@all -asking").await;
+    cluster.nodes[0].run("CONFIG SET maxmemory-policy allkeys-lfu");
+    let checked = stampede(&cluster.url().replace("//", "//app:hunter2@"), "check").await;
+    assert_prints(checked.clone(), 2, "redis refuses ASKING");
+    assert_prints(checked, 2, "warning: allkeys-lfu");
+}
+
+#[tokio::test]
+async fn check_warns_of_each_policy_that_is_not_safe() {
+    let redis = Redis::start().await;
+    let safe = ["noeviction", "allkeys-lru", "volatile-lru"];
+    let others = ["allkeys-lfu", "volatile-lfu", "allkeys-random", "volatile-ttl"];
+    for policy in safe.into_iter().chain(others) {
+        redis.run(&format!("CONFIG SET maxmemory-policy {policy}"));
+        let (code, text) = stampede(&redis.url(), "check").await;
+        assert_eq!(code, 0, "{text}");
+        assert_eq!(
+            text.contains("use allkeys-lru or noeviction"),
+            others.contains(&policy),
+            "{text}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_purge_goes_out_before_any_scan() {
+    let world = World::new(true, Default::default()).await;
+    let redis = world.redis.as_ref().unwrap();
+    let site = world.site(|call, _| call.to_string());
+    site.get("/page").await;
+    count(&site.caches[0], "key", &Gate::default()).await;
+    for (words, printed, write) in [
+        ("invalidate --url https://shop.example/page", "page: 1 variant was stored", "\"UNLINK\""),
+        ("invalidate --key other --key key", "key key: 1 variant was stored", "\"UNLINK\""),
+        ("invalidate --key key", "key key: nothing was stored", "\"UNLINK\""),
+        ("clear", "cleared", "\"SET\""),
+    ] {
+        let commands = redis.monitor();
+        assert_prints(stampede(&redis.url(), words).await, 0, printed);
+        let commands = commands();
+        let is_purge = |line: &String| line.contains(write) && line.contains("stampede:1:test:");
+        let last_purge = commands.iter().rposition(is_purge).unwrap();
+        assert!(!commands[..last_purge].iter().any(|line| line.contains("\"SCAN\"")), "{words}");
+    }
+}
+
+#[tokio::test]
+async fn a_url_of_the_wrong_kind_of_server_is_named() {
+    let sentinel = Redis::configured("", &["--sentinel"]).await;
+    let url = sentinel.url();
+    for url in [url.clone(), format!("{url}/1"), url.replace("redis:", "redis+cluster:")] {
+        assert_prints(stampede(&url, "check").await, 2, "whose URL is `redis+sentinel://");
+    }
+    let redis = Redis::start().await;
+    let url = redis.url().replace("redis:", "redis+sentinel:") + "/main";
+    assert_prints(stampede(&url, "check").await, 2, "lists the sentinels");
 }

@@ -1,14 +1,16 @@
 //! The calls for operators, which no request needs.
 
+mod rights;
+
 use std::collections::BTreeSet;
 
 use bytes::Bytes;
-use redis::{FromRedisValue, InfoDict, RedisResult, Value};
+use redis::{FromRedisValue, InfoDict, RedisResult};
 use tokio::time::Instant;
 
 use super::client::{Lane, Link, Node, within_limit};
 use super::transfer;
-use crate::store::{Diagnosis, Digest, Key, Namespace, StoreError, Token, lock_channel};
+use crate::store::{Diagnosis, Digest, Key, Namespace, StoreError};
 
 async fn answer<T>(
     link: &Link,
@@ -86,8 +88,11 @@ async fn process_name(
 }
 
 pub(super) async fn diagnose(link: &Link, namespace: &Namespace) -> Result<Diagnosis, StoreError> {
-    link.probe().await?;
+    if let Err(error) = link.probe().await {
+        return Err(name_refused_commands(link, namespace, &error).await.unwrap_or(error));
+    }
     let mut diagnosis = Diagnosis::default();
+    let mut policies = BTreeSet::new();
     for node in link.primaries().await? {
         let key = node.probe_key();
         let began = Instant::now();
@@ -98,14 +103,35 @@ pub(super) async fn diagnose(link: &Link, namespace: &Namespace) -> Result<Diagn
                 Some(format!("{server} {}", info.get::<String>(&format!("{server}_version"))?))
             };
             diagnosis.version = version("valkey").or_else(|| version("redis"));
-            diagnosis.eviction_policy = info.get("maxmemory_policy");
+            policies.extend(info.get::<String>("maxmemory_policy"));
         }
-        diagnosis.missing.extend(missing_rights(link, &node, namespace, &key).await?);
+        diagnosis.missing.extend(rights::missing(link, &node, namespace).await?);
     }
+    // A cluster's primaries may differ.
+    diagnosis.eviction_policy = policies.into_iter().reduce(|all, next| format!("{all}, {next}"));
     diagnosis.missing.sort();
     diagnosis.missing.dedup();
     diagnosis.other_namespaces = other_namespaces(link, namespace).await;
     Ok(diagnosis)
+}
+
+/// The probe stops at the first command that its user may not run, and Redis may not say which.
+async fn name_refused_commands(
+    link: &Link,
+    namespace: &Namespace,
+    error: &StoreError,
+) -> Option<StoreError> {
+    if !error.cause.contains("can't run this command") {
+        return None;
+    }
+    for node in link.primaries().await.ok()? {
+        let missing = rights::missing(link, &node, namespace).await.ok()?;
+        if !missing.is_empty() {
+            let cause = format!("the user may not run {}", missing.join(", "));
+            return Some(StoreError::new(error.kind, cause));
+        }
+    }
+    None
 }
 
 /// Returns `None` as soon as `namespace` has a record, and if the scan fails or gets too long.
@@ -136,52 +162,4 @@ async fn other_namespaces(link: &Link, namespace: &Namespace) -> Option<Vec<Stri
         }
     }
     Some(others.into_iter().collect())
-}
-
-/// Tries what the probe leaves out, because the crate works without it, though less well.
-async fn missing_rights(
-    link: &Link,
-    node: &Node,
-    namespace: &Namespace,
-    probe: &str,
-) -> Result<Vec<String>, StoreError> {
-    let sample = Key::plain(namespace.clone(), Digest::of(Token::new().to_string()));
-    let channels = [
-        ("invalidations", namespace.channel()),
-        ("announcements", namespace.announcements()),
-        ("counting", namespace.counting_channel()),
-        ("heartbeats", namespace.heartbeat_channel()),
-        ("releases", namespace.releases()),
-        ("slots", namespace.slots()),
-        ("a lease", sample.lease()),
-        ("a lock", lock_channel(&sample.lease())),
-    ];
-    let mut script = redis::cmd("EVAL");
-    script.arg(include_str!("scripts/rights.lua")).arg(1).arg(probe);
-    // Nobody listens on the sample's channel, so publishing there disturbs nobody.
-    let mut missing: Vec<String> = query(link, node, script.arg(sample.lease())).await?;
-
-    let record = redis::pipe().cmd("PTTL").arg(sample.epoch()).clone();
-    if link.send(&sample.epoch(), Lane::Values, &record).await.is_err() {
-        missing.push(format!("the keys stampede:1:{}:*", namespace.as_str()));
-    }
-    if query::<Value>(link, node, &redis::cmd("PING")).await.is_err() {
-        missing.push("PING".to_owned());
-    }
-    if query::<Value>(link, node, redis::cmd("SCAN").arg(0)).await.is_err() {
-        missing.push("SCAN".to_owned());
-    }
-    match node.subscribe_apart().await {
-        Ok(mut subscriber) => {
-            for (purpose, channel) in channels {
-                if within_limit(subscriber.subscribe(&channel)).await.is_err() {
-                    missing.push(format!("SUBSCRIBE to the channel of {purpose}"));
-                } else if within_limit(subscriber.unsubscribe(&channel)).await.is_err() {
-                    missing.push("UNSUBSCRIBE".to_owned());
-                }
-            }
-        }
-        Err(_) => missing.push("a connection for messages".to_owned()),
-    }
-    Ok(missing)
 }
