@@ -336,6 +336,10 @@ async fn relay_with_millisecond_clock(client: TcpStream, port: u16) -> std::io::
         input.read_line(&mut line).await?;
         line.trim_matches(['*', '$', '\r', '\n']).parse::<usize>().map_err(std::io::Error::other)
     };
+    // With a whole script in each call, no two holders would be within one millisecond.
+    let mut hashes = std::collections::HashMap::<Vec<u8>, Vec<u8>>::new();
+    let hash =
+        |script: &[u8]| Vec::from(redis::Script::new(&String::from_utf8_lossy(script)).get_hash());
     loop {
         let mut words = Vec::new();
         for _ in 0..read_length(&mut input).await? {
@@ -346,7 +350,13 @@ async fn relay_with_millisecond_clock(client: TcpStream, port: u16) -> std::io::
             words.push(word);
         }
         if words[0] == b"EVAL" {
+            let plain_hash = hash(&words[1]);
             words[1].splice(..0, MILLISECOND_CLOCK.bytes());
+            hashes.insert(plain_hash, hash(&words[1]));
+        } else if words[0] == b"EVALSHA"
+            && let Some(hash) = hashes.get(&words[1])
+        {
+            words[1] = hash.clone();
         }
         to_server.write_all(&redis::Cmd::new().arg(words).get_packed_command()).await?;
     }
