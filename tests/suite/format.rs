@@ -168,3 +168,31 @@ async fn invalidation_messages_keep_their_form() {
         assert_eq!(messages.get_message().unwrap().get_payload_bytes(), expected);
     }
 }
+
+/// If a shape's digest changed, a deploy would miss every computed value.
+#[tokio::test]
+async fn a_computed_value_is_messagepack_and_then_its_shape() {
+    let redis = Redis::start().await;
+    let cache = Cache::new(&redis.store(), "test").unwrap();
+    let value = (Some(None::<u8>), serde_json::json!({ "a": 1 }));
+    cache.get_or_compute("plain", LASTING, async || Ok::<_, ()>(vec![7_u8])).await.unwrap();
+    cache.get_or_compute("tokens", LASTING, async || Ok::<_, ()>(value)).await.unwrap();
+    let meta_and_body = |key: String| {
+        let entry: Vec<u8> = redis.ask(&format!("GET {key}"));
+        let start = entry.windows(7).position(|word| word == b"msgpack").unwrap();
+        entry[start..].escape_ascii().to_string()
+    };
+    let mut stored: Vec<_> = redis.keys("*:entry:*").into_iter().map(meta_and_body).collect();
+    stored.sort();
+    let tokens = concat!(
+        r"msgpack-tokens\x00\x00\x00\x00\x00\x00\x001",
+        r"\xa1[\xa1?\xa1n\xa1{\x81\xa1s\xa1a\x81\xa1u\x01\xa1.\xa1.",
+        r"\xc1SHP:g\x17v\x02Q\xae\xfd\xe1\x13\xf6|\x1ec\x9f\xb6\xafc\xdcL\x86\x01\xec\x8c",
+    );
+    let plain = concat!(
+        r"msgpack\x00\x00\x00\x00\x00\x00\x00\x1e",
+        r"\x91\x07",
+        r"\xc1SHP\xbf\xc4\xfcf\x02\xc336\x9c\xb4\x1d\xbd\xa6\x1d\xd4\xfa\x00\x00\x00\x00\x00\x00\x00\x00",
+    );
+    assert_eq!(stored, [tokens, plain]);
+}

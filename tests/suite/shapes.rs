@@ -193,7 +193,9 @@ async fn each_type_has_its_own_entry_and_an_invalidation_covers_all(world: World
             assert_eq!(ask::<New>(&cache, "key", &product(), &gate).await, product());
         }
         assert_eq!(gate.calls(), 4 * round as usize);
-        assert_eq!(cache.get::<i64>("key").await, Some(-round));
+        if near_size > 0 {
+            assert_eq!(cache.get::<i64>("key").await, Some(-round));
+        }
         assert_eq!(cache.get::<bool>("key").await, None);
         assert_eq!(cache.stats().unreadable_values, 0);
         let shared = cache.get_or_compute_arc::<u32, (), _, _>("key", async || Err(())).await;

@@ -11,7 +11,7 @@ use super::tokens::{self, Token};
 use crate::Error;
 
 pub(super) const RAW: &[u8] = b"raw";
-/// Used whenever this form and the readable one have the same bytes.
+/// Every release reads this form, so it is used whenever the two forms have the same bytes.
 const COMPACT: &[u8] = b"msgpack";
 /// Types such as `IpAddr` are written as text. Inside `flatten` or a tagged enum, serde reads only
 /// that form back.
@@ -100,6 +100,7 @@ pub(super) fn decode<T: DeserializeOwned + 'static>(format: &[u8], body: &Bytes)
 
 fn decode_tokens<T: DeserializeOwned>(body: &[u8]) -> Option<T> {
     let mut input = rmp_serde::Deserializer::from_read_ref(body);
+    // The tokens end with the body, or at its trailer.
     let mut all: Vec<_> = std::iter::from_fn(|| Token::deserialize(&mut input).ok()).collect();
     if let Ok(value) = tokens::read(&all, MAX_DEPTH) {
         return Some(value);

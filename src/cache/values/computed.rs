@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 
 use super::codec;
 use super::fingerprint::write_the_same;
-use super::meta::{Meta, StoredShape};
+use super::trailer::Trailer;
 use crate::cache::nesting::RunningCompute;
 use crate::cache::{ComputeInput, Draft, Ending, Engine, Event, Target};
 use crate::store::Digest;
@@ -44,8 +44,7 @@ impl<T> Computed<T> {
 }
 
 impl<T: Serialize + 'static> Computed<T> {
-    /// Returns `None` if the policy says not to store. `jitter` is uniform in [0, 1). The draft's
-    /// meta is only its format.
+    /// Returns `None` if the policy says not to store. `jitter` is uniform in [0, 1).
     pub(super) fn draft(
         &self,
         target: &Arc<Target>,
@@ -81,8 +80,9 @@ impl<T: Serialize + DeserializeOwned + 'static> Computed<T> {
                 if let Some(read_back) = self.read_back(&draft) {
                     // The two can differ in what `Serialize` does not show, such as a skipped field.
                     self.value = read_back;
-                    let shape = Some(StoredShape::of(&self.value));
-                    draft.meta = Meta { format: &draft.meta, shape }.encode();
+                    if draft.meta != codec::RAW {
+                        draft.body.push(Trailer::of(&self.value).encode());
+                    }
                     // A value that is too large is still shared within the process.
                     check_size(&draft, engine).unwrap_or_else(warn);
                     return Ending::Value(draft);
@@ -108,7 +108,7 @@ impl<T: Serialize + DeserializeOwned + 'static> Computed<T> {
 }
 
 pub(super) fn check_size(draft: &Draft, engine: &Engine) -> Result<(), Error> {
-    match draft.body[0].len() {
+    match draft.body.iter().map(Bytes::len).sum::<usize>() {
         len if len > engine.limits.max_body => {
             Err(Error::invalid("value", format!("{len} bytes are over `max_body`")))
         }

@@ -7,10 +7,10 @@ mod computed;
 mod fingerprint;
 mod get;
 mod job;
-mod meta;
 mod reading;
 mod shape;
 mod tokens;
+mod trailer;
 
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -24,7 +24,7 @@ use tokio::time::Instant;
 pub use self::computed::Computed;
 use self::computed::check_size;
 use self::job::{Compute, FAILED, Form, Served, ValueJob};
-use self::reading::{first_target, read_other_copy};
+use self::reading::{first_target, near_hit};
 use super::{Cache, EntryCopy, Name, Source};
 use crate::{ComputeError, Error, Policy};
 
@@ -184,7 +184,6 @@ impl Cache {
         Fut: Future<Output = Result<Computed<T>, E>> + Send + 'static,
     {
         let engine = &self.engine;
-        let name = Name::of_value(key);
         let now = Instant::now();
         let job = || {
             let owner = engine.clone();
@@ -213,12 +212,7 @@ impl Cache {
             }
             (form.of_copy)(engine, copy)
         };
-        let own_hit = engine.near_hit(name.as_bytes(), now).and_then(|copy| {
-            let value = read(&copy)?;
-            Some((copy, value))
-        });
-        let hit = own_hit.or_else(|| read_other_copy::<T, V>(engine, key, now, read));
-        if let Some((copy, value)) = hit {
+        if let Some((copy, value)) = near_hit::<T, V>(engine, key, now, read) {
             engine.count_hit(&copy, Source::Near, now);
             if copy.needs_refresh(now) {
                 engine.refresh(&copy, self.timeouts, job);

@@ -5,19 +5,19 @@
 //! are of one resource, so the key's invalidation covers them.
 
 use std::any::{Any, TypeId};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 
 use super::codec;
-use super::meta::{Meta, StoredShape};
 use super::shape::Shape;
+use super::trailer::Trailer;
 use crate::cache::{Engine, EntryCopy, Freshness, Name, NearHit, Read, Target};
 
-/// How an entry's shape compares with a type's, from the best to the worst.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+/// How an entry's shape compares with a type's.
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Fit {
     /// Also said of an entry without a shape.
     Exact,
@@ -25,30 +25,21 @@ pub(super) enum Fit {
     OtherOutline,
 }
 
-/// The first type that was found to have an entry's shape, so that its next hits need no check.
-#[derive(Default)]
-struct CheckedType(OnceLock<TypeId>);
-
-#[inline]
-fn checked_type(copy: &EntryCopy) -> Option<&OnceLock<TypeId>> {
-    copy.content.parsed(|_| Some(CheckedType::default())).map(|checked| &checked.0)
-}
-
 #[inline]
 fn is_checked<T: 'static>(copy: &EntryCopy) -> bool {
-    checked_type(copy).and_then(OnceLock::get) == Some(&TypeId::of::<T>())
+    copy.content.checked_type.get() == Some(&TypeId::of::<T>())
 }
 
 fn set_checked<T: 'static>(copy: &EntryCopy) {
-    if let Some(checked) = checked_type(copy) {
-        checked.get_or_init(TypeId::of::<T>);
-    }
+    copy.content.checked_type.get_or_init(TypeId::of::<T>);
 }
 
 /// Compares the shapes, which needs no decoding.
 pub(super) fn fit<T: DeserializeOwned + 'static>(copy: &EntryCopy) -> Fit {
-    let stored = Meta::decode(&copy.head().meta).shape;
-    let Some(stored) = stored.filter(|_| !is_checked::<T>(copy)) else { return Fit::Exact };
+    if is_checked::<T>(copy) {
+        return Fit::Exact;
+    }
+    let Some(stored) = Trailer::find(copy) else { return Fit::Exact };
     let shape = Shape::of::<T>();
     if shape.outline != stored.outline {
         return Fit::OtherOutline;
@@ -65,30 +56,25 @@ pub(super) fn fit<T: DeserializeOwned + 'static>(copy: &EntryCopy) -> Fit {
 /// Returns the value, whatever the entry's shape.
 #[inline]
 pub(super) fn decode_body<T: DeserializeOwned + 'static>(copy: &EntryCopy) -> Option<T> {
-    codec::decode(Meta::decode(&copy.head().meta).format, &copy.content.entry.body)
+    codec::decode(&copy.head().meta, &copy.content.entry.body)
 }
 
 /// Returns the value, unless the entry has another shape or does not decode.
 #[inline]
 pub(super) fn decode<T: Serialize + DeserializeOwned + 'static>(copy: &EntryCopy) -> Option<T> {
-    let meta = Meta::decode(&copy.head().meta);
-    match meta.shape {
-        Some(stored) if !is_checked::<T>(copy) => check_and_decode(copy, stored),
-        _ => codec::decode(meta.format, &copy.content.entry.body),
-    }
+    if is_checked::<T>(copy) { decode_body(copy) } else { check_and_decode(copy) }
 }
 
-#[cold]
-fn check_and_decode<T: Serialize + DeserializeOwned + 'static>(
-    copy: &EntryCopy,
-    stored: StoredShape,
-) -> Option<T> {
+fn check_and_decode<T: Serialize + DeserializeOwned + 'static>(copy: &EntryCopy) -> Option<T> {
     if fit::<T>(copy) != Fit::Exact {
         return None;
     }
     let value = decode_body(copy)?;
     // A field that a partial shape cannot show is noticed when the value is written again.
-    if StoredShape::of(&value).field_names != stored.field_names {
+    if let Some(stored) = Trailer::find(copy)
+        && !is_checked::<T>(copy)
+        && stored.field_names != Trailer::of(&value).field_names
+    {
         return None;
     }
     set_checked::<T>(copy);
@@ -148,19 +134,21 @@ pub(super) fn look_further<T: DeserializeOwned + 'static, V>(copy: &EntryCopy) -
     }
 }
 
-/// Returns the first near hit under the [`other_names`] that `read` accepts. The entry that
-/// once led there may have expired since.
-pub(super) fn read_other_copy<T: DeserializeOwned + 'static, V>(
+/// Returns the first near hit that `read` accepts, and what `read` made of it. One of the
+/// [`other_names`] counts even if the entry that once led there has expired.
+#[inline]
+pub(super) fn near_hit<T: DeserializeOwned + 'static, V>(
     engine: &Engine,
     key: &str,
     now: Instant,
     read: impl Fn(&EntryCopy) -> Option<V>,
 ) -> Option<(NearHit, V)> {
-    other_names::<T>(key).iter().find_map(|name| {
+    let hit = |name: &Name| {
         let copy = engine.near_hit(name.as_bytes(), now)?;
         let value = read(&copy)?;
         Some((copy, value))
-    })
+    };
+    hit(&Name::of_value(key)).or_else(|| other_names::<T>(key).iter().find_map(hit))
 }
 
 /// Where a caller starts: at the key's own name, unless this process has a usable copy only under

@@ -136,7 +136,7 @@ mod tests {
 
     /// The `redis` crate sends these for the method of that name.
     const METHODS: [(&str, &str); 3] =
-        [(".set_db(", "SELECT"), (".subscribe(&", "SUBSCRIBE"), (".unsubscribe(&", "UNSUBSCRIBE")];
+        [(".set_db(", "SELECT"), (".subscribe(", "SUBSCRIBE"), (".unsubscribe(", "UNSUBSCRIBE")];
 
     fn add_commands(path: &Path, used: &mut BTreeSet<String>) {
         if path.is_dir() {
