@@ -61,11 +61,13 @@ impl Name {
 
     /// Returns the room for the part's bytes.
     #[inline]
-    fn add_part(&mut self, label: u8, len: usize) -> &mut [u8] {
+    pub(crate) fn add_part(&mut self, label: u8, len: usize) -> &mut [u8] {
         let start = self.len;
         self.len += PART_HEADER + len;
         if self.len > self.buffer.len() {
-            self.buffer.resize(self.len.max(FIRST_ALLOCATION), 0);
+            let mut larger = vec![0; self.len.max(FIRST_ALLOCATION).next_power_of_two()];
+            larger[..start].copy_from_slice(&self.buffer[..start]);
+            self.buffer = SmallVec::from_vec(larger);
         }
         let (header, room) = self.buffer[start..self.len].split_at_mut(PART_HEADER);
         let [a, b, c, d, e, ..] = (len as u64).to_le_bytes();

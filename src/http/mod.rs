@@ -24,6 +24,7 @@ mod memory;
 mod named;
 mod options;
 mod pass;
+mod purge;
 mod request_body;
 mod rules;
 mod service;

@@ -96,6 +96,10 @@ impl Hub {
         Watch { woken, has_message, subscription }
     }
 
+    pub(crate) fn is_watched(&self, channel: &str) -> bool {
+        self.state.lock().channels.contains_key(channel)
+    }
+
     pub(crate) fn deliver(&self, channel: &str, message: &[u8], feed: Option<FeedId>) {
         if let Some(channel) = self.state.lock().channels.get(channel) {
             for listener in channel.listeners.values() {

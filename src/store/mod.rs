@@ -50,6 +50,8 @@ pub struct Store(Arc<Shared>);
 struct Shared {
     backend: Box<dyn Backend>,
     errors: AtomicU64,
+    /// `None` for a store in memory.
+    redis_timeout: Option<Duration>,
 }
 
 impl Store {
@@ -101,7 +103,16 @@ impl Store {
     }
 
     pub(crate) fn with_backend(backend: impl Backend) -> Self {
-        Self(Arc::new(Shared { backend: Box::new(backend), errors: AtomicU64::new(0) }))
+        Self::with_timeout(backend, None)
+    }
+
+    fn with_timeout(backend: impl Backend, redis_timeout: Option<Duration>) -> Self {
+        let backend = Box::new(backend);
+        Self(Arc::new(Shared { backend, errors: AtomicU64::new(0), redis_timeout }))
+    }
+
+    pub(crate) fn redis_timeout(&self) -> Option<Duration> {
+        self.0.redis_timeout
     }
 
     pub(crate) fn is(&self, other: &Self) -> bool {
@@ -141,7 +152,8 @@ impl fmt::Debug for Store {
 pub struct Diagnosis {
     /// Such as `redis 7.0.15`, if the user may run `INFO`.
     pub version: Option<String>,
-    /// The server's `maxmemory-policy`, if the user may run `INFO`.
+    /// The server's `maxmemory-policy`, if the user may run `INFO`. If the primaries differ, it
+    /// has each of their policies, with commas between.
     pub eviction_policy: Option<String>,
     /// The time of one small command, to the farthest primary.
     pub round_trip: Duration,

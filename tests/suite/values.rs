@@ -1,10 +1,5 @@
 //! `get_or_compute`, `get` and `set`.
 
-#[path = "read_back.rs"]
-mod read_back;
-#[path = "shapes.rs"]
-mod shapes;
-
 use std::collections::BTreeMap;
 
 use bytes::Bytes;

@@ -1,6 +1,6 @@
 //! A copy of an entry in this process, and what is known about it.
 
-use std::any::Any;
+use std::any::{Any, TypeId};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -22,6 +22,8 @@ pub(crate) struct Content {
     parsed: OnceLock<Option<Box<dyn Any + Send + Sync>>>,
     /// The value, for the callers who share it.
     pub decoded: OnceLock<Option<Arc<dyn Any + Send + Sync>>>,
+    /// The first type that was found to have the value's shape, so that its hits need no check.
+    pub checked_type: OnceLock<TypeId>,
     /// The last heartbeat that told the store of a hit on this entry, or zero.
     pub(super) named_in_round: AtomicU64,
     /// Whether this process has had a hit on the entry.
@@ -35,6 +37,7 @@ impl Content {
             live_body,
             parsed: OnceLock::new(),
             decoded: OnceLock::new(),
+            checked_type: OnceLock::new(),
             named_in_round: AtomicU64::new(0),
             was_hit: AtomicBool::new(false),
         })

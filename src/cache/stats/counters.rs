@@ -213,7 +213,10 @@ impl Counters {
         self.count(Event::UnreadableValue);
         let value_type = std::any::type_name::<T>();
         if self.totals.unreadable.lock().insert(value_type) {
-            tracing::error!(value_type, "a value does not decode as its type, so it is not cached");
+            tracing::error!(
+                value_type,
+                "a value does not decode as its type, or not as it was written, so it is not cached"
+            );
         }
     }
 
