@@ -8,6 +8,12 @@ use crate::error::{Error, field_readers};
 
 const DEFAULT_JITTER: f64 = 0.1;
 
+/// `max_lifetime` is divided by this to give the most that stale windows may take from a lifetime.
+const WINDOW_DIVISOR: u32 = 10;
+
+/// The longest lifetime after which a stale window can still be counted.
+const ENDLESS: Duration = Duration::from_secs(u64::MAX / 4);
+
 /// How long a value is fresh, and how long it may be served stale after that.
 ///
 /// A response's own `Cache-Control` or `Expires` wins over the policy. As a response extension,
@@ -125,6 +131,7 @@ impl Policy {
         }
         let fresh = self.jittered(self.fresh_for, random);
         Lifetime::new(fresh, self.stale_while_revalidate, self.stale_if_error)
+            .with_jitter_of(self, random)
     }
 }
 
@@ -167,13 +174,24 @@ pub(crate) struct Lifetime {
     pub kept: Duration,
     /// Whether `stale-if-error` is set, even if its window ends no later than the other.
     pub has_error_window: bool,
+    /// Whether the origin forbids serving the entry once it is no longer fresh.
+    pub must_revalidate: bool,
+    /// The part that [`capped`](Self::capped) takes off a lifetime that it cuts, in units of 2⁻³².
+    pub jitter: u32,
 }
 
 impl Lifetime {
     pub(crate) fn new(fresh: Duration, while_revalidating: Duration, if_error: Duration) -> Self {
+        let fresh = fresh.min(ENDLESS);
         let servable = fresh.saturating_add(while_revalidating);
         let on_error = fresh.saturating_add(if_error).max(servable);
-        Self { fresh, servable, on_error, kept: on_error, has_error_window: !if_error.is_zero() }
+        let has_error_window = !if_error.is_zero();
+        Self { fresh, servable, on_error, kept: on_error, has_error_window, ..Self::default() }
+    }
+
+    /// Has the policy's jitter apply if the lifetime is cut; `random` is uniform in [0, 1).
+    pub(crate) fn with_jitter_of(self, policy: &Policy, random: f64) -> Self {
+        Self { jitter: (policy.jitter * random * f64::from(u32::MAX)) as u32, ..self }
     }
 
     /// What is left for a value that was already this old when it arrived.
@@ -181,8 +199,17 @@ impl Lifetime {
         self.map(|end| end.saturating_sub(age))
     }
 
+    /// Fits all uses into `longest`. A lifetime that would leave no room for its stale windows is cut
+    /// and jittered anew. Any other stays as it is, and only its windows are cut.
     pub(crate) fn capped(self, longest: Duration) -> Self {
-        self.map(|end| end.min(longest))
+        let window = self.on_error.saturating_sub(self.fresh);
+        let room = longest - window.min(longest / WINDOW_DIVISOR);
+        let mut surplus = Duration::ZERO;
+        if self.fresh > room {
+            let jitter = room.mul_f64(f64::from(self.jitter) / f64::from(u32::MAX));
+            surplus = self.fresh - room.saturating_sub(jitter);
+        }
+        Self { jitter: 0, ..self.aged(surplus).map(|end| end.min(longest)) }
     }
 
     pub(crate) fn kept_at_least(self, time: Duration) -> Self {
@@ -206,7 +233,7 @@ impl Lifetime {
             servable: change(self.servable),
             on_error: change(self.on_error),
             kept: change(self.kept),
-            has_error_window: self.has_error_window,
+            ..self
         }
     }
 }
@@ -239,6 +266,26 @@ mod tests {
     fn the_longest_durations_are_capped_without_overflow() {
         let policy = Policy::fresh_for(Duration::MAX).stale_if_error(Duration::MAX);
         assert_eq!(policy.lifetime(fastrand::f64()).capped(secs(9)).kept, secs(9));
+    }
+
+    #[test]
+    fn a_capped_lifetime_keeps_its_jitter_and_a_stale_window() {
+        let capped = |policy: Policy, random| {
+            let Lifetime { fresh, servable, on_error, .. } =
+                policy.lifetime(random).capped(secs(1000));
+            [fresh, servable, on_error].map(|end| end.as_secs_f64().round() as u64)
+        };
+        for lifetime in [secs(2000), Duration::MAX] {
+            let long = Policy::fresh_for(lifetime);
+            assert_eq!(capped(long, 0.5), [950; 3]);
+            assert_eq!(capped(long.jitter(0.4).unwrap(), 0.5), [800; 3]);
+            assert_eq!(capped(long.stale_while_revalidate(secs(20)), 0.0), [980, 1000, 1000]);
+            let windows = long.stale_while_revalidate(secs(5)).stale_if_error(lifetime);
+            assert_eq!(capped(windows, 0.5), [855, 860, 1000]);
+            assert_eq!(capped(windows.jitter(0.0).unwrap(), 0.5), [900, 905, 1000]);
+        }
+        let short = Policy::fresh_for(secs(800)).stale_if_error(secs(9000));
+        assert_eq!(capped(short, 0.0), [800, 800, 1000]);
     }
 
     #[test]

@@ -121,6 +121,7 @@ impl<J: Job> AnyJob for SharedJob<J> {
         let this_compute = running.clone();
         let run = async move {
             let mut output = self.compute(input).await;
+            this_compute.note_return();
             // Its caller may not get the value from an entry, which would have brought these tags.
             match &output {
                 Output::Ended(Ending::Value(draft)) => this_compute.add_own_tags(&draft.tags),

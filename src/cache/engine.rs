@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use super::flight::Flights;
 use super::invalidate::Invalidator;
@@ -17,6 +17,9 @@ use super::settings::Limits;
 use super::stats::Counters;
 use crate::Error;
 use crate::store::{Namespace, Store};
+
+/// How long a shutdown waits for its leases to be freed.
+const RELEASE_TIME: Duration = Duration::from_millis(250);
 
 #[derive(Clone)]
 pub(crate) struct Engine {
@@ -36,7 +39,7 @@ impl Engine {
     pub(super) fn new(store: Store, namespace: Namespace, limits: Limits) -> Result<Self, Error> {
         let counters = Arc::new(Counters::new(&namespace));
         let near = Arc::new(NearCache::new(&store, &namespace, &limits, &counters)?);
-        let invalidator = Invalidator::new(&store, &namespace, &limits, &near, &counters);
+        let invalidator = Invalidator::new(&store, &namespace, &near, &counters);
         let flights = Flights::new(&store, &namespace, &limits, &near, &counters, &invalidator);
         let identity = Arc::new(CacheIdentity {
             id: Arc::as_ptr(&flights).addr(),
@@ -82,22 +85,13 @@ impl Engine {
 
     pub(super) async fn shutdown(&self, grace: Duration) {
         let Shutdown { holds, deadline } = &self.flights.shutdown;
+        let began = Instant::now();
         holds.close();
-        // A compute that ends during the grace may still invalidate, so the backlog is awaited last.
-        let finished = async {
-            holds.wait().await;
-            self.invalidator.flush().await;
-        };
-        let _ = timeout(grace, finished).await;
+        let _ = timeout(grace - RELEASE_TIME.min(grace / 2), holds.wait()).await;
         deadline.cancel();
-        let _ = timeout(self.limits.lease, holds.wait()).await;
-        self.invalidator.replay().await;
-        if let invalidations @ 1.. = self.near.backlog.len() {
-            tracing::error!(
-                namespace = self.namespace.as_str(),
-                invalidations,
-                "redis has not taken all invalidations; they are lost when this process ends"
-            );
-        }
+        let _ = timeout(RELEASE_TIME, holds.wait()).await;
+        // A compute that ends during the grace may still invalidate, so the backlog is awaited last.
+        let _ = timeout(grace.saturating_sub(began.elapsed()), self.invalidator.flush()).await;
+        self.invalidator.report_unsent();
     }
 }

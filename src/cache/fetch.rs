@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
+use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use tokio::time::Instant;
 use tracing::Span;
@@ -9,7 +10,6 @@ use tracing::Span;
 use super::caller::{Caller, MAX_REDIRECTS};
 use super::compute::{JobContext, SharedJob};
 use super::engine::Engine;
-use super::inputs::{Follows, Inputs};
 use super::job::{FetchError, Job, MarkedStale, Read, Source};
 use super::limit::SlotSource;
 use super::name::Target;
@@ -55,7 +55,10 @@ impl Engine {
         let is_usable = |copy: &Arc<EntryCopy>| {
             let now = Instant::now();
             let is_allowed = match oldest {
-                Freshness::Fresh | Freshness::Stale => !marked_stale.turns_down(copy, now),
+                // Such a caller may never start a refresh, and would get a lapsed copy to its end.
+                Freshness::Fresh | Freshness::Stale => {
+                    !marked_stale.turns_down(copy, now) && !copy.has_lapsed(now)
+                }
                 Freshness::StaleIfError | Freshness::Expired => {
                     marked_stale.allows_as_fallback(copy)
                 }
@@ -68,14 +71,12 @@ impl Engine {
         if let Some(running) = &running {
             running.begin_read(self);
         }
-        let mut absence = None;
         for _ in 0..=MAX_REDIRECTS {
             let mut source = Source::Near;
             let mut found = self.trusted_copy(&target, running.as_deref()).await.filter(is_usable);
             if found.is_none() {
-                absence = self.absence(&target, running.as_deref()).await;
                 source = Source::Store;
-                found = self.near.read_shared(&target).await.copy.filter(is_usable);
+                found = self.read_or_note_absence(&target, running.as_deref(), is_usable).await;
             }
             let Some(copy) = found else { break };
             match read(&copy, source) {
@@ -90,11 +91,13 @@ impl Engine {
                     self.note_use(&copy);
                     target = next;
                 }
-                Read::Unreadable => break,
+                Read::Unreadable => {
+                    if let Some(running) = &running {
+                        running.note_absence(self, target.key.resource, Some(&copy.head().epoch));
+                    }
+                    break;
+                }
             }
-        }
-        if let (Some(running), Some(absence)) = (running, absence) {
-            running.add_inputs(&self.identity, &absence);
         }
         None
     }
@@ -152,29 +155,35 @@ impl Engine {
         }
     }
 
-    /// What a compute that tracks its dependencies takes over from a key that gives it no entry: a
-    /// later `set` or invalidation of the key must reach its result. Call this before looking for the
-    /// key's value.
-    pub(super) async fn absence(
+    /// Returns the key's epoch, and makes it last for as long as the running compute may need it.
+    pub(super) async fn epoch_for(
         &self,
+        running: &RunningCompute,
         target: &Target,
-        running: Option<&RunningCompute>,
-    ) -> Option<Box<Inputs>> {
-        let running = running?;
-        if running.follows(&self.identity) != Follows::TagsAndKeys {
-            return None;
-        }
+    ) -> Option<Bytes> {
         let horizon = self.limits.horizon(running.longest_timeout);
-        let mut inputs = Box::new(Inputs::default());
-        match Box::pin(self.flights.epoch(&target.key, horizon)).await {
-            Some(epoch) => inputs.add_resource(target.key.resource, &epoch),
-            None => {
-                // This process's own invalidations of the key must still reach the result.
-                inputs.add_resource(target.key.resource, b"");
-                inputs.doubts.is_unconfirmed = true;
-            }
+        Box::pin(self.flights.epoch(&target.key, horizon)).await
+    }
+
+    /// Reads the store for a caller who does not compute. If there is no `usable` entry, the compute
+    /// around that caller depends on the key all the same.
+    async fn read_or_note_absence(
+        &self,
+        target: &Arc<Target>,
+        running: Option<&RunningCompute>,
+        usable: impl Fn(&Arc<EntryCopy>) -> bool,
+    ) -> Option<Arc<EntryCopy>> {
+        let read = self.near.read_shared(target).await;
+        let found = read.copy.filter(&usable);
+        let running = running.filter(|running| found.is_none() && running.follows_keys_of(self));
+        let Some(running) = running else { return found };
+        let epoch = self.epoch_for(running, target).await;
+        running.note_absence(self, target.key.resource, epoch.as_deref());
+        // The key may have been set between the two calls.
+        if epoch.is_some_and(|epoch| epoch != read.epoch) {
+            return self.near.read_shared(target).await.copy.filter(usable);
         }
-        Some(inputs)
+        None
     }
 
     /// What the cache's settings make of a copy that is marked stale.

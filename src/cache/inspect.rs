@@ -107,12 +107,13 @@ impl Inspection {
         let lifetime = copy.map(|copy| copy.head().lifetime).unwrap_or_default();
         let age = copy.map(|copy| copy.age(now)).unwrap_or_default();
         let age = Duration::from_millis(crate::policy::millis(age));
+        let fresh_for = copy.map(|copy| copy.fresh_until().saturating_duration_since(now));
         Self {
             variant: variant.to_string(),
             state,
             age,
             fresh_for: if state == EntryState::Fresh {
-                lifetime.fresh.saturating_sub(age)
+                Duration::from_millis(crate::policy::millis(fresh_for.unwrap_or_default()))
             } else {
                 Duration::ZERO
             },

@@ -1,6 +1,6 @@
 //! Sends invalidations to the store, and replays those that the store did not take.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -9,13 +9,14 @@ use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
 use tokio::runtime::{self, Handle};
 use tokio::task::JoinHandle;
-use tokio::time::timeout;
 use tokio_util::task::task_tracker::{TaskTracker, TaskTrackerToken};
 
+use super::named::Named;
 use super::near::{NearCache, Queued};
-use super::settings::Limits;
+use super::nesting::RunningCompute;
 use super::shared_calls::SharedCalls;
 use super::stats::{Counters, Event};
+use super::write_notes::WriteNotes;
 use crate::Error;
 use crate::store::{
     Announcement, Call, Health, Invalidation, Namespace, Outgoing, Scope, Store, StoreError,
@@ -30,20 +31,20 @@ const MAX_UNDER_WAY: usize = 2 * MAX_PER_CALL;
 
 const REPLAY_PAUSE: Duration = Duration::from_millis(100);
 
-/// Other processes, and other handles of the cache, may allow their computes more time than the writer.
-const SHORTEST_WRITE_MEMORY: Duration = Duration::from_secs(5 * 60);
+/// The most invalidations that the log names at a shutdown.
+const MAX_LOGGED: usize = 100;
 
 pub(crate) struct Invalidator {
     store: Store,
     namespace: Namespace,
     near: Arc<NearCache>,
     counters: Arc<Counters>,
-    /// How long after the lag the store remembers a write, since a compute asks only when it ends.
-    write_memory: Duration,
-    replica_lag: Option<Duration>,
     replay: Mutex<Replay>,
     /// Counts the calls that are [`Unconfirmed`].
     under_way: TaskTracker,
+    /// The invalidations of those calls, by the address of each list.
+    unconfirmed: Mutex<HashMap<usize, Arc<[Named]>>>,
+    pub(super) write_notes: Arc<WriteNotes>,
     singles: SharedCalls<(), Outgoing, Result<(), StoreError>>,
 }
 
@@ -60,38 +61,44 @@ struct Replay {
 /// cancelled call loses nothing.
 pub(super) struct Unconfirmed<'a> {
     invalidator: &'a Arc<Invalidator>,
-    all: Vec<Outgoing>,
+    all: Arc<[Named]>,
+    is_confirmed: bool,
     runtime: Handle,
     _tracked: TaskTrackerToken,
 }
 
 impl Unconfirmed<'_> {
     async fn send(self) -> Result<(), StoreError> {
-        match self.all[..] {
+        let all: Vec<_> = self.all.iter().map(|named| named.item).collect();
+        match all[..] {
             [single] if self.invalidator.store.is_one_server() => {
                 self.invalidator.send_with_others(single).await?;
             }
-            _ => self.invalidator.send_call(self.all.clone()).await?,
+            _ => self.invalidator.send_call(all).await?,
         }
         self.confirm();
         Ok(())
     }
 
     pub(super) fn confirm(mut self) {
-        self.all.clear();
+        self.is_confirmed = true;
     }
 }
 
 impl Drop for Unconfirmed<'_> {
     fn drop(&mut self) {
-        let Invalidator { counters, replay, namespace, .. } = &**self.invalidator;
-        if !self.all.is_empty() && !std::mem::replace(&mut replay.lock().logged_failure, true) {
+        let Invalidator { counters, replay, namespace, unconfirmed, .. } = &**self.invalidator;
+        unconfirmed.lock().remove(&address_of(&self.all));
+        if self.is_confirmed {
+            return;
+        }
+        if !std::mem::replace(&mut replay.lock().logged_failure, true) {
             let namespace = namespace.as_str();
             tracing::warn!(namespace, "redis did not take an invalidation; it will be replayed");
         }
-        for item in &self.all {
+        for named in self.all.iter() {
             counters.count(Event::FailedInvalidation);
-            self.invalidator.send_in_background(*item, &self.runtime);
+            self.invalidator.send_in_background(named.clone(), &self.runtime);
         }
     }
 }
@@ -100,7 +107,6 @@ impl Invalidator {
     pub(super) fn new(
         store: &Store,
         namespace: &Namespace,
-        limits: &Limits,
         near: &Arc<NearCache>,
         counters: &Arc<Counters>,
     ) -> Arc<Self> {
@@ -109,10 +115,10 @@ impl Invalidator {
             namespace: namespace.clone(),
             near: near.clone(),
             counters: counters.clone(),
-            write_memory: limits.longest_hold(limits.compute_timeout).max(SHORTEST_WRITE_MEMORY),
-            replica_lag: limits.replica_lag,
             replay: Mutex::default(),
             under_way: TaskTracker::new(),
+            unconfirmed: Mutex::default(),
+            write_notes: WriteNotes::new(store, namespace),
             singles: SharedCalls::default(),
         });
         let weak = Arc::downgrade(&invalidator);
@@ -124,26 +130,27 @@ impl Invalidator {
         invalidator
     }
 
-    pub(crate) async fn send(self: &Arc<Self>, all: &[Invalidation]) -> Result<(), Error> {
-        let all: Vec<_> = all.iter().map(|what| Outgoing::from(*what)).collect();
-        let calls = self.split_into_calls(all, |item| item.what);
-        let at_once = Self::calls_at_once(&calls);
+    pub(crate) async fn send<T: Clone + Into<Named>>(
+        self: &Arc<Self>,
+        all: &[T],
+    ) -> Result<(), Error> {
+        let all: Vec<Named> = all.iter().cloned().map(Into::into).collect();
+        let calls = self.split_into_calls(all, |named| named.item.what);
         // All are guarded before the first is sent.
-        let calls: Vec<_> = calls.into_iter().map(|call| self.guard(call).send()).collect();
-        let results: Vec<_> = stream::iter(calls).buffer_unordered(at_once).collect().await;
-        Ok(results.into_iter().collect::<Result<(), _>>()?)
+        let (lists, singles): (Vec<_>, Vec<_>) =
+            calls.into_iter().map(|call| self.guard(call)).partition(|call| call.all.len() > 1);
+        let (of_lists, of_singles) =
+            join(send_each(lists, MAX_UNDER_WAY / MAX_PER_CALL), send_each(singles, MAX_UNDER_WAY))
+                .await;
+        Ok(of_lists.and(of_singles)?)
     }
 
     /// One server takes any invalidations together, and a cluster only those of tags.
-    fn split_into_calls<T: Copy>(&self, all: Vec<T>, what: fn(&T) -> Invalidation) -> Vec<Vec<T>> {
+    fn split_into_calls<T: Clone>(&self, all: Vec<T>, what: fn(&T) -> Invalidation) -> Vec<Vec<T>> {
         let is_one_server = self.store.is_one_server();
         let (together, alone): (Vec<_>, Vec<_>) =
             all.into_iter().partition(|item| is_one_server || what(item).is_of_tag());
         together.chunks(MAX_PER_CALL).chain(alone.chunks(1)).map(<[T]>::to_vec).collect()
-    }
-
-    fn calls_at_once<T>(calls: &[Vec<T>]) -> usize {
-        MAX_UNDER_WAY / calls.first().map_or(1, Vec::len)
     }
 
     /// Each call costs the store a message to every process. So single invalidations share a call if
@@ -165,7 +172,7 @@ impl Invalidator {
 
     async fn send_call(&self, all: Vec<Outgoing>) -> Result<(), StoreError> {
         let made: Vec<_> = all.iter().map(|item| item.what).collect();
-        self.note_writes(&made).await;
+        self.write_notes.note(&made).await;
         let before = self.near.checkpoint();
         let count = self.store.send(Call::Invalidate(self.namespace.clone(), all)).await?;
         // This comes after the store's reply, so it also covers the reads that the store answered
@@ -177,44 +184,28 @@ impl Invalidator {
         Ok(())
     }
 
-    /// Tells the store, for `replica_lag`, that these are about to be invalidated. This goes first,
-    /// so that it holds if this process dies just after the invalidation.
-    pub(super) async fn note_writes(&self, all: &[Invalidation]) {
-        let Some(lag) = self.replica_lag else { return };
-        let is_write = |what: &&Invalidation| !matches!(what, Invalidation::Removed(_));
-        let written: Vec<_> = all.iter().filter(is_write).map(|what| what.digest()).collect();
-        if written.is_empty() {
-            return;
+    pub(super) fn guard(self: &Arc<Self>, all: Vec<Named>) -> Unconfirmed<'_> {
+        for named in &all {
+            RunningCompute::note_write(named.item.what);
         }
-        let keep = lag + self.write_memory;
-        let call = Call::NoteWrites { namespace: self.namespace.clone(), written, keep };
-        if self.store.ask(call.clone()).await.is_ok() || self.store.is_one_server() {
-            return;
-        }
-        // On a cluster only the record's shard may be down, and that must not hold the invalidation up. Until it is
-        // back, fills cannot read the record either, and assume a write.
-        let store = self.store.clone();
-        tokio::spawn(timeout(lag, async move {
-            while store.ask(call.clone()).await.is_err() {
-                tokio::time::sleep(REPLAY_PAUSE).await;
-            }
-        }));
-    }
-
-    pub(super) fn guard(self: &Arc<Self>, all: Vec<Outgoing>) -> Unconfirmed<'_> {
+        let all: Arc<[Named]> = all.into();
+        self.unconfirmed.lock().insert(address_of(&all), all.clone());
         let _tracked = self.under_way.token();
-        Unconfirmed { invalidator: self, all, runtime: Handle::current(), _tracked }
+        Unconfirmed {
+            invalidator: self,
+            all,
+            is_confirmed: false,
+            runtime: Handle::current(),
+            _tracked,
+        }
     }
 
     /// The invalidation holds in this process at once, and in the others when the store takes it.
-    pub(crate) fn send_in_background(
-        self: &Arc<Self>,
-        item: impl Into<Outgoing>,
-        runtime: &Handle,
-    ) {
-        let item = item.into();
+    pub(crate) fn send_in_background(self: &Arc<Self>, named: impl Into<Named>, runtime: &Handle) {
+        let named = named.into();
+        let what = named.item.what;
         let mut replay = self.replay.lock();
-        if !self.near.backlog.add(item, self.near.log.now().sequence)
+        if !self.near.backlog.add(named, self.near.log.now().sequence)
             && !std::mem::replace(&mut replay.logged_overflow, true)
         {
             let namespace = self.namespace.as_str();
@@ -225,7 +216,7 @@ impl Invalidator {
         replay.tasks.entry(runtime.id()).or_insert_with(start);
         drop(replay);
         self.counters.set_backlog(self.near.backlog.len());
-        self.apply_locally(item.what);
+        self.apply_locally(what);
     }
 
     /// This goes as a message, so that any other cache of the namespace in this process hears it too.
@@ -265,6 +256,30 @@ impl Invalidator {
         }
     }
 
+    /// Logs the invalidations that the store has not taken, so that an operator can make them.
+    pub(super) fn report_unsent(self: &Arc<Self>) {
+        // A call that still waits for its reply may never get one.
+        let unconfirmed: Vec<_> = self.unconfirmed.lock().values().cloned().collect();
+        for named in unconfirmed.iter().flat_map(|call| call.iter()) {
+            self.send_in_background(named.clone(), &Handle::current());
+        }
+        let invalidations = self.near.backlog.len();
+        if invalidations == 0 {
+            return;
+        }
+        let named = self.near.backlog.named(MAX_LOGGED);
+        let arguments: BTreeSet<_> = named.iter().filter_map(Named::argument).collect();
+        let purge = Vec::from_iter(arguments).join(" ");
+        tracing::error!(
+            namespace = self.namespace.as_str(),
+            invalidations,
+            unnamed = invalidations.saturating_sub(named.len()),
+            %purge,
+            "redis has not taken all invalidations; they are lost when this process ends. Give \
+             `purge` to `stampede invalidate`, or run `stampede clear` if any are unnamed"
+        );
+    }
+
     /// Returns whether the store has taken them.
     async fn replay_call(&self, all: &[Queued]) -> bool {
         if self.send_call(all.iter().map(|queued| queued.item).collect()).await.is_err() {
@@ -276,6 +291,17 @@ impl Invalidator {
         self.counters.set_backlog(self.near.backlog.len());
         true
     }
+}
+
+/// Sends all, even if some fail.
+async fn send_each(calls: Vec<Unconfirmed<'_>>, at_once: usize) -> Result<(), StoreError> {
+    let calls: Vec<_> = calls.into_iter().map(Unconfirmed::send).collect();
+    let results: Vec<_> = stream::iter(calls).buffer_unordered(at_once).collect().await;
+    results.into_iter().collect()
+}
+
+fn address_of(call: &Arc<[Named]>) -> usize {
+    Arc::as_ptr(call).addr()
 }
 
 async fn replay_until_done(invalidator: Weak<Invalidator>) {

@@ -4,6 +4,7 @@
 
 mod caller;
 mod compute;
+mod doubt;
 mod ending;
 mod engine;
 mod fetch;
@@ -13,7 +14,9 @@ mod inspect;
 mod invalidate;
 mod job;
 mod limit;
+mod memo;
 mod name;
+mod named;
 mod near;
 mod nesting;
 mod rejected;
@@ -25,6 +28,7 @@ mod simulation;
 mod stats;
 mod stripe;
 mod values;
+mod write_notes;
 
 use std::fmt;
 use std::sync::Arc;
@@ -38,7 +42,9 @@ pub(crate) use self::job::{
 };
 pub(crate) use self::limit::Route;
 pub(crate) use self::name::{Name, Target};
+pub(crate) use self::named::Named;
 pub(crate) use self::near::{EntryCopy, Freshness, NearHit};
+use self::nesting::RunningCompute;
 pub use self::settings::{CacheBuilder, Settings};
 pub(crate) use self::settings::{Limits, Timeouts};
 pub use self::stats::Stats;
@@ -140,10 +146,8 @@ impl Cache {
     /// [`Error::Unavailable`] if Redis did not take it. It then holds in this process, and is
     /// replayed when Redis is back.
     pub async fn invalidate(&self, key: &str) -> Result<(), Error> {
-        self.engine
-            .invalidator
-            .send(&[Invalidation::Resource(Name::of_value(key).resource())])
-            .await
+        let what = Invalidation::Resource(Name::of_value(key).resource());
+        self.engine.invalidator.send(&[Named::key(what, key)]).await
     }
 
     /// Makes the value under `key` stale, so that it is served while one refresh runs.
@@ -152,10 +156,8 @@ impl Cache {
     ///
     /// As [`invalidate`](Self::invalidate).
     pub async fn mark_stale(&self, key: &str) -> Result<(), Error> {
-        self.engine
-            .invalidator
-            .send(&[Invalidation::MarkStale(Name::of_value(key).resource())])
-            .await
+        let what = Invalidation::MarkStale(Name::of_value(key).resource());
+        self.engine.invalidator.send(&[Named::key(what, key)]).await
     }
 
     /// Invalidates every value and response with this tag, at a cost that does not depend on how
@@ -165,7 +167,8 @@ impl Cache {
     ///
     /// As [`invalidate`](Self::invalidate).
     pub async fn invalidate_tag(&self, tag: &str) -> Result<(), Error> {
-        self.engine.invalidator.send(&[Invalidation::Tag(Digest::of(tag))]).await
+        let what = Invalidation::Tag(Digest::of(tag));
+        self.engine.invalidator.send(&[Named::tag(what, tag)]).await
     }
 
     /// Makes every value and response with this tag stale, so that each is served while one refresh
@@ -175,7 +178,8 @@ impl Cache {
     ///
     /// As [`invalidate`](Self::invalidate).
     pub async fn mark_tag_stale(&self, tag: &str) -> Result<(), Error> {
-        self.engine.invalidator.send(&[Invalidation::MarkTagStale(Digest::of(tag))]).await
+        let what = Invalidation::MarkTagStale(Digest::of(tag));
+        self.engine.invalidator.send(&[Named::tag(what, tag)]).await
     }
 
     /// Invalidates everything in the namespace, at a cost that does not depend on how much that is.
@@ -197,6 +201,7 @@ impl Cache {
     ///
     /// [`Error::Unavailable`] without Redis.
     pub async fn catch_up(&self) -> Result<(), Error> {
+        RunningCompute::note_write(Invalidation::Clear);
         Ok(self.engine.near.catch_up().await?)
     }
 
@@ -224,9 +229,11 @@ impl Cache {
         stats
     }
 
-    /// Lets running computes finish for up to `grace`, then frees the leases that remain, so that
-    /// other processes need not wait for them to run out. Invalidations that Redis has not taken are
-    /// tried for as long. Any that remain are logged, and counted in [`Stats::pending_invalidations`].
+    /// Lets running computes finish, then frees the leases that remain, so that other processes need
+    /// not wait for them to run out. Invalidations that Redis has not taken are tried meanwhile. Any
+    /// that remain are named in the log, and counted in [`Stats::pending_invalidations`].
+    ///
+    /// This returns within `grace`. Freeing leases may take 250 ms, even if the grace is too short for that.
     ///
     /// The cache still answers afterwards, but takes no lease and so stores nothing in Redis.
     pub async fn shutdown(&self, grace: Duration) {

@@ -1,6 +1,7 @@
 //! A compute, as the calls that are nested inside it see it.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -10,8 +11,9 @@ use super::engine::Engine;
 use super::flight::Permit;
 use super::inputs::{Follows, Inputs};
 use super::limit::ParentSlot;
+use super::memo::Memo;
 use super::near::{EntryCopy, Moment};
-use crate::store::{Digest, Namespace, Store, is_epoch_tag};
+use crate::store::{Digest, Invalidation, Namespace, Store, is_epoch_tag};
 
 pub(crate) struct RunningCompute {
     cache: CacheIdentity,
@@ -27,6 +29,10 @@ pub(crate) struct RunningCompute {
     /// Why the compute may run. The simulation checks that the reason is true.
     pub permit: Permit,
     reads: Mutex<Reads>,
+    /// Only that of the [outermost](Self::outermost) compute is used.
+    memo: Memo,
+    /// A body may still stream, and read more.
+    has_returned: AtomicBool,
 }
 
 /// Tells one cache from others.
@@ -85,6 +91,8 @@ impl RunningCompute {
                 || context.parent.as_ref().is_some_and(|parent| parent.is_refresh),
             permit,
             reads: Mutex::new(Reads { follows, entry_follows: own, ..Reads::default() }),
+            memo: Memo::default(),
+            has_returned: AtomicBool::new(false),
         })
     }
 
@@ -119,8 +127,72 @@ impl RunningCompute {
 
     /// This compute and those around it that belong to that cache, the nearest first.
     fn enclosing(&self, cache_id: usize) -> impl Iterator<Item = &Self> {
-        let all = std::iter::successors(Some(self), |compute| compute.parent.as_deref());
-        all.filter(move |compute| compute.cache.id == cache_id)
+        self.outwards().filter(move |compute| compute.cache.id == cache_id)
+    }
+
+    fn outwards(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(Some(self), |compute| compute.parent.as_deref())
+    }
+}
+
+/// The memo.
+impl RunningCompute {
+    /// This compute and those around it, up to the first of another cache.
+    fn sharing_memo(&self) -> impl Iterator<Item = &Self> {
+        self.outwards().take_while(|compute| compute.cache.id == self.cache.id)
+    }
+
+    fn outermost(&self) -> &Self {
+        self.sharing_memo().last().unwrap_or(self)
+    }
+
+    /// Keeps this compute's result for the other calls of the compute around it.
+    pub(super) fn remember(&self, copy: &Arc<EntryCopy>, valid_as_of: Moment) {
+        let outermost = self.outermost();
+        // Only dependencies keep a result of an old value from being stored.
+        if self.cache.tracks_dependencies && !std::ptr::eq(self, outermost) {
+            outermost.memo.remember(copy, valid_as_of);
+        }
+    }
+
+    /// Returns what another nested call has computed for this key, if it is `usable`.
+    pub(super) fn recall(
+        &self,
+        engine: &Engine,
+        variant: Digest,
+        usable: impl FnOnce(&EntryCopy) -> bool,
+    ) -> Option<Arc<EntryCopy>> {
+        // The waiters of a streaming body have been admitted already.
+        let has_returned = |compute: &Self| compute.has_returned.load(SeqCst);
+        if self.cache.id != engine.id() || self.sharing_memo().any(has_returned) {
+            return None;
+        }
+        let remembered = self.outermost().memo.recall(variant)?;
+        if !usable(&remembered.copy) {
+            return None;
+        }
+        let inputs = Inputs::of_memo(remembered.valid_as_of);
+        for compute in self.sharing_memo() {
+            compute.add_inputs(&engine.identity, &inputs);
+        }
+        Some(remembered.copy)
+    }
+
+    /// Keeps the computes around the present task from recalling what this invalidation covers.
+    pub(super) fn note_write(what: Invalidation) {
+        let Some(running) = Self::current() else { return };
+        for compute in running.outwards() {
+            compute.memo.note_write(what);
+        }
+    }
+
+    pub(super) fn note_return(&self) {
+        self.has_returned.store(true, SeqCst);
+    }
+
+    /// Set if the compute has recalled a value.
+    pub(super) fn valid_as_of(&self) -> Option<Moment> {
+        self.reads.lock().inputs.valid_as_of
     }
 }
 
@@ -160,8 +232,26 @@ impl RunningCompute {
 
     pub(super) fn note_read(&self, engine: &Engine, copy: &EntryCopy) {
         let is_confirmed = engine.near.was_valid_after(copy, self.first_read(engine).at);
+        self.note_input(engine, copy, is_confirmed);
+    }
+
+    pub(super) fn note_input(&self, engine: &Engine, copy: &EntryCopy, is_confirmed: bool) {
         let inputs = Inputs::of_copy(copy, self.follows(&engine.identity), is_confirmed);
         self.add_inputs(&engine.identity, &inputs);
+    }
+
+    /// Makes the result depend on a key that gives the compute no entry, so that a later `set` or
+    /// invalidation of the key reaches it. `epoch` must be from before the key was looked at.
+    pub(super) fn note_absence(&self, engine: &Engine, resource: Digest, epoch: Option<&[u8]>) {
+        let mut inputs = Inputs::default();
+        // Without an epoch, this process's own invalidations of the key still reach the result.
+        inputs.add_resource(resource, epoch.unwrap_or_default());
+        inputs.doubts.is_unconfirmed = epoch.is_none();
+        self.add_inputs(&engine.identity, &inputs);
+    }
+
+    pub(super) fn follows_keys_of(&self, engine: &Engine) -> bool {
+        self.follows(&engine.identity) == Follows::TagsAndKeys
     }
 
     /// Whether the compute may use this near copy. The result may be kept for a whole lifetime, so it is

@@ -10,16 +10,17 @@ use crate::store::Validity;
 
 impl Engine {
     /// An origin's validator seldom covers the cached values that the copy was built from. So its
-    /// yes must not renew a copy whose inputs are in doubt, nor one that an invalidation has ended.
-    /// The store is asked, since the message of that invalidation may still be on its way.
+    /// yes must not renew a copy whose inputs are in doubt, nor one that an invalidation may
+    /// have ended. The store is asked, since that invalidation's message may still be on its way.
     pub(crate) async fn may_revalidate(&self, copy: &EntryCopy) -> bool {
         let head = copy.head();
-        if head.is_provisional {
+        // The entry may have been built from values that it does not name.
+        let has_unknown_inputs = self.limits.track_dependencies && !head.tracks_dependencies;
+        if head.is_provisional || has_unknown_inputs || copy.lapses_at().is_some() {
             return false;
         }
-        let known = if copy.marked_stale { Validity::MarkedStale } else { Validity::Current };
         let checked = self.near.check_dependencies(&copy.target, head, Duration::ZERO).await;
-        match checked.unwrap_or(known) {
+        match checked.unwrap_or(Validity::MarkedStale) {
             Validity::Current => true,
             Validity::MarkedStale => head.dependencies.is_empty(),
             Validity::Invalidated => false,

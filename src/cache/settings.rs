@@ -115,7 +115,8 @@ settings! {
     /// How many `Vary` variants of a URL are stored: 64 by default. Beyond that, a new variant
     /// replaces the one that expires first.
     max_variants(usize) "max_variants" by Deserialize::deserialize => usize = 64;
-    /// The longest that an entry is kept, stale windows included: 24 h by default.
+    /// The longest that an entry is kept, stale windows included: 24 h by default. A longer lifetime
+    /// is cut, and keeps its jitter and up to a tenth of this time for its stale windows.
     max_lifetime(Duration) "max_lifetime" by time => Duration = Duration::from_secs(24 * 3600);
     /// The largest body or value that is stored, in bytes: 8 MiB by default.
     max_body(usize) "max_body" by Deserialize::deserialize => usize = 8 << 20;
@@ -127,18 +128,18 @@ settings! {
     near_ttl(Duration) "near_ttl" by time => Duration = Duration::from_secs(1);
     /// Whether all that a compute reads from this cache becomes a dependency of its result, through any
     /// number of levels. Invalidating, marking stale or setting a dependency, by its key, URL or tag,
-    /// then does the same to what was built from it. Off by default.
+    /// then does the same to what was built from it. On by default.
     ///
-    /// This follows the reads in the compute's own task. An entry with more than 4,096 dependencies
-    /// is not stored.
-    track_dependencies(bool) "track_dependencies" by Deserialize::deserialize => bool = false;
+    /// This follows the reads in the compute's own task. A result of more than 4,096 keys and URLs
+    /// follows none of them, and is fresh for 30 s at most.
+    track_dependencies(bool) "track_dependencies" by Deserialize::deserialize => bool = true;
     /// With `false`, a copy that was marked stale is only a fallback. Callers wait for the new value,
     /// also during a [`refresh`](crate::Cache::refresh), and get the old one only where
     /// `stale_if_error` allows. On by default.
     serve_marked_stale(bool) "serve_marked_stale" by Deserialize::deserialize => bool = true;
     /// How far your database's read replicas may lag. A value whose compute began within this time
-    /// after an invalidation is fresh only until that time is over, and is then computed again. The
-    /// processes that invalidate need this setting too. Off by default.
+    /// after an invalidation is fresh only until that time is over, and is then computed again. Only
+    /// the processes that compute need this setting. Off by default.
     replica_lag(Duration) "replica_lag" by time => Option<Duration> = None;
 }
 

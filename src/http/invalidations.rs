@@ -5,7 +5,7 @@ use http::Uri;
 use super::key::url::Url;
 use super::options::query::QueryRules;
 use super::stored::Stored;
-use crate::cache::{EntryCopy, Name};
+use crate::cache::{EntryCopy, Name, Named};
 use crate::store::{Digest, Invalidation};
 use crate::{Cache, Error, Inspection};
 
@@ -40,11 +40,16 @@ enum Item {
 }
 
 /// What can be sent of a list.
-#[derive(Default)]
-pub(super) struct Resolved {
-    pub all: Vec<Invalidation>,
+pub(super) struct Resolved<T = Named> {
+    pub all: Vec<T>,
     /// The error of a URL that had to be left out.
     pub error: Option<Error>,
+}
+
+impl<T> Default for Resolved<T> {
+    fn default() -> Self {
+        Self { all: Vec::new(), error: None }
+    }
 }
 
 impl Invalidations {
@@ -112,27 +117,36 @@ impl Invalidations {
         self
     }
 
-    pub(super) fn resolve(&self, base: Option<&url::Url>, rules: &QueryRules) -> Resolved {
+    pub(super) fn resolve<T: From<Named>>(
+        &self,
+        base: Option<&url::Url>,
+        rules: &QueryRules,
+    ) -> Resolved<T> {
         let mut resolved = Resolved::default();
         for item in &self.items {
-            let digests = match item {
-                Item::Key(key) | Item::StaleKey(key) => vec![Name::of_value(key).resource()],
-                Item::Tag(tag) | Item::StaleTag(tag) => vec![Digest::of(tag)],
-                Item::Url(text) | Item::StaleUrl(text) => match parse(text, base) {
-                    Ok(url) => resources(&url, text, rules),
-                    Err(error) => {
-                        resolved.error = Some(error);
-                        continue;
-                    }
-                },
-            };
             let kind = match item {
                 Item::Key(_) | Item::Url(_) => Invalidation::Resource,
                 Item::StaleKey(_) | Item::StaleUrl(_) => Invalidation::MarkStale,
                 Item::Tag(_) => Invalidation::Tag,
                 Item::StaleTag(_) => Invalidation::MarkTagStale,
             };
-            resolved.all.extend(digests.into_iter().map(kind));
+            match item {
+                Item::Key(key) | Item::StaleKey(key) => {
+                    resolved.all.push(Named::key(kind(Name::of_value(key).resource()), key).into());
+                }
+                Item::Tag(tag) | Item::StaleTag(tag) => {
+                    resolved.all.push(Named::tag(kind(Digest::of(tag)), tag).into());
+                }
+                Item::Url(text) | Item::StaleUrl(text) => match parse(text, base) {
+                    Ok(url) => {
+                        let name = name_for_tool(&url, rules);
+                        for resource in resources(&url, text, rules) {
+                            resolved.all.push(Named::url(kind(resource), &name).into());
+                        }
+                    }
+                    Err(error) => resolved.error = Some(error),
+                },
+            }
         }
         resolved
     }
@@ -148,7 +162,7 @@ impl Cache {
     ///
     /// As [`invalidate_url`](Self::invalidate_url). A bad URL does not keep the others from being made.
     pub async fn invalidate_all(&self, all: Invalidations) -> Result<(), Error> {
-        let Resolved { all, error } = all.resolve(None, &QueryRules::default());
+        let Resolved { all, error } = all.resolve::<Named>(None, &QueryRules::default());
         let sent = self.engine.invalidator.send(&all).await;
         error.map_or(sent, Err)
     }
@@ -202,6 +216,17 @@ fn parse(text: &str, base: Option<&url::Url>) -> Result<url::Url, Error> {
     url.ok_or_else(|| {
         Error::invalid("url", "must be absolute, like `https://shop.example/products/7`")
     })
+}
+
+/// The tool does not know the layer's rules for queries, so they are applied here.
+fn name_for_tool(url: &url::Url, rules: &QueryRules) -> String {
+    let mut name =
+        format!("{}://{}", url.scheme(), &url[url::Position::BeforeHost..url::Position::AfterPath]);
+    if let Some(query) = url.query().and_then(|query| rules.apply(query)) {
+        name.push('?');
+        name.push_str(&query);
+    }
+    name
 }
 
 fn host_of(url: &url::Url) -> &[u8] {

@@ -14,8 +14,12 @@ use super::{
 };
 use crate::Error;
 
-/// Older stamps are trimmed from a tag record beyond this many.
+/// Older stamps are trimmed beyond this many, from the tag record and from the record of writes.
 pub(crate) const MAX_TAG_STAMPS: usize = 100_000;
+
+/// How long the record of writes remembers one. Only the readers know their `replica_lag`, so this is
+/// longer than any lag and compute together.
+pub(crate) const WRITE_MEMORY: Duration = Duration::from_secs(3600);
 
 pub(crate) trait Backend: Send + Sync + 'static {
     fn call(&self, call: Call) -> BoxFuture<'_, Result<Reply, StoreError>>;
@@ -177,16 +181,22 @@ pub(crate) enum Call {
     },
     /// Unless the store is one server, they must all write to the same record.
     Invalidate(Namespace, Vec<Outgoing>),
+    /// One server does this by itself, as a part of each invalidation.
     NoteWrites {
         namespace: Namespace,
         written: Vec<Digest>,
-        keep: Duration,
     },
     LastWrite {
         namespace: Namespace,
         among: Vec<Digest>,
     },
     Touch(Vec<InUse>),
+    Runs {
+        namespace: Namespace,
+        /// The run ids that the caller saw last, in case the record is gone.
+        known: Vec<String>,
+        keep: Duration,
+    },
     Heartbeat(Heartbeat),
     TagPosition {
         namespace: Namespace,
@@ -344,7 +354,26 @@ replies! {
     Epochs(Vec<Bytes>),
     /// How long ago a write was, if there was one.
     Age(Option<Duration>),
+    Runs(Runs),
     Flag(bool),
+}
+
+/// What the store knows of its servers' restarts and failovers.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Runs {
+    /// The run id of each primary that tells it. Without any, there is no record.
+    pub ids: Vec<String>,
+    /// The latest ones, the oldest first.
+    pub failovers: Vec<Failover>,
+    /// Until the record expires.
+    pub left: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Failover {
+    pub id: u64,
+    /// How long ago a process first noticed it.
+    pub age: Duration,
 }
 
 /// Absent records are empty.

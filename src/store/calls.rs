@@ -15,8 +15,8 @@ const RELEASE_TRIES: u32 = 150;
 
 impl Store {
     async fn call(&self, call: Call) -> Result<Reply, StoreError> {
-        // Nobody waits for a heartbeat, so its failure is no error of a caller.
-        let counts = !matches!(call, Call::Heartbeat(_));
+        // No caller has asked for these, so their failure is no error of a caller.
+        let counts = !matches!(call, Call::Heartbeat(_) | Call::Runs { .. });
         let reply: BoxFuture<'_, _> = match Member::current() {
             Some(member) => Box::pin(member.call(self, call)),
             None => self.0.backend.call(call),

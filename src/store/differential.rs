@@ -196,7 +196,7 @@ impl Side {
                 Call::Heartbeat(Heartbeat { namespace, new_counter: 1, keep: LONG, extend: false })
             }
             (12, _) if rng.bool() => match rng.u8(..4) {
-                0 => Call::NoteWrites { namespace, written: vec![tag], keep: LONG },
+                0 => Call::NoteWrites { namespace, written: vec![tag] },
                 1 => Call::LastWrite { namespace, among: vec![tag, key.resource] },
                 2 => Call::Generation { namespace, keep: LONG },
                 _ => Call::Epochs { namespace, resources: vec![key.resource, tag], keep: LONG },

@@ -18,6 +18,13 @@ const VERSION_BYTE: usize = 6;
 const VERSION_8: u8 = 0x80;
 const IS_PROVISIONAL: u8 = 1;
 const HAS_ERROR_WINDOW: u8 = 2;
+/// Without this flag, the byte after the version is random.
+const HAS_MORE_FLAGS: u8 = 4;
+
+const MORE_FLAGS_BYTE: usize = 7;
+const IS_IN_DOUBT: u8 = 1;
+const MUST_REVALIDATE: u8 = 2;
+const TRACKS_DEPENDENCIES: u8 = 4;
 
 const EPOCH_TAG: &[u8; 8] = b"STPepoch";
 
@@ -49,6 +56,10 @@ pub(crate) struct Head {
     /// The entry may hold data from before an invalidation. So once it is no longer fresh, nothing
     /// that is built from it is fresh either.
     pub is_provisional: bool,
+    /// An invalidation of the entry may go unnoticed, and its lifetime was cut for that.
+    pub is_in_doubt: bool,
+    /// Whether `dependencies` were looked for.
+    pub tracks_dependencies: bool,
     /// Tells the reader what the body is: a response's head, or a value's encoding.
     pub meta: Bytes,
 }
@@ -160,6 +171,12 @@ impl Entry {
         id_of(&self.encoded)
     }
 
+    /// A number in [0, 1) that is random for each fill, and the same in every process.
+    pub(crate) fn random(&self) -> f64 {
+        let bytes = [self.encoded[ID_LEN - 2], self.encoded[ID_LEN - 1]];
+        f64::from(u16::from_be_bytes(bytes)) / 65536.0
+    }
+
     /// Whether `stored` begins with this entry's id.
     pub(crate) fn has_id(&self, stored: &[u8]) -> bool {
         stored.get(..ID_LEN) == self.encoded.get(..ID_LEN)
@@ -180,13 +197,14 @@ impl Head {
         let mut uuid = uuid::Uuid::new_v4().into_bytes();
         let Some(generation) = self.generation else { return uuid };
         uuid[..VERSION_BYTE].copy_from_slice(&generation);
-        uuid[VERSION_BYTE] = VERSION_8;
-        if self.is_provisional {
-            uuid[VERSION_BYTE] |= IS_PROVISIONAL;
-        }
-        if self.lifetime.has_error_window {
-            uuid[VERSION_BYTE] |= HAS_ERROR_WINDOW;
-        }
+        let flag = |flag: u8, is_set: bool| if is_set { flag } else { 0 };
+        uuid[VERSION_BYTE] = VERSION_8
+            | flag(IS_PROVISIONAL, self.is_provisional)
+            | flag(HAS_ERROR_WINDOW, self.lifetime.has_error_window)
+            | HAS_MORE_FLAGS;
+        uuid[MORE_FLAGS_BYTE] = flag(IS_IN_DOUBT, self.is_in_doubt)
+            | flag(MUST_REVALIDATE, self.lifetime.must_revalidate)
+            | flag(TRACKS_DEPENDENCIES, self.tracks_dependencies);
         uuid
     }
 
@@ -199,6 +217,12 @@ impl Head {
         self.generation = uuid.first_chunk().copied();
         self.is_provisional = flags & IS_PROVISIONAL != 0;
         self.lifetime.has_error_window = flags & HAS_ERROR_WINDOW != 0;
+        if flags & HAS_MORE_FLAGS != 0 {
+            let more = uuid[MORE_FLAGS_BYTE];
+            self.is_in_doubt = more & IS_IN_DOUBT != 0;
+            self.lifetime.must_revalidate = more & MUST_REVALIDATE != 0;
+            self.tracks_dependencies = more & TRACKS_DEPENDENCIES != 0;
+        }
     }
 
     /// Dependencies go before the tags: their number, and then two digests for each.
@@ -291,10 +315,14 @@ mod tests {
                 on_error: time(),
                 kept: time(),
                 has_error_window: true,
+                must_revalidate: time() > time(),
+                jitter: 0,
             },
             compute_time: time(),
             generation: Some([rng.u8(..); 6]),
             is_provisional: rng.bool(),
+            is_in_doubt: rng.bool(),
+            tracks_dependencies: rng.bool(),
             dependencies: (0..rng.u8(..3))
                 .map(|key| Dependency { resource: Digest::of([key]), epoch: epoch_tag(&[key]) })
                 .collect(),

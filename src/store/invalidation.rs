@@ -39,6 +39,11 @@ impl Invalidation {
         }
     }
 
+    /// Whether the user's data has changed.
+    pub(crate) fn is_write(self) -> bool {
+        !matches!(self, Self::Removed(_))
+    }
+
     pub(crate) fn is_of_tag(self) -> bool {
         matches!(self, Self::Tag(_) | Self::MarkTagStale(_))
     }

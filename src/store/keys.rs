@@ -131,6 +131,11 @@ impl Namespace {
         format!("{PREFIX}:{}:written", self.0)
     }
 
+    /// The servers' run ids, and when they changed.
+    pub(crate) fn runs(&self) -> String {
+        format!("{PREFIX}:{}:runs", self.0)
+    }
+
     pub(crate) fn tags(&self) -> String {
         format!("{PREFIX}:{}:tags", self.0)
     }

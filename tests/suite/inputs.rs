@@ -143,11 +143,12 @@ async fn the_reads_of_a_compute_are_near_hits_after_one_heartbeat() {
     };
     let round_trips = wire.round_trips_of(cache.get_or_compute("sum", LASTING, sum)).await;
     assert_eq!(cache.stats().near_hits, 50);
-    assert!(round_trips <= 5, "{round_trips}");
+    // One of them is the fill's check of its dependencies.
+    assert!(round_trips <= 6, "{round_trips}");
 }
 
 async fn a_computes_own_old_value_does_not_keep_it_stale(world: World) {
-    let cache = world.cache_with(|cache| cache.track_dependencies(true));
+    let cache = world.cache();
     cache.set("total", LASTING.stale_while_revalidate(HOUR), 1_u8).await.unwrap();
     let inner = cache.clone();
     let add_one = async move || {

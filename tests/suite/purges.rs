@@ -131,16 +131,15 @@ async fn a_page_inherits_the_tags_of_its_values(world: World) {
     let site = world.routed(defaults, |cache, gate| {
         let reader = cache.clone();
         let page = async move || count_inside(reader, gate).await.to_string();
-        let pages = |inherit| Router::new().fallback(page.clone()).layer(Site::layer(cache));
-        pages(true).nest_service("/plain", pages(false))
+        Router::new().fallback(page).layer(Site::layer(cache))
     });
     // The first page computes the value, and the second finds it.
-    for path in ["/first", "/second", "/plain"] {
+    for path in ["/first", "/second"] {
         assert_eq!(site.get(path).await.text(), "1");
     }
     site.caches[0].invalidate_tag("product:7").await.unwrap();
-    for (path, text) in [("/second", "2"), ("/first", "2"), ("/plain", "1")] {
-        assert_eq!(site.get(path).await.text(), text);
+    for path in ["/second", "/first"] {
+        assert_eq!(site.get(path).await.text(), "2");
     }
 }
 
@@ -255,4 +254,72 @@ async fn shutdown_reports_the_invalidations_that_it_lost() {
     let log = Log::capture();
     with_a_backlog(&mut redis, &url).await.shutdown(BRIEF).await;
     assert!(matches!(&log.lines_with("are lost")[..], [line] if line.contains("invalidations=2")));
+}
+
+#[tokio::test]
+async fn shutdown_keeps_to_its_grace_and_names_what_a_silent_redis_has_not_confirmed() {
+    let redis = Redis::start().await;
+    let cache = Cache::builder(&Redis::patient_store(&redis.url()), "test").lease(HOUR);
+    let cache = cache.build().unwrap();
+    let gate = Gate::closed();
+    let _holder = count(&cache, "held", &gate);
+    gate.reached(1).await;
+    redis.process.freeze();
+    let log = Log::capture();
+    let all = Invalidations::new().key("it's").stale_tag("row").url("http://shop.example/a?b=1");
+    let writes = async {
+        tokio::join!(cache.invalidate_all(all), cache.set("set", LASTING, 1), cache.clear())
+    };
+    // The clock is paused, so the time that this takes does not depend on the machine.
+    tokio::time::pause();
+    let began = tokio::time::Instant::now();
+    tokio::select! {
+        biased;
+        _ = writes => panic!("redis has answered"),
+        () = cache.shutdown(secs(1)) => {}
+    }
+    assert!(began.elapsed() <= ms(1010), "{:?}", began.elapsed());
+    let [line] = &log.lines_with("are lost")[..] else { panic!("not one line") };
+    let purge = r"purge=--key='it'\''s' --key='set' --tag='row' --url='http://shop.example/a?b=1'";
+    assert!(line.contains("invalidations=5 unnamed=1") && line.ends_with(purge), "{line}");
+}
+
+#[tokio::test]
+async fn shutdown_names_a_hundred_invalidations_and_counts_the_rest() {
+    let (mut redis, url) = Outage::redis().await;
+    let cache = with_a_backlog(&mut redis, &url).await;
+    let all = (0..500).fold(Invalidations::new(), |all, key| all.key(key.to_string()));
+    cache.invalidate_all(all).await.unwrap_err();
+    let log = Log::capture();
+    cache.shutdown(BRIEF).await;
+    let line = &log.lines_with("are lost")[0];
+    assert_eq!(line.matches("='").count(), 100);
+    assert!(line.contains("invalidations=502 unnamed=402"), "{line}");
+}
+
+#[tokio::test]
+async fn on_a_cluster_a_list_of_tags_does_not_make_the_keys_go_two_at_a_time() {
+    let cluster = Cluster::start().await;
+    let cache = Cache::new(&Redis::patient_store(&cluster.url()), "test").unwrap();
+    let list = |keys: usize| {
+        let tags = (0..256).fold(Invalidations::new(), |all, tag| all.tag(tag.to_string()));
+        (0..keys).fold(tags, |all, key| all.key(key.to_string()))
+    };
+    cache.invalidate_all(list(30)).await.unwrap();
+    let has_notes = |node: &&Redis| !node.keys("*:written").is_empty();
+    let mut others = cluster.nodes[..3].iter().filter(|node| !has_notes(node));
+    let [frozen, live] = [others.next().unwrap(), others.next().unwrap()];
+    let scripts_run = || {
+        let stats: redis::InfoDict = live.ask("INFO commandstats");
+        let calls: String = stats.get("cmdstat_unlink").unwrap();
+        calls["calls=".len()..].split(',').next().unwrap().parse::<usize>().unwrap()
+    };
+    let before = scripts_run();
+    // The keys of the frozen shard stay under way, and would soon fill two places.
+    frozen.process.freeze();
+    let others_go_on = async {
+        until("the live shard has its keys", async || scripts_run() > before + 70).await;
+        frozen.process.thaw();
+    };
+    tokio::join!(cache.invalidate_all(list(300)), others_go_on).0.unwrap();
 }

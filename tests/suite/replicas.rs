@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use tower_stampede::{Cache, CacheBuilder, Store};
+use tower_stampede::{Cache, CacheBuilder, Invalidations, Store};
 
 use crate::cli::stampede;
 use crate::support::*;
@@ -55,25 +55,67 @@ async fn each_write_is_covered(reader: &Cache, open_writer: impl Fn() -> Cache) 
 }
 
 async fn each_kind_of_write_has_an_early_value_computed_again(world: World) {
-    each_write_is_covered(&world.cache_with(lagging), || world.cache_with(lagging)).await;
+    each_write_is_covered(&world.cache_with(lagging), || world.cache()).await;
 }
 
 #[tokio::test]
 async fn writes_are_covered_on_a_cluster() {
     let cluster = Cluster::start().await;
-    let open = || lagging(Cache::builder(&Store::open(&cluster.url()).unwrap(), "test"));
-    each_write_is_covered(&open().build().unwrap(), || open().build().unwrap()).await;
+    let open = || Cache::builder(&Store::open(&cluster.url()).unwrap(), "test");
+    each_write_is_covered(&lagging(open()).build().unwrap(), || open().build().unwrap()).await;
 }
 
 #[tokio::test]
-async fn the_tool_takes_the_setting() {
+async fn writes_are_covered_while_the_shard_with_their_record_fails_over() {
+    let mut cluster = Cluster::configured("cluster-require-full-coverage no").await;
+    let url = cluster.url();
+    let open = || Cache::builder(&Store::open(&url).unwrap(), "test");
+    let reader = open().replica_lag(secs(60)).build().unwrap();
+    let writer = open().build().unwrap();
+    let gate = Gate::default();
+    count(&reader, "starts the records", &gate).await;
+    writer.invalidate("starts the record of writes").await.unwrap();
+    let shard = (0..3).find(|shard| !cluster.nodes[*shard].keys("*:written").is_empty()).unwrap();
+    cluster.nodes[shard].process.kill();
+    let mut written = Vec::new();
+    for key in (0..20).map(|key| key.to_string()) {
+        if writer.invalidate(&key).await.is_ok() {
+            written.push(key);
+        }
+    }
+    drop(writer);
+    cluster.nodes[shard + 3].run("CLUSTER FAILOVER TAKEOVER");
+    until("the cluster is whole", async || reader.store().check().await.is_ok()).await;
+    assert!(written.len() > 5);
+    for key in written {
+        count(&reader, &key, &gate).await;
+        let fresh_for = reader.inspect(&key).await.unwrap()[0].fresh_for;
+        assert!(fresh_for < secs(65), "{key} is fresh for {fresh_for:?}");
+    }
+}
+
+#[tokio::test]
+async fn the_record_of_writes_is_bounded_and_forgets_nothing_that_matters() {
+    let redis = Redis::start().await;
+    let writer = Cache::new(&Redis::patient_store(&redis.url()), "test").unwrap();
+    writer.set("first", LASTING, 0).await.unwrap();
+    assert_eq!(redis.ask::<usize>("ZCARD stampede:1:test:written"), 1);
+    let tags = (0..100_100).fold(Invalidations::new(), |all, tag| all.tag(tag.to_string()));
+    writer.invalidate_all(tags).await.unwrap();
+    assert!(redis.ask::<usize>("ZCARD stampede:1:test:written") <= 100_000);
+    redis.run(&format!("DEL {}", redis.keys("*:entry:*")[0]));
+    let reader = Cache::builder(&redis.store(), "test").replica_lag(secs(600)).build().unwrap();
+    count(&reader, "first", &Gate::default()).await;
+    assert!(reader.inspect("first").await.unwrap()[0].fresh_for <= secs(600));
+}
+
+#[tokio::test]
+async fn the_tool_needs_no_setting() {
     let world = World::new(true, Default::default()).await;
     let url = world.redis.as_ref().unwrap().url();
     let chain = Chain::new(&world.cache_with(|cache| cache.replica_lag(secs(3))), Via::Values);
-    assert_eq!(stampede(&url, "invalidate --tag row --replica-lag 3s").await.0, 0);
+    assert_eq!(stampede(&url, "invalidate --tag row").await.0, 0);
     is_computed_again(&chain, async || chain.read(0).await).await;
-    let (code, text) = stampede(&url, "--replica-lag soon clear").await;
-    assert!(code == 2 && text.contains("replica"), "{text}");
 }
 
 async fn results_of_an_early_value_are_computed_again(world: World) {

@@ -130,3 +130,35 @@ async fn a_cache_that_is_switched_off_still_invalidates() {
     off.caches[0].set("key", LASTING, 8).await.unwrap();
     assert_eq!((on.get("/").await.text(), on.caches[0].get::<u8>("key").await), ("2", None));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_policy_beyond_max_lifetime_keeps_its_jitter_and_a_stale_window() {
+    let cache = Cache::new(&Store::memory(), "test").unwrap();
+    let policy = Policy::fresh_for(7 * 24 * HOUR).stale_if_error(HOUR);
+    let pages = axum::Router::new().fallback(async || "page");
+    let pages = pages.layer(tower_stampede::StampedeLayer::new(&cache, policy));
+    let load =
+        async |keys: Vec<String>| Ok::<Vec<_>, ()>(keys.into_iter().map(|key| (key, 1)).collect());
+    cache
+        .get_or_compute_many((0..20).map(|key| format!("batch {key}")), policy, load)
+        .await
+        .unwrap();
+    let mut ends: [Vec<u64>; 3] = Default::default();
+    for key in 0..20 {
+        let url = format!("http://shop.example/{key}");
+        let request = http::Request::get(&url).body(axum::body::Body::empty()).unwrap();
+        tower::ServiceExt::oneshot(pages.clone(), request).await.unwrap();
+        cache.get_or_compute(&url, policy, async || Ok::<_, ()>(1)).await.unwrap();
+        let batch = format!("batch {key}");
+        let found =
+            [cache.inspect(&url).await, cache.inspect_url(&url).await, cache.inspect(&batch).await];
+        for (ends, found) in ends.iter_mut().zip(found) {
+            let entry = found.unwrap().remove(0);
+            assert!(entry.kept_for <= 24 * HOUR && entry.kept_for - entry.fresh_for > secs(3599));
+            ends.push((entry.age + entry.fresh_for).as_secs());
+        }
+    }
+    let [values, pages, batch] =
+        ends.map(|ends| ends.iter().max().unwrap() - ends.iter().min().unwrap());
+    assert!(values > 1800 && pages > 1800 && batch <= 1, "{values} {pages} {batch}");
+}

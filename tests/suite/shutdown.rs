@@ -76,7 +76,9 @@ async fn every_key_runs_out() {
     cache.mark_stale("0").await.unwrap();
     cache.invalidate_tag("row").await.unwrap();
     assert!(!redis.keys("*").is_empty());
-    until("redis is empty", async || redis.keys("*").is_empty()).await;
+    let written = "stampede:1:test:written";
+    until("only the record of writes is left", async || redis.keys("*") == [written]).await;
+    assert!((1..=3600).contains(&redis.ask::<i64>(&format!("TTL {written}"))));
 }
 
 #[tokio::test]

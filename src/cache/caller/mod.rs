@@ -8,6 +8,7 @@ mod waiting;
 use std::panic::resume_unwind;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use tokio::time::Instant;
 use tracing::Span;
 
@@ -15,7 +16,6 @@ use super::compute::{AnyJob, JobContext, SharedJob};
 use super::ending::Ending;
 use super::engine::Engine;
 use super::flight::{Alone, Miss, Permit, Waiter};
-use super::inputs::Inputs;
 use super::job::{FetchError, Job, MarkedStale, Output, Read, Source, Unstored};
 use super::name::Target;
 use super::near::{EntryCopy, Freshness, Marker, Moment};
@@ -36,8 +36,10 @@ pub(super) struct Caller<'a, J: Job> {
     job: Arc<SharedJob<J>>,
     target: Arc<Target>,
     arrived: Moment,
-    /// What the compute around this caller depends on, if the caller's answer comes from no entry.
-    absence: Option<Box<Inputs>>,
+    /// The key's epoch from before the last compute that this caller waited for.
+    awaited_epoch: Option<Bytes>,
+    /// The copy to serve is from the [memo](super::memo).
+    has_recalled: bool,
     rejected: Rejected,
     has_waited: bool,
     redirects: u8,
@@ -96,7 +98,8 @@ impl<'a, J: Job> Caller<'a, J> {
             job: SharedJob::new(job, context),
             target,
             arrived: engine.near.log.now(),
-            absence: None,
+            awaited_epoch: None,
+            has_recalled: false,
             rejected: Rejected::new(marked_stale),
             has_waited: false,
             redirects: 0,
@@ -128,8 +131,9 @@ impl<'a, J: Job> Caller<'a, J> {
         {
             return Step::Serve(copy, source);
         }
-        if self.absence.is_none() {
-            self.absence = self.engine.absence(&self.target, parent).await;
+        if let Some(copy) = parent.and_then(|parent| self.recall(parent)) {
+            self.has_recalled = true;
+            return Step::Serve(copy, Source::Flight);
         }
         if near.marker(variant) == Some(Marker::HitForPass) {
             return Step::Compute(Alone::HitForPass, near.unconfirmed_copy(&self.target.name));
@@ -159,11 +163,18 @@ impl<'a, J: Job> Caller<'a, J> {
         Step::Wait(flights.join_or_start(&self.target, self.arrived, miss, self.job.clone()))
     }
 
+    fn recall(&self, parent: &RunningCompute) -> Option<Arc<EntryCopy>> {
+        parent.recall(self.engine, self.target.key.variant, |copy| {
+            copy.freshness(Instant::now()) <= Freshness::Stale && !self.rejected.is_unreadable(copy)
+        })
+    }
+
     /// Takes that step, and further ones until the job has its output.
     pub(super) async fn resume(mut self: Box<Self>, mut step: Step) -> Fetched<J> {
         let error = loop {
             let fetched = match step {
                 Step::LookUp => {
+                    self.has_recalled = false;
                     step = Box::pin(self.next_step()).await;
                     continue;
                 }
@@ -184,7 +195,10 @@ impl<'a, J: Job> Caller<'a, J> {
                 None => step = Step::LookUp,
             }
         };
-        self.note_absence();
+        if !matches!(error, FetchError::Cycle) {
+            Box::pin(self.note_absence(self.awaited_epoch.clone())).await;
+        }
+        self.note_own_inputs();
         match error {
             FetchError::HolderFailed(_) => self.engine.counters.count(Event::Collapsed),
             FetchError::Refused => self.engine.counters.count_refusal(),
@@ -208,6 +222,9 @@ impl<'a, J: Job> Caller<'a, J> {
     async fn compute_alone(&mut self, why: Alone, copy: Option<Arc<EntryCopy>>) -> Fetched<J> {
         let Engine { near, store, counters, .. } = self.engine;
         let key = self.target.key.clone();
+        if why != Alone::Disabled {
+            self.note_absence(None).await;
+        }
         let output =
             self.job.clone().run(self.target.clone(), copy.clone(), Permit::Alone(why)).await;
         if why == Alone::Disabled {
@@ -239,7 +256,7 @@ impl<'a, J: Job> Caller<'a, J> {
         if !self.job.context.findings().is_taken_over() {
             self.engine.counters.count(event);
         }
-        self.note_absence();
+        self.note_own_inputs();
         let computed = *self.job.computed.lock().take().ok_or(FetchError::TimedOut)?;
         let computed = computed.unwrap_or_else(|panic| resume_unwind(panic));
         Ok(self.job.job.lock().finish(computed, unstored))
@@ -325,21 +342,30 @@ impl<'a, J: Job> Caller<'a, J> {
     }
 
     fn note_read(&self, copy: &EntryCopy) {
-        if let Some(parent) = &self.job.context.parent {
+        let Some(parent) = &self.job.context.parent else { return };
+        if self.has_recalled {
+            // The parent's fill confirms the copy, as one of its dependencies.
+            parent.note_input(self.engine, copy, true);
+        } else {
             parent.note_read(self.engine, copy);
         }
     }
 
-    /// Tells the compute around this caller what the answer depends on, when it comes from no entry:
-    /// the key itself, and all that the caller's own compute has read.
-    fn note_absence(&self) {
-        let JobContext { parent: Some(parent), running, cache, .. } = &self.job.context else {
+    /// Makes the compute around this caller depend on the key, when the answer comes from no entry.
+    /// If a compute of the key has begun already, `earlier` is the epoch from before that.
+    async fn note_absence(&self, earlier: Option<Bytes>) {
+        let parent = self.job.context.parent.as_ref();
+        let Some(parent) = parent.filter(|parent| parent.follows_keys_of(self.engine)) else {
             return;
         };
-        if let Some(absence) = &self.absence {
-            parent.add_inputs(cache, absence);
-        }
-        if let Some(own) = running.get() {
+        let present = self.engine.epoch_for(parent, &self.target).await;
+        parent.note_absence(self.engine, self.target.key.resource, earlier.or(present).as_deref());
+    }
+
+    /// Passes on what this caller's own compute has read, to the compute around the caller.
+    fn note_own_inputs(&self) {
+        let JobContext { parent, running, cache, .. } = &self.job.context;
+        if let (Some(parent), Some(own)) = (parent, running.get()) {
             parent.add_inputs(cache, &own.inputs());
         }
     }

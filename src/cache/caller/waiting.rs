@@ -38,6 +38,7 @@ impl<J: Job> Caller<'_, J> {
             counters.time(Timer::Wait, began.elapsed());
         }
         let stale = waiter.stale();
+        self.awaited_epoch = waiter.epoch();
         drop(waiter);
         Box::pin(self.after_flight(waited, stale, began.elapsed())).await
     }
@@ -124,10 +125,10 @@ impl<J: Job> Caller<'_, J> {
         ending: Option<SharedEnding>,
         stale: Option<Arc<EntryCopy>>,
     ) -> Fetched<J> {
+        let has_entry = matches!(ending, Some(Ending::Value(_)));
         let unstored = match ending {
             Some(Ending::Value(copy)) => {
                 self.note_read(&copy);
-                self.absence = None;
                 if copy.content.live_body.is_some() {
                     Some(Unstored::Oversize)
                 } else if copy.fill == FillResult::Refused {
@@ -152,6 +153,9 @@ impl<J: Job> Caller<'_, J> {
                 None
             }
         };
+        if !has_entry {
+            self.note_absence(self.awaited_epoch.clone()).await;
+        }
         self.finish(Event::Computed, unstored)
     }
 }

@@ -15,6 +15,7 @@ use crate::cache::name::Target;
 use crate::cache::near::{Age, EntryCopy, FillResult, Marker, Moment};
 use crate::cache::nesting::RunningCompute;
 use crate::cache::stats::Event;
+use crate::cache::{Named, doubt};
 use crate::store::{
     AcquireMode, Call, Finish, Head, Health, Invalidation, Outcome, Scope, StoreError,
     StoreErrorKind, Token, Validity, Write,
@@ -51,8 +52,8 @@ impl Flights {
     pub(crate) async fn overwrite(self: &Arc<Self>, draft: Box<Draft>) -> Result<(), StoreError> {
         let target = draft.target.clone();
         let what = Invalidation::Resource(target.key.resource);
-        let unconfirmed = self.invalidator.guard(vec![what.into()]);
-        self.invalidator.note_writes(&[what]).await;
+        let unconfirmed = self.invalidator.guard(vec![Named::key(what, target.value_key())]);
+        self.invalidator.write_notes.note(&[what]).await;
         let forced = self.try_lease(&target, AcquireMode::Force, Seen::default(), Duration::ZERO);
         let Attempt::Won(lease, baseline) = forced.await? else {
             return Err(StoreError::odd_reply());
@@ -77,6 +78,9 @@ impl Fill {
     pub(super) async fn finish(self, lease: Option<Lease>, ending: Ending) -> Filled {
         let Flights { near, counters, .. } = &*self.flights;
         let plan = self.plan(ending, lease.is_some()).await;
+        if let Some(value) = plan.stored().first() {
+            near.watch_for_failover(value.content.entry.head.lifetime.kept);
+        }
         let sent = near.log.now();
         let token = lease.as_ref().map(|lease| lease.token);
         let verdict = self.write(lease, &plan).await;
@@ -97,6 +101,13 @@ impl Fill {
                 near.insert(copy);
             }
         }
+        if let Some(compute) = &self.compute
+            && matches!(plan.no_fill, None | Some(Ending::Oversize))
+        {
+            for copy in &copies {
+                compute.remember(copy, self.valid_as_of());
+            }
+        }
         let is_recorded = token.is_some() && matches!(verdict, Verdict::Known(_));
         let has_removed_entry = is_recorded && plan.removes_entry();
         let ending = match (plan.no_fill, copies.into_iter().next()) {
@@ -105,6 +116,17 @@ impl Fill {
         };
         self.mark(&ending, is_recorded);
         Filled { ending, verdict, has_removed_entry }
+    }
+
+    /// No invalidation from before this moment covers the value. This is when the compute began, unless
+    /// it has taken an older input from the memo.
+    pub(super) fn valid_as_of(&self) -> Moment {
+        let of_inputs = self.compute.as_ref().and_then(|compute| compute.valid_as_of());
+        of_inputs.filter(|moment| moment.sequence < self.began.sequence).unwrap_or(self.began)
+    }
+
+    pub(super) fn has_older_input(&self) -> bool {
+        self.valid_as_of().sequence < self.began.sequence
     }
 
     /// Remembers what the ending means for the key's next callers in this process.
@@ -141,9 +163,14 @@ impl Fill {
     /// The copy of a value whose body is still streaming. It is valid only for the callers who
     /// arrived before the compute began, until it is [confirmed](Self::confirm).
     pub(super) fn streaming_copy(&self, head: Draft) -> Arc<EntryCopy> {
-        let entry = &self.entries(self.head(&head, &self.inputs()), head)[0];
+        let entry = &self.entries(self.head(&head, self.inputs()), head)[0];
+        let began = self.valid_as_of();
         let copy = self.copy(entry, &Verdict::Known(Validity::Current), self.began);
-        Arc::new(EntryCopy { trusted_until: self.began.at, ..(*copy).clone() })
+        Arc::new(EntryCopy {
+            validated_at: began.sequence,
+            trusted_until: began.at,
+            ..(*copy).clone()
+        })
     }
 
     /// Makes a streaming copy valid for every caller who has arrived so far, or else refuses it to all
@@ -170,7 +197,7 @@ impl Fill {
             // The store works but cannot tell, so the value is trusted only as long as a near copy.
             Verdict::NoBaseline => {
                 near.is_store_healthy(&self.target, &head.tags)
-                    && self.began.at.elapsed() >= limits.trust()
+                    && self.valid_as_of().at.elapsed() >= limits.trust()
             }
             Verdict::Failed(_) => false,
         }
@@ -180,11 +207,12 @@ impl Fill {
         let Flights { near, limits, .. } = &*self.flights;
         let PlannedEntry { target, content } = entry;
         let head = &content.entry.head;
+        let began = self.valid_as_of();
         let mut copy = EntryCopy {
             target: target.clone(),
             content: content.clone(),
             fill: FillResult::Local,
-            validated_at: self.began.sequence,
+            validated_at: began.sequence,
             generation_read_at: near.generation_read_at(head),
             had_no_lease: self
                 .compute
@@ -198,7 +226,7 @@ impl Fill {
         match verdict {
             Verdict::Known(Validity::Invalidated) => {
                 copy.fill = FillResult::Refused;
-                copy.trusted_until = self.began.at;
+                copy.trusted_until = began.at;
             }
             Verdict::Known(_) => {
                 copy.fill = FillResult::Confirmed;
@@ -208,9 +236,12 @@ impl Fill {
             // The store came back during the compute, and may have taken an invalidation that
             // this process did not hear.
             Verdict::NoBaseline if near.is_store_healthy(target, &head.tags) => {
-                copy.trusted_until = self.began.at + limits.trust();
+                copy.trusted_until = began.at + limits.trust();
             }
             Verdict::NoBaseline | Verdict::Failed(_) => {}
+        }
+        if copy.fill == FillResult::Local {
+            copy.age.lapse_by(doubt::end_for_new_value());
         }
         Arc::new(copy)
     }
@@ -336,7 +367,7 @@ impl Fill {
         if !self.baseline.as_ref().is_some_and(|baseline| baseline.covers(target, head)) {
             return Verdict::NoBaseline;
         }
-        let heard = near.log.since(self.began.sequence, target, Some(head));
+        let heard = near.log.since(self.valid_as_of().sequence, target, Some(head));
         let unsent = near.backlog.validity(target, head).min(heard);
         if unsent == Validity::Invalidated {
             return Verdict::Known(unsent);
@@ -344,6 +375,12 @@ impl Fill {
         match near.check_dependencies(target, head, head.lifetime.kept + limits.lease).await {
             Ok(Validity::Invalidated) if heard != Validity::Invalidated => {
                 near.forget_ended_dependencies(head).await;
+                Verdict::Known(Validity::Invalidated)
+            }
+            // Callers take a marked value for no older than its compute, which this one is.
+            Ok(checked)
+                if unsent.max(checked) == Validity::MarkedStale && self.has_older_input() =>
+            {
                 Verdict::Known(Validity::Invalidated)
             }
             Ok(checked) => Verdict::Known(unsent.max(checked)),

@@ -33,7 +33,7 @@ impl Fill {
         let write = Write { variant, encoded: own.content.entry.encoded.clone(), keep: KEPT };
         let store = self.flights.store.clone();
         let linger = self.flights.limits.linger();
-        let began = self.began.at;
+        let began = self.valid_as_of().at;
         tokio::spawn(async move {
             store.send::<bool>(Call::KeepVoided { key: key.clone(), token, write }).await?;
             // Only now is it sure that the value was stored no later than this.

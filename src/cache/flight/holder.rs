@@ -94,6 +94,8 @@ impl Holder {
         let Some((job, began)) = self.waiters.take_job(&self.flights.near, source) else {
             return Event::NoJob;
         };
+        let epoch = self.baseline.as_ref().map(|baseline| baseline.epoch.clone());
+        self.waiters.set_epoch(epoch.unwrap_or_default());
         let replaces = replaces.filter(|copy| !self.is_invalidated(copy));
         let counters = job.context().counters.clone();
         let timeout = job.context().timeouts.compute;

@@ -8,6 +8,7 @@ use tokio::time::Instant;
 
 use super::Flights;
 use super::fill::Fill;
+use crate::cache::doubt;
 use crate::cache::ending::{Ending, SharedEnding};
 use crate::cache::inputs::{Inputs, MAX_DEPENDENCIES};
 use crate::cache::job::Draft;
@@ -17,6 +18,9 @@ use crate::cache::settings::Limits;
 use crate::error::SHORTEST;
 use crate::policy::Lifetime;
 use crate::store::{Call, Entry, Head, epoch_tag, is_epoch_tag};
+
+/// How much later than this process a writer may find that a server is back.
+const RECONNECT_TIME: Duration = Duration::from_secs(2);
 
 pub(super) struct Plan {
     /// The value, and then the Vary indexes that lead to it.
@@ -45,17 +49,15 @@ impl Plan {
 
 impl Fill {
     pub(super) async fn plan(&self, ending: Ending, has_lease: bool) -> Plan {
-        let Flights { limits, counters, .. } = &*self.flights;
+        let Flights { near, limits, counters, .. } = &*self.flights;
         let draft = match ending.into_value() {
             Ok(draft) => draft,
             Err(ending) => return Plan { entries: Vec::new(), no_fill: Some(ending) },
         };
         let mut inputs = self.inputs();
         let len: usize = draft.body.iter().map(Bytes::len).sum();
-        let is_oversize = !draft.may_be_stored
-            || draft.live_body.is_some()
-            || len > limits.max_body
-            || inputs.has_too_many();
+        let is_oversize =
+            !draft.may_be_stored || draft.live_body.is_some() || len > limits.max_body;
         if inputs.has_too_many() {
             counters.count_too_many_dependencies(&self.target.key, MAX_DEPENDENCIES);
         }
@@ -70,7 +72,13 @@ impl Fill {
         };
         // While the store is down nothing is confirmed, and the result stays in this process anyway.
         inputs.doubts.is_outdated |= inputs.doubts.is_unconfirmed && has_lease;
-        let mut head = self.head(&draft, &inputs);
+        let mut head = self.head(&draft, inputs);
+        if self.baseline.is_some() {
+            near.check_for_failover().await;
+        }
+        if near.failover_after(Some(self.began.at)).is_some() {
+            doubt::write_into(&mut head, doubt::end_for_new_value());
+        }
         if let Some(caught_up) = self.replicas_caught_up(&head).await {
             limit_freshness(&mut head, caught_up, limits);
         }
@@ -81,30 +89,35 @@ impl Fill {
         self.compute.as_ref().map(|compute| compute.inputs_of_entry()).unwrap_or_default()
     }
 
-    pub(super) fn head(&self, draft: &Draft, inputs: &Inputs) -> Head {
+    pub(super) fn head(&self, draft: &Draft, mut inputs: Inputs) -> Head {
         let limits = &self.flights.limits;
         let baseline = self.baseline.clone().unwrap_or_default();
         let compute_time = self.began.at.elapsed().max(Duration::from_millis(1));
-        let age = draft
-            .ended
-            .map_or(Duration::ZERO, |ended| ended.elapsed().min(draft.lifetime.fresh / 2));
+        let lifetime = draft.lifetime.capped(limits.max_lifetime);
+        let age =
+            draft.ended.map_or(Duration::ZERO, |ended| ended.elapsed().min(lifetime.fresh / 2));
+        if inputs.has_too_many() {
+            inputs.stop_following();
+            inputs.doubts.is_outdated |= self.has_older_input();
+            let end = doubt::end_for_new_value();
+            inputs.doubts.lapses_at =
+                Some(inputs.doubts.lapses_at.map_or(end, |first| first.min(end)));
+        }
         // A revalidated response brings the tags of its old entry, the old epoch among them.
         let mut tags = inputs.tags.clone();
         tags.extend(draft.tags.iter().filter(|tag| !is_epoch_tag(tag)));
         tags.extend(baseline.canonical_epoch.as_deref().map(epoch_tag));
         let mut head = Head {
             epoch: baseline.epoch,
-            lifetime: draft
-                .lifetime
-                .aged(age)
-                .kept_at_least(limits.linger())
-                .capped(limits.max_lifetime),
+            lifetime: lifetime.aged(age).kept_at_least(limits.linger().min(limits.max_lifetime)),
             compute_time: if draft.early_refresh { compute_time } else { Duration::ZERO },
             tag_position: baseline.tags.unwrap_or_default(),
             tags: tags.into_iter().collect(),
             dependencies: inputs.dependencies().collect(),
             generation: baseline.generation,
             is_provisional: false,
+            is_in_doubt: false,
+            tracks_dependencies: limits.track_dependencies,
             meta: draft.meta.clone(),
         };
         if inputs.doubts.is_outdated {
@@ -113,6 +126,9 @@ impl Fill {
             head.is_provisional = true;
         } else if let Some(until) = inputs.doubts.fresh_until {
             limit_freshness(&mut head, until, limits);
+        }
+        if let Some(end) = inputs.doubts.lapses_at {
+            doubt::write_into(&mut head, end);
         }
         head
     }
@@ -125,7 +141,11 @@ impl Fill {
         let call =
             Call::LastWrite { namespace: namespace.clone(), among: self.target.covered_by(head) };
         let written = match store.send::<Option<Duration>>(call).await {
-            Ok(age) => Instant::now().checked_sub(age?)?,
+            Ok(age) => {
+                let noted = age.and_then(|age| Instant::now().checked_sub(age));
+                // The record lacks the writes from while its server was away.
+                noted.max(near.last_recovery().map(|back| back + RECONNECT_TIME))?
+            }
             // Only a process with a lease stores for others, and cannot risk it.
             Err(_) if self.baseline.is_some() => self.began.at,
             Err(_) => near.log.latest_time_if_covering(&self.target, head)?,

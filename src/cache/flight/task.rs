@@ -242,7 +242,10 @@ impl Task {
                     self.last_read.copy.as_ref().is_some_and(|copy| copy.is_fallback());
                 Reply::Ended { record, left, has_fallback }
             }
-            Ok(Attempt::NotWon(AcquireReply::Busy { epoch, left })) => Reply::Busy { epoch, left },
+            Ok(Attempt::NotWon(AcquireReply::Busy { epoch, left })) => {
+                self.waiters.set_epoch(epoch.clone());
+                Reply::Busy { epoch, left }
+            }
             Ok(Attempt::NotWon(_)) if is_shut_down => Reply::ShutDown,
             Ok(Attempt::NotWon(_)) => Reply::Free,
             Err(error) if error.is_silence => Reply::Silent,

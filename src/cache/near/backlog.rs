@@ -4,10 +4,14 @@ use std::collections::BTreeMap;
 
 use parking_lot::Mutex;
 
+use crate::cache::Named;
 use crate::cache::name::Target;
 use crate::store::{Count, Head, Invalidation, Outgoing, Validity};
 
 const MAX_BACKLOG: usize = 100_000;
+
+/// Names can be long, so only this many are kept.
+const MAX_NAMES: usize = 10_000;
 
 #[derive(Default)]
 pub(crate) struct Backlog(Mutex<State>);
@@ -15,6 +19,7 @@ pub(crate) struct Backlog(Mutex<State>);
 #[derive(Default)]
 struct State {
     waiting: BTreeMap<Invalidation, Queued>,
+    names: BTreeMap<Invalidation, Named>,
     /// The last one that was handed out.
     cursor: Option<Invalidation>,
 }
@@ -33,8 +38,9 @@ impl Backlog {
     }
 
     /// Returns `false` if the backlog is full.
-    pub(crate) fn add(&self, mut item: Outgoing, sequence: u64) -> bool {
-        let waiting = &mut self.0.lock().waiting;
+    pub(crate) fn add(&self, named: Named, sequence: u64) -> bool {
+        let State { waiting, names, .. } = &mut *self.0.lock();
+        let mut item = named.item;
         match waiting.get(&item.what) {
             // If either is no replay, another process's replay cannot stand in for them.
             Some(earlier) => item.lost_as = later_of(earlier.item.lost_as, item.lost_as),
@@ -42,7 +48,15 @@ impl Backlog {
             None => {}
         }
         waiting.insert(item.what, Queued { item, sequence });
+        if named.has_name() && names.len() < MAX_NAMES {
+            names.insert(item.what, named);
+        }
         true
+    }
+
+    /// Returns up to `most` of those that have a name.
+    pub(crate) fn named(&self, most: usize) -> Vec<Named> {
+        self.0.lock().names.values().take(most).cloned().collect()
     }
 
     /// Goes on where the last call ended, so that those for a dead shard do not always come first.
@@ -58,9 +72,10 @@ impl Backlog {
     }
 
     pub(crate) fn remove(&self, taken: &Queued) {
-        let waiting = &mut self.0.lock().waiting;
+        let State { waiting, names, .. } = &mut *self.0.lock();
         if waiting.get(&taken.item.what) == Some(taken) {
             waiting.remove(&taken.item.what);
+            names.remove(&taken.item.what);
         }
     }
 

@@ -131,6 +131,21 @@ impl Coherence {
         state.settled >= moment && validated_at > self.since()
     }
 
+    /// The latest time before which every invalidation of such a copy has been heard.
+    pub(super) fn proven_at(&self, validated_at: u64) -> Option<Instant> {
+        if validated_at <= self.since() {
+            return None;
+        }
+        let until = Duration::from_nanos(self.until.load(SeqCst));
+        Some(self.origin + until.saturating_sub(self.ttl))
+    }
+
+    /// Has the copies from before this sequence number checked in the store once more.
+    pub(super) fn end_proof_before(&self, sequence: u64) {
+        let _state = self.state.lock();
+        self.since.fetch_max(sequence, SeqCst);
+    }
+
     pub(super) fn since(&self) -> u64 {
         self.since.load(SeqCst)
     }

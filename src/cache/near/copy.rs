@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use crate::cache::doubt;
 use crate::cache::name::Target;
 use crate::error::LONGEST;
 use crate::store::{Entry, Head};
@@ -127,13 +128,21 @@ pub(crate) struct Age {
     pub then: Duration,
     /// Worked out once, since each hit asks several times and clock arithmetic is slow.
     fresh_until: Instant,
+    /// Set if the entry is in [`doubt`].
+    lapses_at: Option<Instant>,
 }
 
 impl Age {
     pub(crate) fn new(known_at: Instant, then: Duration, head: &Head) -> Self {
         // A lifetime comes from the store, and junk there must not overflow the clock.
         let fresh_until = known_at + head.lifetime.fresh.saturating_sub(then).min(LONGEST);
-        Self { known_at, then, fresh_until }
+        Self { known_at, then, fresh_until, lapses_at: head.is_in_doubt.then_some(fresh_until) }
+    }
+
+    /// Puts the entry in [`doubt`], to lapse by `end`.
+    pub(crate) fn lapse_by(&mut self, end: Instant) {
+        self.lapses_at = Some(self.lapses_at.map_or(end, |earlier| earlier.min(end)));
+        self.fresh_until = self.fresh_until.min(end);
     }
 }
 
@@ -164,7 +173,9 @@ impl EntryCopy {
     fn staleness(&self, now: Instant) -> Freshness {
         let age = self.age(now);
         let lifetime = &self.head().lifetime;
-        if age < lifetime.servable && self.fill != FillResult::Fallback {
+        if lifetime.must_revalidate && self.has_lapsed(now) {
+            Freshness::Expired
+        } else if age < lifetime.servable && self.fill != FillResult::Fallback {
             Freshness::Stale
         } else if age < lifetime.on_error {
             Freshness::StaleIfError
@@ -183,7 +194,22 @@ impl EntryCopy {
     /// Whether the copy may hold data that a write has replaced, and is no longer fresh.
     pub(crate) fn is_outdated(&self, now: Instant) -> bool {
         self.marked_stale
+            || self.has_lapsed(now)
             || (self.head().is_provisional && now.max(self.age.known_at) >= self.age.fresh_until)
+    }
+
+    /// Notes that the entry may have been invalidated at any time after `since`.
+    pub(super) fn doubt(&mut self, since: Instant) {
+        self.age.lapse_by(doubt::end_for_entry(&self.content.entry, since));
+    }
+
+    /// Returns `None` unless the entry is in [`doubt`].
+    pub(crate) fn lapses_at(&self) -> Option<Instant> {
+        self.age.lapses_at
+    }
+
+    pub(crate) fn has_lapsed(&self, now: Instant) -> bool {
+        self.age.lapses_at.is_some_and(|end| now.max(self.age.known_at) >= end)
     }
 
     /// Whether hearing every invalidation is enough to know that the copy is valid. A stale entry may

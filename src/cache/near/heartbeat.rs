@@ -162,6 +162,8 @@ async fn beat_while_needed(near: Weak<NearCache>) {
         let lead = (ttl / 4).max(2 * sent.elapsed());
         if is_answered {
             cache.touch_entries_in_use();
+            cache.check_for_failover().await;
+            cache.watch_for_failover(Duration::ZERO);
         }
         drop(cache);
         let soonest = Instant::now() + SHORTEST_PAUSE.max(ttl / 4);

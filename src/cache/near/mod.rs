@@ -5,6 +5,7 @@ mod catch_up;
 mod coherence;
 mod copies;
 mod copy;
+mod failovers;
 mod generation;
 mod heard;
 mod heartbeat;
@@ -31,6 +32,7 @@ pub(crate) use self::backlog::Queued;
 use self::coherence::Coherence;
 use self::copies::Copies;
 pub(crate) use self::copy::{Age, Content, EntryCopy, FillResult, Freshness, LiveBody};
+use self::failovers::Failovers;
 use self::generation::KnownGeneration;
 use self::heartbeat::Heartbeats;
 use self::history::History;
@@ -71,6 +73,7 @@ pub(crate) struct NearCache {
     heartbeats: Heartbeats,
     history: Arc<History>,
     lost_writes: LostWrites,
+    failovers: Failovers,
     in_use: EntriesInUse,
     created: Instant,
     counters: Arc<Counters>,
@@ -107,6 +110,7 @@ impl NearCache {
             floor: AtomicU64::new(0),
             history,
             lost_writes: LostWrites::default(),
+            failovers: Failovers::default(),
             in_use: EntriesInUse::default(),
             created: Instant::now(),
             counters: counters.clone(),

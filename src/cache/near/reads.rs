@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::future::try_join;
+use futures_util::future::{join, try_join};
 use tokio::time::Instant;
 
 use super::generation::Known;
@@ -28,6 +28,8 @@ pub(crate) struct ReadResult {
     /// The id of whatever is stored under the key, valid or not.
     pub entry_id: Bytes,
     pub copy: Option<Arc<EntryCopy>>,
+    /// The resource's epoch, or nothing if it has none.
+    pub epoch: Bytes,
     /// Whether the store answered.
     pub answered: bool,
 }
@@ -35,7 +37,13 @@ pub(crate) struct ReadResult {
 impl ReadResult {
     /// As if the store had just returned this copy.
     pub(crate) fn of(copy: &Arc<EntryCopy>) -> Self {
-        Self { entry_id: copy.content.entry.id(), copy: Some(copy.clone()), answered: true }
+        let entry_id = copy.content.entry.id();
+        Self {
+            entry_id,
+            copy: Some(copy.clone()),
+            epoch: copy.head().epoch.clone(),
+            answered: true,
+        }
     }
 }
 
@@ -89,11 +97,16 @@ impl NearCache {
         let had_backlog = self.backlog.len() > 0;
         let before = self.checkpoint();
         let sent = self.log.now();
-        let Fetched { found, entry_id, content } = self.fetch(target).await?;
+        let Fetched { found, entry_id, content } = if self.needs_failover_check() {
+            Box::pin(join(self.fetch(target), self.check_for_failover())).await.0?
+        } else {
+            self.fetch(target).await?
+        };
         let mut generation = found
             .generation
             .map(|value| self.note_generation(Generation(value), sent, Duration::ZERO));
-        let mut read = ReadResult { entry_id, copy: None, answered: true };
+        let mut read =
+            ReadResult { entry_id, copy: None, epoch: found.epoch.clone(), answered: true };
         let Some(content) = content else { return Ok(read) };
 
         let head = &content.entry.head;
@@ -122,6 +135,7 @@ impl NearCache {
             return Ok(read);
         };
         self.check_for_lost_writes().await;
+        self.check_for_failover().await;
         validity = validity.max(self.backlog.validity(target, head));
         // A replay may have overtaken this read, and has then left the backlog by now.
         if had_backlog || !self.is_unchanged_since(before) {
@@ -134,7 +148,7 @@ impl NearCache {
         let validated =
             if generation.asked.sequence < sent.sequence { generation.asked } else { sent };
         let age = found.left.map_or(Duration::ZERO, |left| head.lifetime.kept.saturating_sub(left));
-        read.copy = Some(Arc::new(EntryCopy {
+        let mut copy = EntryCopy {
             target: target.clone(),
             content: content.clone(),
             fill: FillResult::Confirmed,
@@ -145,7 +159,18 @@ impl NearCache {
             age: Age::new(sent.at, age, head),
             marked_stale: validity == Validity::MarkedStale,
             checked_through: Default::default(),
-        }));
+        };
+        // An entry may be older than this machine's clock, and is then older than any failover.
+        let filled = sent.at.checked_sub(age);
+        if let Some(failover) = self.failover_after(filled) {
+            copy.doubt(failover);
+        }
+        // The generation's shard has not answered, and may have taken a clear.
+        if validated.at + self.ttl < sent.at {
+            copy.doubt(validated.at.max(filled.unwrap_or(validated.at)));
+        }
+        self.watch_for_failover(head.lifetime.kept.saturating_sub(age));
+        read.copy = Some(Arc::new(copy));
         Ok(read)
     }
 

@@ -46,11 +46,7 @@ impl NearCache {
             self.coherence.covers(copy.fully_checked_at(), arrived.at)
                 && copy.is_provable(arrived.at)
         };
-        let is_cut_off = || {
-            self.store.health(Scope::Key(&copy.target.key)) == Health::Unreachable
-                && !self.coherence.has_gap_after(copy.validated_at)
-        };
-        if arrived.at < copy.trusted_until || is_proven() || is_cut_off() {
+        if arrived.at < copy.trusted_until || is_proven() {
             return Trust::Valid;
         }
         Trust::Unconfirmed
@@ -62,18 +58,24 @@ impl NearCache {
     }
 
     /// Returns what the copy is still good for while the store cannot be asked, and trusts it for
-    /// another `near_ttl`.
+    /// another `near_ttl`. It is in [doubt](crate::cache::doubt) since it was last known to be valid.
     pub(crate) fn while_offline(&self, held: &EntryCopy) -> Option<Arc<EntryCopy>> {
         if self.is_invalidated(held) || self.is_below_floor(held) {
             return None;
         }
         let has_gap = self.coherence.has_gap_after(held.validated_at);
-        Some(Arc::new(EntryCopy {
+        let mut copy = EntryCopy {
             fill: if has_gap { FillResult::Fallback } else { held.fill },
             marked_stale: held.marked_stale || self.log.since_copy(held) == Validity::MarkedStale,
             trusted_until: self.offline_trust(),
             ..held.clone()
-        }))
+        };
+        // A copy that the store never confirmed has been in doubt from its start.
+        if held.fill != FillResult::Local {
+            let proven_at = self.coherence.proven_at(held.fully_checked_at());
+            copy.doubt(held.age.known_at.max(proven_at.unwrap_or(held.age.known_at)));
+        }
+        Some(Arc::new(copy))
     }
 
     /// The near copy, as [`while_offline`](Self::while_offline) returns it.

@@ -94,6 +94,7 @@ pub(super) struct Request {
     pub item: Item,
     pub method: Method,
     pub is_nested: bool,
+    pub nested_in: Option<VersionId>,
     pub began: When,
     pub ended: When,
     pub answer: Answer,

@@ -153,6 +153,7 @@ impl Process {
                 item,
                 method,
                 is_nested: caller != Caller::Client,
+                nested_in: if let Caller::Compute(version) = caller { Some(version) } else { None },
                 began,
                 ended: When::NEVER,
                 answer: Answer::Cancelled,

@@ -34,7 +34,6 @@ pub(super) async fn run(world: &Arc<World>) -> Result<(), String> {
         return Err(panic.to_string());
     }
 
-    // The store remembers writes for `replica_lag` for five minutes.
     sleep(ms(400_000)).await;
     for Process { cache, .. } in &processes {
         let engine = &cache.engine;

@@ -118,7 +118,7 @@ impl Scenario {
             adaptive_recomputes: chance(15),
             soft_timeout: chance(15).then(|| up_to(QUICK_COMPUTE)),
             pass_after_wait: chance(10),
-            track_dependencies: chance(50),
+            track_dependencies: chance(70),
             serve_marked_stale: chance(60),
             has_replica_lag: chance(30),
         };

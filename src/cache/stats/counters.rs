@@ -204,7 +204,7 @@ impl Counters {
         if logged_at.is_none_or(|at| at.elapsed() >= FAILURE_LOG_PAUSE) {
             *logged_at = Some(Instant::now());
             let namespace = self.namespace.as_str();
-            tracing::warn!(namespace, key = %key.variant, most, "an entry has too many dependencies, so it is not stored");
+            tracing::warn!(namespace, key = %key.variant, most, "an entry has too many dependencies, so it is fresh for 30 s at most");
         }
     }
 

@@ -91,7 +91,7 @@ events! {
     },
     TooManyDependencies: Own {
         name: "stampede_too_many_dependencies_total",
-        help: "Values and responses not stored because they were built from too many keys and URLs.",
+        help: "Values and responses that were built from too many keys and URLs to follow.",
     },
     UnreadableValue: Own {
         name: "stampede_unreadable_values_total",

@@ -69,7 +69,7 @@ pub struct Stats {
     pub failed_invalidations: u64,
     /// Values that did not decode: just after their compute, or in [`Cache::get`](crate::Cache::get).
     pub unreadable_values: u64,
-    /// Values and responses not stored because they were built from too many keys and URLs.
+    /// Values and responses that were built from too many keys and URLs to follow.
     pub too_many_dependencies: u64,
     /// Whether the last heartbeat showed that this process misses no invalidation. Without that
     /// proof, it checks each near copy in Redis once for each `near_ttl`.

@@ -1,4 +1,4 @@
-//! The memory store's counterparts of `invalidate.lua`, `heartbeat.lua` and the record of writes.
+//! The memory store's counterparts of `invalidate.lua` and `heartbeat.lua`.
 
 use std::time::Duration;
 
@@ -38,6 +38,9 @@ impl State {
     }
 
     fn invalidate_one(&mut self, namespace: &Namespace, what: Invalidation) {
+        if what.is_write() {
+            self.note_write(namespace, what.digest());
+        }
         match what {
             Invalidation::Resource(resource) => {
                 let key = Key::plain(namespace.clone(), resource);
@@ -94,20 +97,7 @@ impl State {
         self.leases.set_for_at_least(&namespace.counter(), value, keep);
     }
 
-    /// Each write is a record that holds its own lifetime, so what is left of that tells its age.
-    pub(super) fn note_writes(&mut self, namespace: &Namespace, all: &[Digest], keep: Duration) {
-        let lifetime = Bytes::from(keep.as_nanos().to_be_bytes().to_vec());
-        for digest in all {
-            self.leases.set(&format!("{}:{digest}", namespace.writes()), lifetime.clone(), keep);
-        }
-    }
-
-    pub(super) fn last_write(&mut self, namespace: &Namespace, all: &[Digest]) -> Option<Duration> {
-        let age = |digest| {
-            let (mut lifetime, left) =
-                self.leases.get(&format!("{}:{digest}", namespace.writes()))?;
-            Some(Duration::from_nanos(lifetime.try_get_u128().ok()?.try_into().ok()?) - left)
-        };
-        all.iter().filter_map(age).min()
+    pub(super) fn note_write(&mut self, namespace: &Namespace, written: Digest) {
+        self.writes.entry(namespace.clone()).or_default().note(written);
     }
 }

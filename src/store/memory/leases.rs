@@ -28,6 +28,7 @@ impl State {
         }
         if call.mode == AcquireMode::Force {
             self.records.remove(&key.epoch());
+            self.note_write(&key.namespace, key.resource);
             self.announce(&key.namespace, vec![Invalidation::Resource(key.resource)]);
         } else if !self.records.value(&key.epoch()).is_empty()
             && id_of(&self.records.value(&key.entry())) != call.seen_entry

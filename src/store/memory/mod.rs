@@ -7,6 +7,7 @@ mod records;
 mod shard;
 mod slots;
 mod tags;
+mod writes;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -19,10 +20,11 @@ use parking_lot::Mutex;
 use self::records::Records;
 use self::slots::Slots;
 use self::tags::Tags;
+use self::writes::Writes;
 use super::keys::process_name;
 use super::{
-    Backend, Call, Diagnosis, Found, Hub, Key, LimitRecord, Namespace, Reply, StoreError, Token,
-    Validity, lock_channel,
+    Backend, Call, Diagnosis, Found, Hub, Key, LimitRecord, Namespace, Reply, Runs, StoreError,
+    Token, Validity, lock_channel,
 };
 
 pub(super) struct Memory {
@@ -57,6 +59,7 @@ pub(crate) struct State {
     /// Leases, locks, counters and generations, which are never evicted.
     leases: Records,
     tags: HashMap<Namespace, Tags>,
+    writes: HashMap<Namespace, Writes>,
     slots: HashMap<Namespace, Slots>,
     last_number: u64,
     /// The channels and messages that calls have published.
@@ -69,6 +72,7 @@ impl State {
             records: Records::new(limit),
             leases: Records::new(usize::MAX),
             tags: HashMap::new(),
+            writes: HashMap::new(),
             slots: HashMap::new(),
             last_number: 0,
             outbox: Vec::new(),
@@ -136,11 +140,17 @@ impl State {
             }
             Call::Invalidate(namespace, all) => Reply::Count(self.invalidate(&namespace, &all)),
             Call::Heartbeat(call) => Reply::Counts(self.heartbeat(&call)),
-            Call::NoteWrites { namespace, written, keep } => {
-                self.note_writes(&namespace, &written, keep);
+            Call::NoteWrites { namespace, written } => {
+                for digest in written {
+                    self.note_write(&namespace, digest);
+                }
                 Reply::Flag(true)
             }
-            Call::LastWrite { namespace, among } => Reply::Age(self.last_write(&namespace, &among)),
+            // This store ends with its process, so it never comes back with older data.
+            Call::Runs { .. } => Reply::Runs(Runs::default()),
+            Call::LastWrite { namespace, among } => {
+                Reply::Age(self.writes.get(&namespace).and_then(|writes| writes.last(&among)))
+            }
             Call::Touch(all) => {
                 for entry in &all {
                     self.touch(entry);

@@ -7,10 +7,12 @@ use redis::Value::{self, Array, BulkString as Text, Int};
 use super::client::{Lane, Link};
 use super::downloads::Downloads;
 use super::script::{Eval, script};
-use super::{dependencies, handover, inspect, invalidations, leases, merged, slots, transfer};
+use super::{
+    dependencies, handover, inspect, invalidations, leases, merged, runs, slots, transfer,
+};
 use crate::store::{
-    Acquire, AcquireMode, AcquireReply, Call, Generation, Invalidation, Reply, StoreError,
-    StoreErrorKind, TagPosition, Token, Validity, lock_channel,
+    Acquire, AcquireMode, AcquireReply, Call, Generation, Invalidation, MAX_TAG_STAMPS, Reply,
+    StoreError, StoreErrorKind, TagPosition, Token, Validity, WRITE_MEMORY, lock_channel,
 };
 
 pub(super) async fn run(
@@ -83,8 +85,14 @@ async fn run_other(link: &Link, call: &Call) -> Result<Reply, StoreError> {
         Call::Heartbeat(call) => {
             return invalidations::heartbeat(link, call).await.map(Reply::Counts);
         }
-        Call::NoteWrites { namespace, written, keep } => {
-            Eval::new(script!("note_writes"), namespace.writes()).time(*keep).texts(written)
+        Call::NoteWrites { namespace, written } => {
+            Eval::new(script!("writes", "note_writes"), namespace.writes())
+                .time(WRITE_MEMORY)
+                .text(MAX_TAG_STAMPS)
+                .texts(written)
+        }
+        Call::Runs { namespace, known, keep } => {
+            return runs::runs(link, namespace, known, *keep).await.map(Reply::Runs);
         }
         Call::LastWrite { namespace, among } => {
             Eval::new(script!("last_write"), namespace.writes()).texts(among)

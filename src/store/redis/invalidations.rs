@@ -17,7 +17,7 @@ use super::script::{Eval, script};
 use super::transfer;
 use crate::store::{
     CLEARED_TTL, Count, Counts, Generation, Heartbeat, Invalidation, Key, Listeners,
-    MAX_TAG_STAMPS, Namespace, Outgoing, StoreError,
+    MAX_TAG_STAMPS, Namespace, Outgoing, StoreError, WRITE_MEMORY,
 };
 
 /// How long the store remembers a replay. Every process has reconnected well within this time.
@@ -45,10 +45,11 @@ pub(super) async fn invalidate(
     let Some(first) = all.first() else { return Ok(None) };
     let record = first.what.record(namespace);
     let is_one_server = link.is_one_server().await?;
+    let script = script!("writes", "invalidate");
     let mut eval = if is_one_server {
-        Eval::new(script!("invalidate"), namespace.replays()).keys([namespace.counter()])
+        Eval::new(script, namespace.replays()).keys([namespace.counter(), namespace.writes()])
     } else {
-        Eval::new(script!("invalidate"), namespace.replays_beside(&record))
+        Eval::new(script, namespace.replays_beside(&record))
     };
     eval = eval
         .text(u8::from(is_one_server))
@@ -57,7 +58,8 @@ pub(super) async fn invalidate(
         .text(MAX_TAG_STAMPS)
         .bytes(Generation::cleared().0)
         .time(CLEARED_TTL)
-        .time(REPLAY_MEMORY);
+        .time(REPLAY_MEMORY)
+        .time(WRITE_MEMORY);
     for Outgoing { what, lost_as } in all {
         let old_count = lost_as.map(|count| count.0.to_string()).unwrap_or_default();
         eval = eval

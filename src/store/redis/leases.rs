@@ -6,19 +6,24 @@ use super::client::{Lane, Link};
 use super::commands::new_record_id;
 use super::script::{Eval, script};
 use super::transfer::{self, PIECE, SMALL};
-use crate::store::{Acquire, AcquireMode, Finish, Generation, Invalidation, StoreError, id_of};
+use crate::store::{
+    Acquire, AcquireMode, Finish, Generation, Invalidation, MAX_TAG_STAMPS, StoreError,
+    WRITE_MEMORY, id_of,
+};
 
 pub(super) async fn acquire(link: &Link, calls: &[&Acquire]) -> Result<Eval, StoreError> {
     let namespace = &calls[0].key.namespace;
     let keep_generation = calls.iter().map(|call| call.keep_generation).max();
     let horizon = calls.iter().map(|call| call.horizon).max();
-    let mut eval = Eval::without_keys(script!("calls", "acquire"))
+    let mut eval = Eval::without_keys(script!("calls", "writes", "acquire"))
         .bytes(namespace.channel())
         .bytes(namespace.announcements())
         .text(new_record_id())
         .bytes(Generation::first().0)
         .time(keep_generation.unwrap_or_default())
-        .time(horizon.unwrap_or_default());
+        .time(horizon.unwrap_or_default())
+        .time(WRITE_MEMORY)
+        .text(MAX_TAG_STAMPS);
     for call in calls {
         let key = &call.key;
         let mode = match call.mode {
@@ -38,7 +43,12 @@ pub(super) async fn acquire(link: &Link, calls: &[&Acquire]) -> Result<Eval, Sto
             .text(u8::from(call.is_generation_confirmed));
     }
     if link.is_one_server().await? {
-        eval = eval.keys([namespace.generation(), namespace.counter(), namespace.tags()]);
+        eval = eval.keys([
+            namespace.generation(),
+            namespace.counter(),
+            namespace.tags(),
+            namespace.writes(),
+        ]);
     }
     Ok(eval)
 }

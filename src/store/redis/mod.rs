@@ -9,6 +9,7 @@ mod inspect;
 mod invalidations;
 mod leases;
 mod merged;
+mod runs;
 mod script;
 mod slots;
 mod transfer;

@@ -5,6 +5,7 @@ mod waiter;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::runtime::{self, Handle};
 use tokio::sync::{Notify, watch};
@@ -54,6 +55,7 @@ struct State {
     is_holder_released: bool,
     /// The last copy that the flight saw, which was too old to serve.
     stale: Option<Arc<EntryCopy>>,
+    epoch: Option<Bytes>,
     /// The task should find out whether the lease is free.
     doubts_lease: bool,
     /// A waiter came too late to have the stream unless the store confirms it.
@@ -271,6 +273,10 @@ impl Waiters {
         // A copy may hold a user's value, whose destructor must not run under the lock.
         let replaced = std::mem::replace(&mut self.state.lock().stale, copy);
         drop(replaced);
+    }
+
+    pub(super) fn set_epoch(&self, epoch: Bytes) {
+        self.state.lock().epoch = Some(epoch);
     }
 
     pub(super) fn set_blocked(&self, is_blocked: bool) {

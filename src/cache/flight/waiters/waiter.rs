@@ -50,6 +50,11 @@ impl Waiter {
         self.waiters.state.lock().stale.clone()
     }
 
+    /// The key's epoch from before the compute that the flight last ran or waited for.
+    pub(crate) fn epoch(&self) -> Option<bytes::Bytes> {
+        self.waiters.state.lock().epoch.clone()
+    }
+
     pub(crate) fn flight_started(&self) -> Instant {
         self.waiters.started.at
     }

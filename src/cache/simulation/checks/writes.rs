@@ -22,7 +22,8 @@ impl Facts<'_> {
         for request in &self.history.requests {
             let Answer::Value(version, served_as) = request.answer else { continue };
             let version = &self.history.versions[version];
-            for write in self.history.writes.iter().filter(|write| write.returned < request.began) {
+            let asked = self.asked_at(request, version);
+            for write in self.history.writes.iter().filter(|write| write.returned < asked) {
                 self.check_answer(request, version, served_as, write, tally);
             }
             if request.method == Method::Refresh {
@@ -36,6 +37,25 @@ impl Facts<'_> {
                 self.check_replica_lag(fill, version, tally);
             }
         }
+    }
+
+    /// A nested call may get a value that was computed for the same outer call. It then counts as asked
+    /// when that call's compute began.
+    fn asked_at(&self, request: &Request, answer: &Version) -> When {
+        let computed_for = answer.compute.map(|compute| &self.history.requests[compute.request]);
+        match (self.outermost(request), computed_for.and_then(|other| self.outermost(other))) {
+            (Some(own), Some(other)) if own.id == other.id && self.scenario.track_dependencies => {
+                own.began
+            }
+            _ => request.began,
+        }
+    }
+
+    /// The outermost compute that the request is nested in.
+    fn outermost(&self, request: &Request) -> Option<&Version> {
+        let around = &self.history.versions[request.nested_in?];
+        let its_request = around.compute.map(|compute| &self.history.requests[compute.request]);
+        its_request.and_then(|request| self.outermost(request)).or(Some(around))
     }
 
     fn check_answer(

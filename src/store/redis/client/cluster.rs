@@ -6,6 +6,7 @@
 use std::collections::{HashMap, HashSet};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use futures_util::future::{FutureExt, select_ok};
@@ -306,6 +307,8 @@ impl Cluster {
         for (_, SupervisedNode { node, task }) in gone {
             drop(task);
             node.retire();
+            // Its successor may have been connected before the slots named it.
+            self.context.connects.fetch_add(1, SeqCst);
         }
     }
 

@@ -1,8 +1,9 @@
 -- For each call: looks again, then takes the lease if it is free or void.
 -- KEYS: for each call its epoch, entry, lease and outcome; then on one server the generation, the
---       counter of invalidations and the tag record
+--       counter of invalidations, the tag record and the record of writes
 -- ARGV: the channel of single invalidations, the channel of announcements, a random id for a new tag
---       record, a first generation, ms that the generation must last or 0, horizon ms;
+--       record, a first generation, ms that the generation must last or 0, horizon ms, ms to remember
+--       a write, most writes to remember;
 --       then for each call: token, 'check' | 'take' | 'force', seen entry id, seen outcome, lease ms,
 --       the message of its invalidation, the generation as the caller knows it, '1' if the caller
 --       has confirmed that generation
@@ -10,7 +11,8 @@
 --       {'changed'} | {'ended', record, ms} | {'busy', epoch, ms} | {'free'} | {'generation'} |
 --       {'error', text}
 local next_key, next_arg = cursor(KEYS), cursor(ARGV)
-local shared = next_arg.fields('singles', 'announcements', 'new_id', 'first', 'keep_generation', 'horizon')
+local shared = next_arg.fields('singles', 'announcements', 'new_id', 'first', 'keep_generation', 'horizon',
+  'write_memory', 'most_writes')
 local calls, names = {}, {}
 while next_arg.has_more() do
   local call = next_arg.fields(
@@ -19,7 +21,7 @@ while next_arg.has_more() do
   table.insert(calls, call)
   append(names, call.keys.epoch, call.keys.lease, call.keys.outcome)
 end
-local server = next_key.fields('generation', 'counter', 'tags')
+local server = next_key.fields('generation', 'counter', 'tags', 'writes')
 append(names, server.generation)
 local records = get_all(names)
 local generation = server.generation and records[server.generation]
@@ -95,6 +97,10 @@ local function acquire(call)
   redis.call('SET', keys.lease, token .. ' ' .. epoch, 'PX', call.millis)
   if call.mode == 'force' then
     pcall(announce_invalidations, shared.singles, shared.announcements, server.counter, {call.message})
+    if server.writes then
+      local written = {hex(string.sub(call.message, 2))}
+      pcall(note_writes, server.writes, written, shared.write_memory, shared.most_writes)
+    end
   end
   local reply = {'won', epoch}
   table.insert(new_wins, reply)

@@ -1,13 +1,14 @@
 -- Makes invalidations, and announces them.
--- KEYS: the record of replays; the counter, if this script can reach it; then the records of each
---       invalidation: the epoch and the plain entry, or the tag record, or the generation, or none
+-- KEYS: the record of replays; the counter and the record of writes, if this script can reach them;
+--       then the records of each invalidation: the epoch and the plain entry, or the tag record, or
+--       the generation, or none
 -- ARGV: '1' if there is a counter, the channel of single messages, the channel of announcements,
---       most tag stamps, a new generation, its ms, ms to remember a replay,
+--       most tag stamps, a new generation, its ms, ms to remember a replay, ms to remember a write,
 --       then each invalidation's message, followed by its old count if it is a replay
 -- Replies: {how many were made, the count after them or 0}
 local MESSAGE_LEN = 21
 local counter = ARGV[1] == '1' and KEYS[2]
-local last_key = counter and 2 or 1
+local last_key = counter and 3 or 1
 
 local function next_key()
   last_key = last_key + 1
@@ -65,17 +66,13 @@ local function clear(generation_key)
   redis.call('SET', generation_key, ARGV[5], 'PX', ARGV[6])
 end
 
-local function hex(bytes)
-  return string.format(string.rep('%02x', #bytes), string.byte(bytes, 1, -1))
-end
-
 local function was_replayed(item)
   return #item > MESSAGE_LEN and read('ZSCORE', KEYS[1], item)
 end
 
-local messages, replays = {}, {}
+local messages, replays, written = {}, {}, {}
 local tag_record, tags = nil, {}
-for index = 8, #ARGV do
+for index = 9, #ARGV do
   local item = ARGV[index]
   local kind, digest = string.sub(item, 1, 1), string.sub(item, 2, MESSAGE_LEN)
   local is_due = not was_replayed(item)
@@ -97,6 +94,9 @@ for index = 8, #ARGV do
   end
   if is_due then
     table.insert(messages, kind .. digest)
+    if kind ~= 'x' then
+      table.insert(written, hex(digest))
+    end
     if #item > MESSAGE_LEN then
       table.insert(replays, 0)
       table.insert(replays, item)
@@ -105,6 +105,10 @@ for index = 8, #ARGV do
 end
 if #tags > 0 then
   stamp_tags(tag_record, tags)
+end
+if counter and #written > 0 then
+  -- The invalidations have been made, so no error may keep them from being announced.
+  pcall(note_writes, KEYS[3], written, ARGV[8], ARGV[4])
 end
 -- Only now, since a script that fails halfway is not rolled back.
 if #replays > 0 then
