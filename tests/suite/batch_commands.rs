@@ -132,7 +132,7 @@ async fn stored_keys_are_read_together_and_large_ones_arrive_whole() {
     let written = table.batch(&quiet(&redis.store()).build().unwrap(), 0..40).await;
 
     let reader = quiet(&redis.store()).build().unwrap();
-    reader.store().check().await.unwrap();
+    assert_eq!(reader.get::<u8>("the first read also looks for a failover").await, None);
     let cost = cost_of(&redis, || table.batch(&reader, 4..40)).await;
     assert_eq!(cost.sent, 2, "the entries, and their tags");
     let reader = quiet(&redis.store()).build().unwrap();

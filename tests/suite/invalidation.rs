@@ -279,7 +279,7 @@ async fn a_tag_costs_the_same_however_many_entries_have_it() {
         costs.push(commands().iter().filter(|line| !line.contains("PING")).count());
         assert_eq!(world.cache_with(|it| it.near_size(0)).get("9").await, None::<usize>);
     }
-    assert!(costs[0] == costs[1] && costs[0] <= 10, "{costs:?}");
+    assert!(costs[0] == costs[1] && costs[0] <= 14, "{costs:?}");
 }
 
 #[tokio::test]

@@ -141,16 +141,15 @@ impl Fill {
         let call =
             Call::LastWrite { namespace: namespace.clone(), among: self.target.covered_by(head) };
         let written = match store.send::<Option<Duration>>(call).await {
-            Ok(age) => {
-                let noted = age.and_then(|age| Instant::now().checked_sub(age));
-                // The record lacks the writes from while its server was away.
-                noted.max(near.last_recovery().map(|back| back + RECONNECT_TIME))?
-            }
+            Ok(age) => age.and_then(|age| Instant::now().checked_sub(age)),
             // Only a process with a lease stores for others, and cannot risk it.
-            Err(_) if self.baseline.is_some() => self.began.at,
-            Err(_) => near.log.latest_time_if_covering(&self.target, head)?,
+            Err(_) if self.baseline.is_some() => Some(self.began.at),
+            Err(_) => near.log.latest_time_if_covering(&self.target, head),
         };
-        Some(written + lag).filter(|caught_up| self.began.at < *caught_up)
+        // The record lacks the writes from while its server was away.
+        let missed = near.last_recovery().map(|back| self.began.at.min(back + RECONNECT_TIME));
+        let mut ends = written.into_iter().chain(missed).map(|written| written + lag);
+        ends.find(|caught_up| self.began.at < *caught_up)
     }
 
     pub(super) fn entries(&self, head: Head, draft: Draft) -> Vec<PlannedEntry> {
