@@ -22,8 +22,7 @@ struct Flags {
     redis: String,
     #[arg(long, value_name = "NS", env = "STAMPEDE_NAMESPACE")]
     namespace: String,
-    /// The service's replica_lag, so that a purge is covered by it
-    #[arg(long, value_name = "TIME", global = true, value_parser = parse_duration)]
+    #[arg(long, value_name = "TIME", global = true, hide = true, value_parser = parse_duration)]
     replica_lag: Option<Duration>,
     #[command(flatten)]
     connection: Connection,

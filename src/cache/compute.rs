@@ -13,7 +13,7 @@ use tracing::{Instrument, Span};
 use super::ending::Ending;
 use super::flight::Permit;
 use super::job::{ComputeInput, Job, Output};
-use super::limit::{Route, SlotSource};
+use super::limit::{Kind, Route, SlotSource};
 use super::name::Target;
 use super::near::EntryCopy;
 use super::nesting::{CacheIdentity, RunningCompute};
@@ -64,6 +64,8 @@ pub(crate) trait AnyJob: Send + Sync {
     ) -> BoxFuture<'static, Output>;
 
     fn context(&self) -> &JobContext;
+
+    fn kind(&self) -> Kind;
 
     fn route(&self, target: &Target) -> Route;
 }
@@ -141,6 +143,10 @@ impl<J: Job> AnyJob for SharedJob<J> {
 
     fn context(&self) -> &JobContext {
         &self.context
+    }
+
+    fn kind(&self) -> Kind {
+        J::KIND
     }
 
     fn route(&self, target: &Target) -> Route {

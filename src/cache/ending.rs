@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use super::job::Draft;
+use super::limit::Answer;
 use super::near::EntryCopy;
 use super::stats::FailureKind;
-use crate::store::{Answer, Failure, Outcome};
+use crate::store::{Failure, Outcome};
 
 /// How a compute ended, on its whole way from the job to the waiters. The value is a [`Draft`]
 /// before the fill, and a copy after it. Other processes learn of an ending without a value from
@@ -62,12 +63,7 @@ impl<V> Ending<V> {
 impl Ending {
     /// What the adaptive limit learns from the ending.
     pub(crate) fn answer(&self) -> Answer {
-        match self {
-            Self::Failed(..) => Answer::Failure,
-            Self::Declined { .. } => Answer::Declined,
-            Self::Value(draft) if draft.is_not_found => Answer::Declined,
-            Self::Value(_) | Self::Unshareable | Self::Oversize | Self::Voided => Answer::Value,
-        }
+        if matches!(self, Self::Failed(..)) { Answer::Failure } else { Answer::Value }
     }
 }
 

@@ -1,9 +1,11 @@
 //! What all of a cache's handles share.
 
 use std::collections::BTreeMap;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::join;
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 
@@ -83,13 +85,28 @@ impl Engine {
         self.identity.id
     }
 
+    /// A shutdown waits for this work, within its grace.
+    pub(crate) fn before_shutdown<F: Future>(&self, work: F) -> impl Future<Output = ()> + use<F> {
+        let Shutdown { holds, deadline } = self.flights.shutdown.clone();
+        let hold = holds.token();
+        async move {
+            let mut work = pin!(work);
+            let has_ended = deadline.run_until_cancelled(&mut work).await.is_some();
+            drop(hold);
+            if !has_ended {
+                work.await;
+            }
+        }
+    }
+
     pub(super) async fn shutdown(&self, grace: Duration) {
         let Shutdown { holds, deadline } = &self.flights.shutdown;
         let began = Instant::now();
         holds.close();
         let _ = timeout(grace - RELEASE_TIME.min(grace / 2), holds.wait()).await;
         deadline.cancel();
-        let _ = timeout(RELEASE_TIME, holds.wait()).await;
+        let give_back = join(holds.wait(), self.flights.limiter.leave_fleet());
+        let _ = timeout(RELEASE_TIME, give_back).await;
         // A compute that ends during the grace may still invalidate, so the backlog is awaited last.
         let _ = timeout(grace.saturating_sub(began.elapsed()), self.invalidator.flush()).await;
         self.invalidator.report_unsent();

@@ -7,7 +7,7 @@ use futures_util::future::BoxFuture;
 use tokio::time::Instant;
 
 use super::ending::Ending;
-use super::limit::{BatchKey, Route};
+use super::limit::{BatchKey, Kind, Route};
 use super::name::Target;
 use super::near::{EntryCopy, LiveBody};
 use super::stats::Findings;
@@ -20,6 +20,8 @@ pub(crate) trait Job: Send + 'static {
     type Output: Send;
     /// What a compute leaves for the caller whose job it was.
     type Computed: Send + 'static;
+
+    const KIND: Kind = Kind::Value;
 
     fn read(&mut self, copy: &EntryCopy, source: Source) -> Read<Self::Output>;
 
@@ -183,8 +185,6 @@ pub(crate) struct Draft {
     /// When the lifetime began, if not with the fill. The keys of a batch are filled one by one.
     pub ended: Option<Instant>,
     pub early_refresh: bool,
-    /// The value says that there is no such thing, as a 404 does.
-    pub is_not_found: bool,
     /// Otherwise the value is only for those who wait for it in this process.
     pub may_be_stored: bool,
     pub tags: Vec<Digest>,

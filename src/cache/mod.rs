@@ -27,6 +27,7 @@ mod shared_calls;
 mod simulation;
 mod stats;
 mod stripe;
+mod uncached;
 mod values;
 mod write_notes;
 
@@ -40,7 +41,7 @@ pub use self::inspect::{EntryState, Inspection};
 pub(crate) use self::job::{
     Audience, ComputeInput, Draft, FetchError, Job, Output, Read, Source, Stream, Unstored,
 };
-pub(crate) use self::limit::Route;
+pub(crate) use self::limit::{Answer as OriginAnswer, Kind, Route, Slot};
 pub(crate) use self::name::{Name, Target};
 pub(crate) use self::named::Named;
 pub(crate) use self::near::{EntryCopy, Freshness, NearHit};

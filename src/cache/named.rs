@@ -63,9 +63,3 @@ impl From<Invalidation> for Named {
         Outgoing::from(what).into()
     }
 }
-
-impl From<Named> for Invalidation {
-    fn from(named: Named) -> Self {
-        named.item.what
-    }
-}

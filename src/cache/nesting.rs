@@ -116,6 +116,11 @@ impl RunningCompute {
         self.enclosing(cache_id).next()?.slot.clone()
     }
 
+    /// Whether this or an enclosing compute is of that cache.
+    pub(super) fn is_inside(&self, cache_id: usize) -> bool {
+        self.enclosing(cache_id).next().is_some()
+    }
+
     /// Whether this or an enclosing compute is of that very key, so that a call would wait for itself.
     pub(super) fn computes(&self, cache_id: usize, variant: Digest) -> bool {
         self.enclosing(cache_id).any(|compute| compute.variant == variant)

@@ -55,7 +55,10 @@ pub(super) fn from_copy<B: Body<Error: Into<BoxError>> + Send + 'static>(
     }
 
     if options.status_ttl {
-        let left = copy.head().lifetime.fresh.as_secs_f64() - copy.age(now).as_secs_f64();
+        let mut left = copy.head().lifetime.fresh.as_secs_f64() - copy.age(now).as_secs_f64();
+        if copy.lapses_at().is_some() {
+            left = left.min(copy.fresh_until().saturating_duration_since(now).as_secs_f64());
+        }
         status::add_ttl(
             &mut headers,
             if copy.marked_stale { left.min(0.0) } else { left }.floor() as i64,

@@ -285,7 +285,6 @@ impl PendingEntry {
             lifetime: *lifetime,
             ended: None,
             early_refresh: *early_refresh,
-            is_not_found: self.head.status.is_client_error(),
             may_be_stored: self.may_be_stored,
             tags: tags.clone(),
         })

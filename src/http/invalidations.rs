@@ -40,16 +40,11 @@ enum Item {
 }
 
 /// What can be sent of a list.
-pub(super) struct Resolved<T = Named> {
-    pub all: Vec<T>,
+#[derive(Default)]
+pub(super) struct Resolved {
+    pub all: Vec<Named>,
     /// The error of a URL that had to be left out.
     pub error: Option<Error>,
-}
-
-impl<T> Default for Resolved<T> {
-    fn default() -> Self {
-        Self { all: Vec::new(), error: None }
-    }
 }
 
 impl Invalidations {
@@ -117,11 +112,7 @@ impl Invalidations {
         self
     }
 
-    pub(super) fn resolve<T: From<Named>>(
-        &self,
-        base: Option<&url::Url>,
-        rules: &QueryRules,
-    ) -> Resolved<T> {
+    pub(super) fn resolve(&self, base: Option<&url::Url>, rules: &QueryRules) -> Resolved {
         let mut resolved = Resolved::default();
         for item in &self.items {
             let kind = match item {
@@ -132,18 +123,13 @@ impl Invalidations {
             };
             match item {
                 Item::Key(key) | Item::StaleKey(key) => {
-                    resolved.all.push(Named::key(kind(Name::of_value(key).resource()), key).into());
+                    resolved.all.push(Named::key(kind(Name::of_value(key).resource()), key));
                 }
                 Item::Tag(tag) | Item::StaleTag(tag) => {
-                    resolved.all.push(Named::tag(kind(Digest::of(tag)), tag).into());
+                    resolved.all.push(Named::tag(kind(Digest::of(tag)), tag));
                 }
                 Item::Url(text) | Item::StaleUrl(text) => match parse(text, base) {
-                    Ok(url) => {
-                        let name = name_for_tool(&url, rules);
-                        for resource in resources(&url, text, rules) {
-                            resolved.all.push(Named::url(kind(resource), &name).into());
-                        }
-                    }
+                    Ok(url) => resolved.all.extend(of_url(kind, &url, text, rules)),
                     Err(error) => resolved.error = Some(error),
                 },
             }
@@ -162,7 +148,7 @@ impl Cache {
     ///
     /// As [`invalidate_url`](Self::invalidate_url). A bad URL does not keep the others from being made.
     pub async fn invalidate_all(&self, all: Invalidations) -> Result<(), Error> {
-        let Resolved { all, error } = all.resolve::<Named>(None, &QueryRules::default());
+        let Resolved { all, error } = all.resolve(None, &QueryRules::default());
         let sent = self.engine.invalidator.send(&all).await;
         error.map_or(sent, Err)
     }
@@ -219,7 +205,7 @@ fn parse(text: &str, base: Option<&url::Url>) -> Result<url::Url, Error> {
 }
 
 /// The tool does not know the layer's rules for queries, so they are applied here.
-fn name_for_tool(url: &url::Url, rules: &QueryRules) -> String {
+pub(super) fn name_for_tool(url: &url::Url, rules: &QueryRules) -> String {
     let mut name =
         format!("{}://{}", url.scheme(), &url[url::Position::BeforeHost..url::Position::AfterPath]);
     if let Some(query) = url.query().and_then(|query| rules.apply(query)) {
@@ -244,22 +230,28 @@ fn spellings<T>(url: &url::Url, text: &str, each: impl Fn(Url<'_>) -> T) -> Vec<
         .collect()
 }
 
-fn resources(url: &url::Url, text: &str, rules: &QueryRules) -> Vec<Digest> {
+fn of_url(
+    kind: fn(Digest) -> Invalidation,
+    url: &url::Url,
+    text: &str,
+    rules: &QueryRules,
+) -> Vec<Named> {
     let mut all: Vec<_> =
         spellings(url, text, |url| url.resources(rules)).into_iter().flatten().collect();
     all.sort_unstable();
     all.dedup();
-    all
+    let name = name_for_tool(url, rules);
+    all.into_iter().map(|resource| Named::url(kind(resource), &name)).collect()
 }
 
-/// The resources of a `Location`. One host must not be able to empty another's entries.
+/// The invalidations of a `Location`. One host must not be able to empty another's entries.
 pub(super) fn same_host(
     base: &url::Url,
     reference: &[u8],
     rules: &QueryRules,
-) -> Option<Vec<Digest>> {
+) -> Option<Vec<Named>> {
     let text = str::from_utf8(reference).ok()?;
     let url = base.join(text).ok()?;
     let bare = |url| Url { host: Some(host_of(url)), path: "", query: None }.bare_host();
-    (bare(&url) == bare(base)).then(|| resources(&url, text, rules))
+    (bare(&url) == bare(base)).then(|| of_url(Invalidation::Resource, &url, text, rules))
 }

@@ -12,7 +12,6 @@ use super::compute::Compute;
 use super::forwarded::Forwarded;
 use super::inner::{Answer, Inner};
 use super::key::nesting::{self, OuterLayer, RouteMemory};
-use super::key::url::{original_uri, route_pattern};
 use super::key::{RequestKey, resource_url};
 use super::options::{Options, PartValues};
 use super::pass::Pass;
@@ -22,9 +21,9 @@ use super::rules::outcome_if_unstored;
 use super::rules::request::forbids_storing;
 use super::status::Protocol;
 use super::stored::{Prepared, PreparedResponse};
-use super::{ResponseFuture, address, losses, status};
+use super::{address, admit, losses, status};
 use crate::cache::{
-    ComputeInput, Ending, Engine, EntryCopy, Event, FetchError, Freshness, Job, Output, Read,
+    ComputeInput, Ending, Engine, EntryCopy, Event, FetchError, Freshness, Job, Kind, Output, Read,
     Route, Source, Target, Unstored,
 };
 use crate::store::{Failure, Outcome};
@@ -153,9 +152,10 @@ impl<S: Inner<B>, B: Send + 'static> PendingRequest<S, B> {
                 status::NOT_CACHED,
             ));
         }
+        let route = admit::route_of(&self.head, &self.options);
         let (inner, request, layer) = self.take_request();
         let pass = Pass { layer, reason: Event::BypassRequest, has_status: true };
-        let answer = ResponseFuture::passing(inner, request, pass).await;
+        let answer = admit::read(inner, request, pass, route).await;
         self.stale_if_failed(engine, target, answer).await
     }
 
@@ -261,6 +261,8 @@ impl<S: Inner<B>, B: Send + 'static> Job for PendingRequest<S, B> {
     type Output = Progress<Answer<S, B>>;
     type Computed = Progress<Result<Forwarded<S::Body>, S::Error>>;
 
+    const KIND: Kind = Kind::Page;
+
     fn read(&mut self, copy: &EntryCopy, source: Source) -> Read<Self::Output> {
         match self.answer_from(copy, source) {
             Read::Output(answer) => Read::Output(Progress::Done(answer)),
@@ -270,10 +272,7 @@ impl<S: Inner<B>, B: Send + 'static> Job for PendingRequest<S, B> {
     }
 
     fn route(&self, _: &Target) -> Route {
-        match route_pattern(&self.head) {
-            Some(pattern) => Route::declared(pattern),
-            None => Route::of_path(original_uri(&self.head, &self.options).path()),
-        }
+        admit::route_of(&self.head, &self.options)
     }
 
     fn compute(&mut self, input: ComputeInput) -> BoxFuture<'static, (Self::Computed, Output)> {

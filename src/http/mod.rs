@@ -5,6 +5,7 @@
 //! [`rules`] say what may be stored, and the [`lists`] what is known to be harmless.
 
 mod address;
+mod admit;
 mod advice;
 mod answer;
 mod body;

@@ -4,11 +4,11 @@ use futures_util::future::BoxFuture;
 use http::Response;
 use http::header::{CONTENT_LOCATION, LOCATION};
 
-use super::invalidations::{Invalidations, Resolved, same_host};
+use super::invalidations::{Invalidations, Resolved, name_for_tool, same_host};
 use super::key::nesting::OuterLayer;
 use super::tags::TagField;
-use crate::cache::Event;
-use crate::store::Invalidation;
+use crate::cache::{Event, Named};
+use crate::store::{Digest, Invalidation};
 
 /// For a read that has changed something, such as an admin's link. Returns `None` for any other.
 pub(super) fn invalidate_for_read<B>(
@@ -22,7 +22,7 @@ pub(super) fn invalidate_for_read<B>(
     Some(Box::pin(async move { drop(engine.invalidator.send(&all).await) }))
 }
 
-pub(super) fn in_extension<B>(layer: &OuterLayer, response: &Response<B>) -> Vec<Invalidation> {
+pub(super) fn in_extension<B>(layer: &OuterLayer, response: &Response<B>) -> Vec<Named> {
     let Some(named) = response.extensions().get::<Invalidations>() else { return Vec::new() };
     let options = &layer.options;
     let Resolved { all, error } = named.resolve(base(layer).as_ref(), options.resource_query());
@@ -34,8 +34,8 @@ pub(super) fn in_extension<B>(layer: &OuterLayer, response: &Response<B>) -> Vec
 }
 
 /// The tags in `Cache-Group-Invalidation` (RFC 9875).
-pub(super) fn in_header<B>(layer: &OuterLayer, response: &Response<B>) -> Vec<Invalidation> {
-    let TagField { tags, malformed } =
+pub(super) fn in_header<B>(layer: &OuterLayer, response: &Response<B>) -> Vec<Named> {
+    let TagField { names, malformed } =
         TagField::read(response.headers(), "cache-group-invalidation");
     if malformed > 0 {
         tracing::warn!(
@@ -45,16 +45,29 @@ pub(super) fn in_header<B>(layer: &OuterLayer, response: &Response<B>) -> Vec<In
         );
         layer.options.engine.counters.count(Event::FailedInvalidation);
     }
-    tags.into_iter().map(Invalidation::Tag).collect()
+    let named =
+        |name| Named::tag(Invalidation::Tag(Digest::of(name)), &String::from_utf8_lossy(name));
+    names.iter().map(|name| named(name)).collect()
 }
 
-pub(super) fn locations<B>(layer: &OuterLayer, response: &Response<B>) -> Vec<Invalidation> {
+pub(super) fn locations<B>(layer: &OuterLayer, response: &Response<B>) -> Vec<Named> {
     let Some(base) = base(layer) else { return Vec::new() };
     let rules = layer.options.resource_query();
     let lines =
         [LOCATION, CONTENT_LOCATION].into_iter().flat_map(|name| response.headers().get_all(name));
-    let resources = lines.filter_map(|line| same_host(&base, line.as_bytes(), rules));
-    resources.flatten().map(Invalidation::Resource).collect()
+    lines.filter_map(|line| same_host(&base, line.as_bytes(), rules)).flatten().collect()
+}
+
+/// The invalidations of the request's own URL.
+pub(super) fn own_url(layer: &OuterLayer) -> Vec<Named> {
+    let Some(url) = &layer.url else { return Vec::new() };
+    let rules = layer.options.resource_query();
+    let name = base(layer).map(|mut base| {
+        base.set_query(url.as_url().query);
+        name_for_tool(&base, rules)
+    });
+    let named = |what| name.as_ref().map_or(Named::from(what), |name| Named::url(what, name));
+    url.as_url().resources(rules).into_iter().map(Invalidation::Resource).map(named).collect()
 }
 
 /// The URL that a response's own are relative to.

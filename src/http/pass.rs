@@ -43,8 +43,11 @@ impl Pass {
 
 impl Drop for Pass {
     fn drop(&mut self) {
-        if !self.layer.is_taken_over() {
-            self.layer.options.engine.counters.count(self.reason);
+        let counters = &self.layer.options.engine.counters;
+        match self.reason {
+            _ if self.layer.is_taken_over() => {}
+            Event::Refused => counters.count_refusal(),
+            reason => counters.count(reason),
         }
     }
 }

@@ -45,7 +45,8 @@ impl Cache {
     /// A URL has a resource for each of its spellings.
     async fn read_before(&self, one: Invalidations) -> Result<Vec<Before>, StoreError> {
         let resolved = one.resolve(None, &QueryRules::default());
-        let mut resources: Vec<_> = resolved.all.iter().map(|what| what.digest()).collect();
+        let mut resources: Vec<_> =
+            resolved.all.iter().map(|named| named.item.what.digest()).collect();
         resources.sort_unstable();
         resources.dedup();
         let reads = resources.into_iter().map(|resource| async move {

@@ -20,7 +20,7 @@ use super::options::{Options, PartValues};
 use super::pass::Pass;
 use super::rules::request::{is_plain_read, is_plain_read_with_body, switches_protocol};
 use super::stored::Prepared;
-use super::{CacheStatus, ResponseBody, ResponseFuture, losses, write};
+use super::{CacheStatus, ResponseBody, ResponseFuture, admit, losses, write};
 use crate::cache::{Event, Source};
 
 /// The service that a [`StampedeLayer`](super::StampedeLayer) makes.
@@ -141,7 +141,7 @@ impl<S: Clone> Stampede<S> {
     ) -> ResponseFuture<S, B, S::Body>
     where
         S: Inner<B>,
-        B: Send + 'static,
+        B: Body + Send + 'static,
     {
         let engine = &options.engine;
         let now = Instant::now();
@@ -186,12 +186,16 @@ impl<S: Clone> Stampede<S> {
     ) -> ResponseFuture<S, B, S::Body>
     where
         S: Inner<B>,
-        B: Send + 'static,
+        B: Body + Send + 'static,
     {
         let route = RouteMemory::of(&request, options);
         if !route.is_nested {
             losses::note_bypass(&request, options, reason);
         }
+        let is_counted = options.engine.counts_all_requests()
+            && !route.is_nested
+            && !admit::is_upload(&request, &body);
+        let counted_as = is_counted.then(|| admit::route_of(&request, options));
         let layer = nesting::enter(&mut request, options, parts, route);
         let method = &request.method;
         let is_other_protocol = method == Method::CONNECT
@@ -200,10 +204,14 @@ impl<S: Clone> Stampede<S> {
             && !(method.is_safe() || method == "QUERY" || method == Method::CONNECT);
         let pass = Pass { layer, reason, has_status: !is_other_protocol };
         let request = Request::from_parts(request, body);
-        if is_write {
-            return ResponseFuture::working(write::write(pass, self.inner.clone(), request));
+        let inner = self.inner.clone();
+        match counted_as {
+            _ if is_write => {
+                ResponseFuture::working(write::write(pass, inner, request, counted_as))
+            }
+            Some(route) => ResponseFuture::working(admit::read(inner, request, pass, route)),
+            None => ResponseFuture::passing(inner, request, pass),
         }
-        ResponseFuture::passing(self.inner.clone(), request, pass)
     }
 }
 

@@ -80,7 +80,8 @@ impl Tags {
 
 /// Returns `None` if `Cache-Groups` is malformed.
 pub(super) fn of_response(response: &Parts) -> Option<Vec<Digest>> {
-    let TagField { mut tags, malformed } = TagField::read(&response.headers, "cache-groups");
+    let TagField { names, malformed } = TagField::read(&response.headers, "cache-groups");
+    let mut tags: Vec<_> = names.iter().map(Digest::of).collect();
     if let Some(extension) = response.extensions.get::<Tags>() {
         tags.extend(extension.names().map(Digest::of));
         tags.extend(&extension.digests);
@@ -92,7 +93,7 @@ pub(super) fn of_response(response: &Parts) -> Option<Vec<Digest>> {
 #[derive(Default)]
 pub(super) struct TagField {
     /// One for each member. Of a malformed member, this is the text between its quotes.
-    pub tags: Vec<Digest>,
+    pub names: Vec<Vec<u8>>,
     pub malformed: usize,
 }
 
@@ -104,19 +105,19 @@ impl TagField {
             field.malformed += usize::from(tag.is_none());
             let text = member.strip_prefix(b"\"").unwrap_or(member);
             let text = text.split(|byte| *byte == b'"').next().unwrap_or(text);
-            field.tags.push(tag.unwrap_or_else(|| Digest::of(text)));
+            field.names.push(tag.unwrap_or_else(|| text.to_vec()));
         }
         field
     }
 }
 
 /// A tag that lacks its quotes is taken as it is written, so `007` is not the number 7.
-fn well_formed(member: &[u8]) -> Option<Digest> {
+fn well_formed(member: &[u8]) -> Option<Vec<u8>> {
     let bare = member.split(|byte| *byte == b';').next()?;
     let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"-_.:/".contains(byte);
     match Parser::new(member).parse::<Item>().map(|item| item.bare_item) {
-        Ok(BareItem::String(tag)) => Some(Digest::of(tag.as_str())),
-        Ok(BareItem::Token(tag)) => Some(Digest::of(tag.as_str())),
-        _ => (!bare.is_empty() && bare.iter().all(is_plain)).then(|| Digest::of(bare)),
+        Ok(BareItem::String(tag)) => Some(tag.as_str().into()),
+        Ok(BareItem::Token(tag)) => Some(tag.as_str().into()),
+        _ => (!bare.is_empty() && bare.iter().all(is_plain)).then(|| bare.to_vec()),
     }
 }

@@ -5,7 +5,7 @@ use std::pin::Pin;
 use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll};
 
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, FutureExt};
 use http::Request;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
@@ -17,9 +17,8 @@ use super::inner::{Answer, Inner};
 use super::options::Options;
 use super::pass::Pass;
 use super::rules::grpc::is_grpc;
-use super::{ResponseBody, named};
-use crate::cache::Engine;
-use crate::store::Invalidation;
+use super::{ResponseBody, admit, named};
+use crate::cache::{Engine, Named, Route};
 
 /// What a request with an unsafe method invalidates.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -58,16 +57,18 @@ impl SharedEffect {
     }
 }
 
+/// Under the adaptive limit, the write is `counted_as` one of that route.
 pub(super) async fn write<S: Inner<B>, B: Send + 'static>(
     pass: Pass,
     mut inner: S,
     mut request: Request<B>,
+    counted_as: Option<Route>,
 ) -> Answer<S, B> {
     inner.ready().await?;
     let effect = request.extensions_mut().get_or_insert_default::<SharedEffect>().clone();
     RunningWrite {
         options: pass.layer.options.clone(),
-        work: Some(Box::pin(call_and_invalidate(pass, effect.clone(), inner, request))),
+        work: Some(Box::pin(call_and_invalidate(pass, effect.clone(), inner, request, counted_as))),
         effect,
         runtime: Handle::current(),
         span: Span::current(),
@@ -105,7 +106,8 @@ impl<T: Send + 'static> Drop for RunningWrite<T> {
         if self.effect.get() == Effect::Read {
             return;
         }
-        let work = work.instrument(self.span.clone());
+        let work = work.map(drop).instrument(self.span.clone());
+        let work = self.options.engine.before_shutdown(work);
         if self.options.finish_writes {
             self.runtime.spawn(work);
             return;
@@ -119,7 +121,7 @@ impl<T: Send + 'static> Drop for RunningWrite<T> {
 /// Invalidates a write's own URL if the write times out or panics, since it may have committed.
 struct UnfinishedWrite<'a> {
     engine: &'a Arc<Engine>,
-    own_url: Vec<Invalidation>,
+    own_url: Vec<Named>,
     effect: SharedEffect,
     runtime: Handle,
 }
@@ -142,18 +144,22 @@ async fn call_and_invalidate<S: Inner<B>, B>(
     effect: SharedEffect,
     mut inner: S,
     request: Request<B>,
+    counted_as: Option<Route>,
 ) -> Answer<S, B> {
     let layer = pass.layer.clone();
     let options = &layer.options;
     let engine = &options.engine;
     // Every gRPC call is a POST, and its URL names a method and not what the call changes.
     let is_grpc = is_grpc(request.headers());
-    let url = layer.url.as_ref().filter(|_| options.invalidate_on_write && !is_grpc);
-    let resources = url.iter().flat_map(|url| url.as_url().resources(options.resource_query()));
-    let own_url = resources.map(Invalidation::Resource).collect();
+    let invalidates_url = options.invalidate_on_write && !is_grpc;
+    let own_url = if invalidates_url { named::own_url(&layer) } else { Vec::new() };
+    let slot = match counted_as {
+        Some(route) => engine.admit_write(route).await,
+        None => None,
+    };
     let mut write = UnfinishedWrite { engine, own_url, effect, runtime: Handle::current() };
 
-    let result = inner.call(request).await;
+    let result = admit::hold(slot, &layer, inner.call(request)).await;
 
     let own_url = std::mem::take(&mut write.own_url);
     let effect = write.effect.get();
@@ -176,8 +182,8 @@ async fn call_and_invalidate<S: Inner<B>, B>(
             all.extend(named::in_header(&layer, response));
         }
     }
-    all.sort_unstable();
-    all.dedup();
+    all.sort_by_key(|named| named.item.what);
+    all.dedup_by_key(|named| named.item.what);
     // The write has happened, so its response goes out. The engine logs, counts and replays.
     let _ = engine.invalidator.send(&all).await;
 

@@ -1,4 +1,4 @@
-//! Renewal, for locks, a cache's leases and its slots alike.
+//! Renewal, for locks and a cache's leases alike.
 
 use std::time::Duration;
 

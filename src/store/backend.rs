@@ -9,8 +9,8 @@ use futures_util::future::BoxFuture;
 
 use super::keys::PROCESS_ID;
 use super::{
-    Count, Counts, Diagnosis, Digest, FreeSlot, Generation, Heartbeat, Hub, Invalidation, Key,
-    Namespace, Outgoing, SlotsReply, TagPosition, TakeSlots, Validity,
+    Count, Counts, Diagnosis, Digest, Exchange, Generation, Heartbeat, Hub, Invalidation, Key,
+    Namespace, Outgoing, Share, TagPosition, Validity,
 };
 use crate::Error;
 
@@ -107,7 +107,7 @@ impl From<StoreError> for Error {
     }
 }
 
-/// Names one acquisition of a lease, a lock or a slot.
+/// Names one acquisition of a lease or a lock, or a process that has a share.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Token(uuid::Uuid);
 
@@ -208,10 +208,9 @@ pub(crate) enum Call {
         tags: Vec<Digest>,
         keep: Duration,
     },
-    TakeSlots(TakeSlots),
-    FreeSlot(FreeSlot),
-    /// Reads the record of the adaptive limit.
-    Limit(Namespace),
+    Exchange(Box<Exchange>),
+    /// Reads the state of the adaptive limit's rule.
+    Rule(Namespace),
     Lock {
         key: String,
         token: Token,
@@ -337,11 +336,11 @@ macro_rules! replies {
 replies! {
     Found(Found),
     Acquire(AcquireReply),
-    Slots(SlotsReply),
+    Share(Share),
     TagPosition(TagPosition),
     /// The fencing number, or how long the present holder has left.
     Locked(Result<u64, Duration>),
-    /// An epoch, a generation or the record of the limit.
+    /// An epoch, a generation or the rule of the limit.
     Epoch(Bytes),
     Variants(Vec<Digest>),
     /// The epoch of the lease, and the name of the process that holds it.

@@ -8,7 +8,7 @@ use futures_util::future::BoxFuture;
 use tokio::runtime::Handle;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Call, Member, Reply, SlotsReply, Store, StoreError, StoreErrorKind};
+use super::{Call, Member, Reply, Store, StoreError, StoreErrorKind};
 
 const RELEASE_PAUSE: Duration = Duration::from_millis(200);
 const RELEASE_TRIES: u32 = 150;
@@ -37,10 +37,7 @@ impl Store {
 
     /// For the calls that reply yes or no.
     pub(crate) async fn ask(&self, call: Call) -> Result<bool, StoreError> {
-        Ok(matches!(
-            self.call(call).await?,
-            Reply::Flag(true) | Reply::Slots(SlotsReply { granted: 1.., .. })
-        ))
+        Ok(self.call(call).await? == Reply::Flag(true))
     }
 
     /// Arms `release` to be sent in the background when the guard is dropped.
@@ -54,7 +51,7 @@ impl Store {
     }
 }
 
-/// Releases a lease, a lock or a slot when dropped, since the call that asked for it may have won
+/// Releases a lease or a lock when dropped, since the call that asked for it may have won
 /// even if its caller was cancelled or got no reply.
 #[derive(Debug)]
 pub(crate) struct ReleaseGuard {

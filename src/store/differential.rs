@@ -27,16 +27,6 @@ struct Side {
     leases: Vec<(Key, Token, Bytes)>,
     positions: Vec<TagPosition>,
     last_outcome: Bytes,
-    last_review: Option<Box<Review>>,
-}
-
-fn report(rng: &mut fastrand::Rng, step: usize) -> Report {
-    Report {
-        route: rng.choice(["/page", "with spaces", ""]).unwrap().into(),
-        answer: rng.choice([Answer::Value, Answer::Declined, Answer::Failure]).unwrap(),
-        duration: Duration::from_micros(step as u64),
-        held: Duration::from_millis(step as u64),
-    }
 }
 
 impl Side {
@@ -45,24 +35,28 @@ impl Side {
         if rng.bool() { plain.sibling(Digest::of([9, rng.u8(..4)])) } else { plain }
     }
 
-    /// The decision is on the last review, which may be out of date.
-    fn adaptive(
-        &self,
-        rng: &mut fastrand::Rng,
-        tokens: &[Token],
-        step: usize,
-    ) -> Option<Box<Adaptive>> {
-        let record =
-            LimitRecord { version: step as u64 + 1, limit: rng.usize(1..5), state: "a b".into() };
-        let decision = self.last_review.as_ref().filter(|_| rng.bool()).map(|review| Decision {
-            replaces: review.record.as_ref().map_or(0, |record| record.version),
-            reviewed_at: review.now,
-            record,
-        });
-        let review_pause = if rng.u8(..4) == 0 { LONG } else { Duration::ZERO };
-        let adaptive =
-            Adaptive { process: tokens[rng.usize(..3)], last_limit: 2, review_pause, decision };
-        Some(Box::new(adaptive)).filter(|_| rng.u8(..4) > 0)
+    fn exchange(&self, rng: &mut fastrand::Rng, process: Token, step: usize) -> Exchange {
+        let round = rng.u64(1..=step as u64 + 1);
+        let decision =
+            Decision { round, limit: rng.usize(1..12), rule: format!("a {step}").into() };
+        let adaptive = Adaptive {
+            report: rng.choice(["", "1 2 3 4 5 ", "\0\n"]).unwrap().into(),
+            known_round: rng.u64(..2),
+            wants_rule: rng.bool(),
+            decision: rng.bool().then_some(decision),
+        };
+        let claim =
+            Claim { holding: rng.usize(..3), demand: rng.usize(..8), wanted: rng.usize(..12) };
+        Exchange {
+            namespace: self.namespace.clone(),
+            process,
+            claim: if rng.u8(..5) == 0 { Claim::default() } else { claim },
+            limit: 7,
+            length: LONG,
+            // By either store's clock, this is still the first turn.
+            turn: 1_000_000 * LONG,
+            adaptive: (rng.u8(..4) > 0).then_some(adaptive),
+        }
     }
 
     /// Makes one call, and returns its reply without the parts that each store chooses itself.
@@ -160,25 +154,8 @@ impl Side {
                     None => Call::TagPosition { namespace, keep: LONG },
                 }
             }
-            (9 | 14.., _) if rng.u8(..3) == 0 => Call::FreeSlot(FreeSlot {
-                namespace,
-                token: old_token,
-                report: Some(report(rng, step)),
-                adaptive: self.adaptive(rng, tokens, step),
-            }),
-            (9 | 14.., _) => {
-                let rank = rng.choice([Rank::Miss, Rank::Refresh]).unwrap();
-                let asking = vec![old_token, tokens[5 + rng.usize(..2)]];
-                Call::TakeSlots(TakeSlots {
-                    namespace,
-                    tokens: asking,
-                    rank,
-                    delay: LONG * rng.u32(..2),
-                    cap: 3,
-                    length: LONG,
-                    adaptive: self.adaptive(rng, tokens, step),
-                })
-            }
+            (9 | 14.., _) if rng.u8(..8) == 0 => Call::Rule(namespace),
+            (9 | 14.., _) => Call::Exchange(Box::new(self.exchange(rng, old_token, step))),
             (10, _) if rng.bool() => {
                 Call::Lock { key: namespace.tags() + "lock", token: old_token, length: LONG }
             }
@@ -225,16 +202,6 @@ impl Side {
                 self.positions.push(position);
                 "position".to_owned()
             }
-            (Reply::Slots(mut slots), _) => {
-                if let Some(review) = slots.fleet.as_mut().and_then(|fleet| fleet.review.as_mut()) {
-                    self.last_review = Some(review.clone());
-                    review.now = Duration::ZERO;
-                    for report in &mut review.reports {
-                        report.ended = Duration::ZERO;
-                    }
-                }
-                format!("{slots:?}")
-            }
             (Reply::Locked(locked), _) => format!("locked {}", locked.is_ok()),
             (Reply::Epoch(epoch), _) => format!("epoch {}", !epoch.is_empty()),
             (Reply::Epochs(epochs), _) => {
@@ -272,7 +239,6 @@ async fn the_memory_store_replies_as_redis_does() {
                 leases: Default::default(),
                 positions: Default::default(),
                 last_outcome: Default::default(),
-                last_review: None,
             };
             (side, fastrand::Rng::with_seed(seed))
         });

@@ -140,33 +140,24 @@ impl Namespace {
         format!("{PREFIX}:{}:tags", self.0)
     }
 
-    /// The order of the `max_recomputes` queue, and the channel that tells of a free slot.
-    pub(crate) fn slots(&self) -> String {
-        format!("{PREFIX}:{{{}}}:slots", self.0)
+    /// The shares of `max_recomputes`.
+    pub(super) fn cap_shares(&self) -> String {
+        format!("{PREFIX}:{{{}}}:cap", self.0)
     }
 
-    pub(crate) fn slot_deadlines(&self) -> String {
-        format!("{PREFIX}:{{{}}}:deadlines", self.0)
+    /// The adaptive limit and its shares.
+    pub(super) fn shares(&self) -> String {
+        format!("{PREFIX}:{{{}}}:shares", self.0)
     }
 
-    /// The adaptive limit and its rule's state.
-    pub(crate) fn limit(&self) -> String {
-        format!("{PREFIX}:{{{}}}:limit", self.0)
+    /// The state of the adaptive limit's rule.
+    pub(super) fn rule(&self) -> String {
+        format!("{PREFIX}:{{{}}}:rule", self.0)
     }
 
-    /// The reports of computes that the rule has yet to take in.
-    pub(super) fn reports(&self) -> String {
-        format!("{PREFIX}:{{{}}}:reports", self.0)
-    }
-
-    /// The processes that have lately asked for a slot under the adaptive limit.
-    pub(super) fn processes(&self) -> String {
-        format!("{PREFIX}:{{{}}}:processes", self.0)
-    }
-
-    /// Exists for a moment after a process was given the reports.
-    pub(super) fn reviewed(&self) -> String {
-        format!("{PREFIX}:{{{}}}:reviewed", self.0)
+    /// The channel that tells of a process that is short of slots.
+    pub(crate) fn shortages(&self) -> String {
+        format!("{PREFIX}:{{{}}}:short", self.0)
     }
 }
 

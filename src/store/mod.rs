@@ -15,7 +15,7 @@ mod login;
 pub(crate) mod memory;
 mod outcome;
 mod redis;
-mod slots;
+mod shares;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -37,7 +37,7 @@ pub(crate) use self::invalidation::*;
 pub(crate) use self::keys::{Digest, Key, Namespace, lock_channel};
 pub use self::login::Login;
 pub(crate) use self::outcome::{Failure, Handover, Outcome};
-pub(crate) use self::slots::*;
+pub(crate) use self::shares::*;
 use crate::Error;
 
 const DEFAULT_MEMORY_BYTES: usize = 256 << 20;

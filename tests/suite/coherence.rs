@@ -3,9 +3,6 @@
 use futures_util::future::join_all;
 use tower_stampede::{Cache, Store};
 
-#[path = "doubt.rs"]
-mod doubt;
-
 use crate::support::*;
 
 const NEAR_TTL: std::time::Duration = ms(600);

@@ -3,9 +3,6 @@
 use futures_util::future::join_all;
 use tower_stampede::{Cache, CacheBuilder, Computed, Policy, Store};
 
-#[path = "graphs.rs"]
-mod graphs;
-
 use crate::cli::stampede;
 use crate::support::*;
 

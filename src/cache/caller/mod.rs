@@ -17,6 +17,7 @@ use super::ending::Ending;
 use super::engine::Engine;
 use super::flight::{Alone, Miss, Permit, Waiter};
 use super::job::{FetchError, Job, MarkedStale, Output, Read, Source, Unstored};
+use super::limit::{Answer, Slot};
 use super::name::Target;
 use super::near::{EntryCopy, Freshness, Marker, Moment};
 use super::nesting::RunningCompute;
@@ -225,8 +226,19 @@ impl<'a, J: Job> Caller<'a, J> {
         if why != Alone::Disabled {
             self.note_absence(None).await;
         }
+        let slot = match self.admit_alone().await {
+            Ok(slot) => slot,
+            Err(error) => return self.fallback(copy, error, Whose::Others).await.ok_or(error),
+        };
         let output =
             self.job.clone().run(self.target.clone(), copy.clone(), Permit::Alone(why)).await;
+        if let Some(slot) = slot {
+            match &output {
+                _ if self.job.context.findings().is_taken_over() => slot.cancel(),
+                Output::Ended(ending) => slot.answer(ending.answer()),
+                Output::Streaming(_) => slot.answer(Answer::Value),
+            }
+        }
         if why == Alone::Disabled {
             return self.finish(Event::BypassDisabled, None);
         }
@@ -249,6 +261,15 @@ impl<'a, J: Job> Caller<'a, J> {
             _ => {}
         }
         self.finish(Event::BypassUnshareable, None)
+    }
+
+    /// A key of a batch runs on the batch's slot.
+    async fn admit_alone(&self) -> Result<Option<Slot>, FetchError> {
+        let JobContext { slot_source, timeouts, .. } = &self.job.context;
+        if !self.engine.counts_all_requests() || slot_source.batch.is_some() {
+            return Ok(None);
+        }
+        self.engine.admit_read(self.job.route(&self.target), self.arrived.at + timeouts.wait).await
     }
 
     /// Returns what this caller's own compute left, or raises its panic again.

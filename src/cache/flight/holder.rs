@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::{BoxFuture, OptionFuture, join};
+use futures_util::future::BoxFuture;
 use tokio::task::JoinHandle;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::timeout_at;
 
 use super::Flights;
 use super::event::Event;
@@ -47,8 +47,6 @@ struct Compute {
     stage: Stage,
     /// Resolves when the origin no longer works on a streaming body.
     origin_idle: Option<BoxFuture<'static, ()>>,
-    /// The slot, once the compute has ended and until it is given back.
-    slot: Option<HeldSlot>,
 }
 
 enum Stage {
@@ -116,7 +114,6 @@ impl Holder {
             running,
             stage: Stage::Running(task),
             origin_idle: None,
-            slot: None,
         }));
         Event::Started { longest_hold: self.flights.limits.longest_hold(timeout) }
     }
@@ -167,31 +164,32 @@ impl Holder {
         Event::HeadArrived
     }
 
-    /// Stops waiting for the compute, which has timed out unless it has ended.
+    /// Stops waiting for the compute, which has timed out unless it has ended, and gives back the slot.
     pub(super) fn end_compute(&mut self, slot: Option<HeldSlot>) {
         let Some(compute) = &mut self.compute else { return };
-        compute.slot = slot;
         if !matches!(compute.stage, Stage::Ended(_)) {
             compute.stage = Stage::Ended(Ending::TIMED_OUT);
         }
+        let (Some(slot), Stage::Ended(ending)) = (slot, &compute.stage) else { return };
+        slot.answer((!compute.findings.is_taken_over()).then(|| ending.answer()));
+
+        // A body that is too large to store still counts against the limits while the origin sends it.
+        let is_still_streaming = matches!(ending, Ending::Value(it) if it.live_body.is_some());
+        if is_still_streaming && let Some(origin_idle) = compute.origin_idle.take() {
+            let until = compute.began.at + compute.timeout;
+            let shutdown = self.flights.shutdown.deadline.clone();
+            tokio::spawn(async move {
+                shutdown.run_until_cancelled(timeout_at(until, origin_idle)).await;
+                drop(slot);
+            });
+        }
     }
 
-    /// Stores the ending, and gives back the lease and the slot.
+    /// Stores the ending, and gives back the lease.
     pub(super) async fn fill(&mut self) -> SharedEnding {
         let Some(compute) = self.compute.take() else { return Ending::TIMED_OUT };
-        let Compute {
-            began,
-            timeout,
-            counters,
-            findings,
-            route,
-            running,
-            stage,
-            origin_idle,
-            mut slot,
-            nested,
-            replaces,
-        } = *compute;
+        let Compute { began, counters, findings, route, running, stage, nested, replaces, .. } =
+            *compute;
         let Stage::Ended(ending) = stage else { return Ending::TIMED_OUT };
         let target = self.waiters.target.clone();
         if let Ending::Failed(kind, failure) = ending {
@@ -201,22 +199,11 @@ impl Holder {
         if !findings.is_taken_over() {
             counters.time(Timer::Compute, began.at.elapsed());
         }
-        if let Some(slot) = &mut slot {
-            slot.report(ending.answer(), began.at.elapsed());
-        }
 
-        let is_still_streaming = matches!(&ending, Ending::Value(it) if it.live_body.is_some());
-        if is_still_streaming
-            && let Some(origin_idle) = origin_idle
-            && let Some(slot) = slot.take()
-        {
-            self.keep_slot(slot, origin_idle, began.at + timeout);
-        }
         let baseline = self.baseline.take();
         let variant = target.key.variant;
         let fill = Fill { flights: self.flights.clone(), target, baseline, began, compute: nested };
-        let leave_fleet = OptionFuture::from(slot.as_mut().map(HeldSlot::leave_fleet));
-        let (filled, _) = join(fill.finish(self.lease.take(), ending), leave_fleet).await;
+        let filled = fill.finish(self.lease.take(), ending).await;
         if let Some(reason) = findings.why_unstored(&filled.ending, self.flights.limits.max_body) {
             counters.count_unstored(reason, &route);
         }
@@ -225,17 +212,6 @@ impl Holder {
             let _ = self.flights.invalidator.send(&[Invalidation::Removed(variant)]).await;
         }
         filled.ending
-    }
-
-    /// A body that is too large to store still counts against the caps while the origin sends it.
-    fn keep_slot(&self, mut slot: HeldSlot, origin_idle: BoxFuture<'static, ()>, until: Instant) {
-        // New callers cannot join such a body, so it must not keep their computes from starting.
-        slot.give_up_turn();
-        let shutdown = self.flights.shutdown.deadline.clone();
-        tokio::spawn(async move {
-            shutdown.run_until_cancelled(timeout_at(until, origin_idle)).await;
-            slot.leave_fleet().await;
-        });
     }
 }
 

@@ -91,7 +91,7 @@ impl Flights {
     ) -> Arc<Self> {
         let shutdown = Shutdown::default();
         Arc::new(Self {
-            limiter: Limiter::new(store, namespace, limits, &shutdown),
+            limiter: Limiter::new(store, namespace, limits),
             shutdown,
             store: store.clone(),
             namespace: namespace.clone(),

@@ -71,7 +71,7 @@ pub(crate) enum Permit {
     Lease,
     /// The flight computes once for its own process, and has a slot.
     NoLease(NoLease),
-    /// One caller computes for itself, in no flight. It takes a slot only as a key of a batch.
+    /// One caller computes for itself, in no flight. It counts as a request that is not cached.
     Alone(Alone),
 }
 

@@ -295,7 +295,11 @@ impl Task {
                 return Event::Found(copy);
             }
         }
-        self.holder.start(permit, &self.slot.wanted(), self.last_read.copy.take())
+        let event = self.holder.start(permit, &self.slot.wanted(), self.last_read.copy.take());
+        if matches!(event, Event::Started { .. }) {
+            self.slot.begin();
+        }
+        event
     }
 
     /// An earlier flight may have computed without the store while this one waited for the store.

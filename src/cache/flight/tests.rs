@@ -52,7 +52,7 @@ fn after(priority: Priority, events: &[TestEvent], now: Instant) -> (Flight, Vec
 
 #[track_caller]
 fn check(events: &[TestEvent], now: Instant, phase: Phase, actions: &[Action<()>]) {
-    let (flight, taken) = after(Priority::Miss, events, now);
+    let (flight, taken) = after(Priority::Read, events, now);
     assert_eq!(flight.phase(), phase, "after {events:?}");
     assert_eq!(taken, actions, "after {events:?}");
 }
@@ -134,7 +134,7 @@ fn only_a_long_run_of_voided_computes_that_leave_no_value_ends_the_wait_for_othe
         (&handover, half_of_wait, false),
     ] {
         let events = [&[SlotGranted, busy(1), LeaseInDoubt, busy(2)], between, &[SlotGranted]];
-        let (mut flight, _) = after(Priority::Miss, &events.concat(), now);
+        let (mut flight, _) = after(Priority::Read, &events.concat(), now);
         flight.handle(busy(3), now + waited);
         assert_eq!(flight.phase() == without_lease(NoLease::Voided), goes_alone, "{between:?}");
     }
@@ -145,7 +145,7 @@ fn a_silent_store_is_waited_for_while_the_holders_lease_lasts() {
     let now = Instant::now();
     let events = [Event::SlotGranted, busy(1), Event::Deadline, Event::SlotGranted];
     for (later, is_waited_for) in [(LEASE / 2, true), (LEASE, false)] {
-        let (mut flight, _) = after(Priority::Miss, &events, now);
+        let (mut flight, _) = after(Priority::Read, &events, now);
         flight.handle::<()>(Event::Replied(Reply::Silent), now + later);
         assert_eq!(matches!(flight.phase(), Phase::Pausing { .. }), is_waited_for);
         assert_eq!(flight.has_slot(), !is_waited_for);
@@ -193,7 +193,7 @@ fn the_lease_and_the_slot_go_back_when_nothing_needs_them() {
 fn a_flight_is_a_refresh_again_when_its_last_waiter_has_left() {
     let now = Instant::now();
     let give_up = now + Limits::default().wait;
-    let joined = Event::Demand(Some(demand(Priority::Miss)));
+    let joined = Event::Demand(Some(demand(Priority::Read)));
     let (mut flight, _) = after(Priority::Refresh, &[joined], now);
     assert_eq!(flight.deadline(), None);
     flight.handle::<()>(Event::Demand(Some(demand(Priority::Refresh))), now);
@@ -212,9 +212,9 @@ fn wait_runs_out_for_computes_and_slots_but_not_for_a_slow_store() {
         (vec![SlotGranted, busy(1), Deadline], true),
         (vec![SlotGranted, WON, STARTED], true),
     ] {
-        assert_eq!(after(Priority::Miss, &events, now).0.is_blocked(), is_blocked, "{events:?}");
+        assert_eq!(after(Priority::Read, &events, now).0.is_blocked(), is_blocked, "{events:?}");
     }
-    let (mut flight, _) = after(Priority::Miss, &[SlotGranted, CHANGED], now);
+    let (mut flight, _) = after(Priority::Read, &[SlotGranted, CHANGED], now);
     flight.handle::<()>(Read(Finding::NoValue), now + 2 * STORE_ALLOWANCE);
     assert!(flight.is_blocked());
 }
@@ -238,7 +238,7 @@ fn random_event(rng: &mut fastrand::Rng, flight: &Flight) -> TestEvent {
     ];
     let findings = [Finding::NewValue, Finding::NoValue, Finding::Unchanged, Finding::Unanswered];
     match rng.u8(..26) {
-        0 => Event::Demand(rng.choice([Priority::Miss, Priority::Refresh]).map(demand)),
+        0 => Event::Demand(rng.choice([Priority::Read, Priority::Refresh]).map(demand)),
         1 if rng.u8(..4) == 0 => Event::Demand(None),
         1 | 2 => Event::Deadline,
         3 | 4 => Event::SlotGranted,
@@ -316,7 +316,7 @@ fn from_any_events_a_flight_ends_answers_once_and_gives_everything_back() {
     for seed in 0..20_000 {
         let rng = &mut fastrand::Rng::with_seed(seed);
         let mut now = Instant::now();
-        let mut flight = Flight::new(&Limits::default(), demand(Priority::Miss), now);
+        let mut flight = Flight::new(&Limits::default(), demand(Priority::Read), now);
         let mut held = Holdings::default();
         for _ in 0..rng.usize(..120) {
             now += Duration::from_millis(rng.u64(..500));

@@ -1,15 +1,14 @@
 //! The one slot that all keys of a batch share.
 
 use std::sync::{Arc, OnceLock, Weak};
-use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::{MutexGuard, watch};
 use tokio_util::sync::CancellationToken;
 
 use super::source::{Grant, ParentSlot, QueueNews, Queueing, Until};
-use super::{Limiter, Need};
-use crate::store::{Answer, CallGroup, Member};
+use super::{Limiter, Need, Slot};
+use crate::store::{CallGroup, Member};
 
 /// The flights of a batch get this slot before their leases. Otherwise a compute that holds the last
 /// slot could wait for a key of the batch, while the batch waits for that slot.
@@ -35,7 +34,7 @@ pub(crate) struct BatchKey {
 pub(crate) struct Claim {
     /// The batch's flights take turns at waiting in the queue.
     queueing: tokio::sync::Mutex<Queueing>,
-    grant: OnceLock<Mutex<Grant>>,
+    grant: OnceLock<Grant>,
     queue_is_long: CancellationToken,
     running: tokio::sync::Mutex<()>,
 }
@@ -84,13 +83,9 @@ impl Claim {
         self.running.lock().await
     }
 
-    /// Says how a run of the closure for so many keys went.
-    pub(crate) fn report(&self, answer: Answer, duration: Duration, keys: usize) {
-        if let Some(grant) = self.grant.get()
-            && let Grant::Own(slot) = &mut *grant.lock()
-        {
-            slot.report(answer, duration, keys);
-        }
+    /// `None` if the batch runs on the slot of a compute around it.
+    pub(crate) fn own_slot(&self) -> Option<&Slot> {
+        self.grant.get()?.own()
     }
 
     /// Resolves once it is clear that the batch has to wait for other computes to end.
@@ -110,7 +105,7 @@ impl Claim {
             let is_known_long = self.queue_is_long.is_cancelled();
             let until = if is_known_long { Until::Granted } else { Until::GrantedOrLong };
             match queueing.wait(limiter, parent, need, until).await {
-                QueueNews::Granted(grant) => drop(self.grant.set(Mutex::new(grant))),
+                QueueNews::Granted(grant) => drop(self.grant.set(grant)),
                 QueueNews::IsLong => self.queue_is_long.cancel(),
             }
         }

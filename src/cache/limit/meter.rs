@@ -35,6 +35,7 @@ struct State {
     namespace: Namespace,
     limit: Option<usize>,
     queued: usize,
+    is_holding: bool,
     waits: u64,
     wait_time: Duration,
     spell: Option<Spell>,
@@ -55,6 +56,7 @@ impl Meter {
             namespace: namespace.clone(),
             limit: None,
             queued: 0,
+            is_holding: false,
             waits: 0,
             wait_time: Duration::ZERO,
             spell: None,
@@ -85,8 +87,19 @@ impl Meter {
         stats.queue_time = state.wait_time;
     }
 
-    pub(super) fn set_limit(&self, limit: usize) {
-        self.state.lock().limit = Some(limit);
+    pub(super) fn set(&self, limit: Option<usize>, queued: usize, is_holding: bool) {
+        let mut state = self.state.lock();
+        if let Some(limit) = limit {
+            self.set_limit(&mut state, limit);
+        }
+        self.set_queued(&mut state, queued);
+        if std::mem::replace(&mut state.is_holding, is_holding) != is_holding {
+            self.set_holding(&mut state, is_holding);
+        }
+    }
+
+    fn set_limit(&self, state: &mut State, limit: usize) {
+        state.limit = Some(limit);
         // The caches of a namespace share one limit, so this gauge is set and not added to.
         #[cfg(feature = "metrics")]
         metrics::with_recorder(|recorder| {
@@ -95,8 +108,7 @@ impl Meter {
         });
     }
 
-    pub(super) fn set_queued(&self, queued: usize) {
-        let mut state = self.state.lock();
+    fn set_queued(&self, state: &mut State, queued: usize) {
         if std::mem::replace(&mut state.queued, queued) == queued {
             return;
         }
@@ -120,8 +132,7 @@ impl Meter {
         state.wait_time += time;
     }
 
-    pub(super) fn set_holding(&self, is_holding: bool) {
-        let mut state = self.state.lock();
+    fn set_holding(&self, state: &mut State, is_holding: bool) {
         // The task is lost if its runtime ends.
         state.spell.take_if(|spell| spell.task.is_finished());
         if let Some(spell) = &mut state.spell {
@@ -143,8 +154,8 @@ impl Meter {
 
 #[cfg(feature = "metrics")]
 fn describe_metrics() {
-    metrics::describe_gauge!(LIMIT, "How many computes the fleet may run at once.");
-    metrics::describe_gauge!(QUEUED, "Computes that are queued for a slot.");
+    metrics::describe_gauge!(LIMIT, "How many requests the fleet may have at the origin at once.");
+    metrics::describe_gauge!(QUEUED, "Computes and other requests that are queued for a slot.");
     metrics::describe_histogram!(QUEUE_SECONDS, "Waits for a slot, with or without success.");
 }
 

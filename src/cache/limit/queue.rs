@@ -1,241 +1,246 @@
-//! This process's queue for slots, and a place in it.
+//! The [`Admission`] behind its lock, and the tickets and slots that requests hold.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::sync::{Notify, OwnedSemaphorePermit, oneshot, watch};
+use tokio::sync::{Notify, oneshot, watch};
 use tokio::time::Instant;
 
-use super::fleet::{FleetQueue, FleetSlot};
+use super::admission::{Admission, Answer, Bounds};
+use super::lanes::Lanes;
 use super::meter::Meter;
-use super::order::{Order, Place, Turn, Urgency};
-use super::{Need, Priority, Route, Slot};
-use crate::store::{Answer, Report};
+use super::order::{Kind, Place, Priority};
+use super::route::Route;
+use crate::cache::settings::Limits;
+use crate::store::Namespace;
 
-/// What waits and what runs in this process.
+/// A queued request is sent the id of its slot.
+pub(super) type Queued = oneshot::Sender<u64>;
+
+/// What decides a request's place in the queue.
+#[derive(Clone)]
+pub(crate) struct Need {
+    pub priority: Priority,
+    pub kind: Kind,
+    pub route: Route,
+    /// How many callers wait for a flight. The ticket follows this by itself, since interrupting
+    /// the flight for each new waiter could cancel its call to the store again and again.
+    pub waiters: Option<watch::Receiver<usize>>,
+}
+
 pub(super) struct Queue {
-    order: Mutex<Order<Waiting>>,
+    state: Mutex<State>,
     created: Instant,
-    /// Whether the queue waits for computes to end, and not just for the store to answer.
-    congested: AtomicBool,
-    /// A `watch` channel would wake the tickets in a random order, which the simulation could not repeat.
-    became_congested: Notify,
-    /// Notified when a more urgent ticket comes to the head of the queue.
-    pub overtaken: Notify,
     pub meter: Meter,
+    /// A `watch` channel would wake the tickets in a random order, which the simulation could not repeat.
+    became_long: Notify,
+    /// Notified when the next exchange or tick is due sooner than it was.
+    pub is_due_sooner: Notify,
 }
 
-/// The queue at one moment.
-pub(super) struct Snapshot {
-    /// How many tickets could have a slot.
-    pub ready: usize,
-    /// Whether a route that hangs has tickets beside those.
-    pub holds_some_back: bool,
-    /// Counts up with each ticket.
-    pub arrivals: u64,
-}
-
-struct Waiting {
-    route: Route,
-    grant: oneshot::Sender<Slot>,
-}
-
-/// The queued flights take turns at getting slots for the head of the queue. No task of its own does
-/// that, because such a task would be lost with its runtime. Each runtime has a dispatcher while one of
-/// its flights has a ticket: a current-thread runtime can go idle with the lock held.
-pub(super) type Dispatcher = tokio::sync::Mutex<FleetQueue>;
-
-/// A place in this process's queue, given up when dropped.
-pub(crate) struct Ticket {
-    pub(super) position: Position,
-    pub(super) dispatcher: Arc<Dispatcher>,
-    pub(super) granted: oneshot::Receiver<Slot>,
-}
-
-pub(super) struct Position {
-    queue: Arc<Queue>,
-    place: Place,
-    waiters: watch::Receiver<usize>,
-    issued: Instant,
-}
-
-/// Counts a compute as one of its route's, until it is dropped.
-pub(super) struct Running {
-    queue: Arc<Queue>,
-    route: Route,
-    turn: Option<Turn>,
-    since: Instant,
+struct State {
+    admission: Admission<Queued>,
+    lanes: Lanes,
+    due: Option<Duration>,
+    /// Whether requests wait for others to end, and not just for the store's answer.
+    is_long: bool,
 }
 
 impl Queue {
-    pub(super) fn new(is_adaptive: bool, meter: Meter) -> Arc<Self> {
-        let order =
-            if is_adaptive { Order::holding_back_hanging_routes() } else { Order::default() };
+    pub(super) fn new(namespace: &Namespace, limits: &Limits) -> Arc<Self> {
+        let admission = Admission::new(&Bounds {
+            max_local_computes: limits.max_local_computes,
+            max_recomputes: limits.max_recomputes,
+            is_adaptive: limits.adaptive_recomputes,
+            lease: limits.lease,
+        });
         Arc::new(Self {
-            order: Mutex::new(order),
+            state: Mutex::new(State {
+                admission,
+                lanes: Lanes::default(),
+                due: None,
+                is_long: false,
+            }),
             created: Instant::now(),
-            congested: AtomicBool::new(false),
-            became_congested: Notify::new(),
-            overtaken: Notify::new(),
-            meter,
+            meter: Meter::new(namespace),
+            became_long: Notify::new(),
+            is_due_sooner: Notify::new(),
         })
     }
 
-    pub(super) fn len(&self) -> usize {
-        self.order.lock().len()
+    pub(super) fn instant(&self, time: Duration) -> Instant {
+        self.created + time
     }
 
-    pub(super) fn snapshot(&self) -> Snapshot {
-        let order = self.order.lock();
-        let ready = order.ready(self.now());
-        Snapshot { ready, holds_some_back: ready < order.len(), arrivals: order.arrivals() }
+    /// Makes a change, and starts the requests that may run afterwards.
+    pub(super) fn update<T>(
+        &self,
+        change: impl FnOnce(&mut Admission<Queued>, Duration) -> T,
+    ) -> T {
+        self.update_state(|state, now| change(&mut state.admission, now))
     }
 
-    pub(super) fn urgency(&self) -> Option<Urgency> {
-        self.order.lock().urgency(self.now())
-    }
+    fn update_state<T>(&self, change: impl FnOnce(&mut State, Duration) -> T) -> T {
+        let mut state = self.state.lock();
+        let now = self.created.elapsed();
+        state.admission.expire_shares(now);
+        let changed = change(&mut state, now);
+        start_all(&mut state.admission, now);
 
-    pub(super) fn is_congested(&self) -> bool {
-        self.congested.load(SeqCst)
-    }
-
-    /// Notes that the tickets have to wait for other computes to end.
-    pub(super) fn congest(&self) {
-        let order = self.order.lock();
-        if order.len() > 0 {
-            self.set_congested(true);
+        let due = state.admission.next_due();
+        if due.is_some_and(|due| state.due.is_none_or(|planned| due < planned)) {
+            self.is_due_sooner.notify_waiters();
         }
+        state.due = due;
+        let is_long = state.admission.is_holding_back();
+        if is_long && !state.is_long {
+            self.became_long.notify_waiters();
+        }
+        state.is_long = is_long;
+        self.meter.set(state.admission.limit(), state.admission.order.queued(|_| true), is_long);
+        changed
     }
 
-    /// Notes that the tickets only wait for the store to answer.
-    pub(super) fn relieve(&self) {
-        let _order = self.order.lock();
-        self.set_congested(false);
+    pub(super) fn try_slot(self: &Arc<Self>, need: &Need) -> Option<Slot> {
+        let (grant, mut granted) = oneshot::channel();
+        self.update_state(|state, now| {
+            let place = state.push(need, grant, now);
+            start_all(&mut state.admission, now);
+            state.admission.order.remove(&place);
+        });
+        granted.try_recv().ok().map(|id| Slot { queue: self.clone(), id })
     }
 
-    pub(super) fn push(self: &Arc<Self>, need: &Need, dispatcher: Arc<Dispatcher>) -> Ticket {
+    pub(super) fn push(self: &Arc<Self>, need: &Need) -> Ticket {
         let (grant, granted) = oneshot::channel();
-        let waiting = Waiting { route: need.route.clone(), grant };
-        let mut waiters = need.waiters.clone();
-        let count = *waiters.borrow_and_update();
-        let place =
-            self.change(|order, now| order.push(&need.route, need.priority, count, waiting, now));
-        let position = Position { queue: self.clone(), place, waiters, issued: Instant::now() };
-        Ticket { position, dispatcher, granted }
+        let place = self.update_state(|state, now| state.push(need, grant, now));
+        let waiters = need.waiters.clone();
+        Ticket { queue: self.clone(), place, granted, waiters, since: Instant::now() }
     }
 
-    /// Counts a compute that did not have to queue.
-    pub(super) fn begin(self: &Arc<Self>, route: &Route) -> Running {
-        let turn = self.order.lock().begin(route, self.now());
-        self.running(route.clone(), turn)
+    pub(super) fn queued(&self, is_counted: impl Fn(Kind) -> bool) -> usize {
+        self.state.lock().admission.order.queued(is_counted)
     }
+}
 
-    /// Gives a slot to the ticket that is next among the first so many [`Snapshot::arrivals`].
-    pub(super) fn grant(
-        self: &Arc<Self>,
-        local: Option<OwnedSemaphorePermit>,
-        fleet: Option<FleetSlot>,
-        arrived_by: u64,
-    ) {
-        let next = self.change(|order, now| order.pop_among(arrived_by, now));
-        let Some((waiting, turn)) = next else { return };
-        let fleet = fleet.map(Box::new);
-        let running = Some(self.running(waiting.route, turn));
-        let _ = waiting.grant.send(Slot { _local: local, fleet, running });
-    }
-
-    fn running(self: &Arc<Self>, route: Route, turn: Turn) -> Running {
-        Running { queue: self.clone(), route, turn: Some(turn), since: Instant::now() }
-    }
-
-    fn change<T>(&self, change: impl FnOnce(&mut Order<Waiting>, Duration) -> T) -> T {
-        let now = self.now();
-        let mut order = self.order.lock();
-        // Only a dispatcher that waits has to be told.
-        let is_congested = self.is_congested();
-        let before = if is_congested { order.urgency(now) } else { None };
-        let result = change(&mut order, now);
-        if is_congested
-            && let Some(after) = order.urgency(now)
-            && before.is_none_or(|before| after.is_well_ahead_of(before))
-        {
-            self.overtaken.notify_one();
+impl State {
+    fn push(&mut self, need: &Need, grant: Queued, now: Duration) -> Place {
+        let order = &mut self.admission.order;
+        let lane = self.lanes.name(&need.route, need.kind, order, now);
+        let mut place = order.push(&lane, need.kind, need.priority, grant, now);
+        if let Some(waiters) = &need.waiters {
+            order.update(&mut place, *waiters.borrow());
         }
-        if order.len() == 0 {
-            self.set_congested(false);
-        }
-        self.meter.set_queued(order.len());
-        result
+        place
     }
+}
 
-    fn set_congested(&self, is_congested: bool) {
-        if self.congested.swap(is_congested, SeqCst) == is_congested {
-            return;
-        }
-        self.meter.set_holding(is_congested);
-        if is_congested {
-            self.became_congested.notify_waiters();
+fn start_all(admission: &mut Admission<Queued>, now: Duration) {
+    while let Some((grant, id)) = admission.pop(now) {
+        if grant.send(id).is_err() {
+            admission.end(id, now);
         }
     }
+}
 
-    fn now(&self) -> Duration {
-        self.created.elapsed()
-    }
+/// A place in the queue. Dropping it gives up that place, or the slot that it has been granted.
+pub(crate) struct Ticket {
+    queue: Arc<Queue>,
+    place: Place,
+    granted: oneshot::Receiver<u64>,
+    waiters: Option<watch::Receiver<usize>>,
+    since: Instant,
 }
 
 impl Ticket {
     pub(crate) fn priority(&self) -> Priority {
-        self.position.place.priority()
+        self.place.rank.priority
     }
 
-    /// Resolves once it is clear that the ticket has to wait for other computes to end.
-    pub(crate) fn congestion(&self) -> impl Future<Output = ()> + use<> {
-        let queue = self.position.queue.clone();
+    /// Resolves once it is clear that the ticket has to wait for other requests to end.
+    pub(crate) fn queue_is_long(&self) -> impl Future<Output = ()> + use<> {
+        let queue = self.queue.clone();
         async move {
-            loop {
-                let changed = queue.became_congested.notified();
-                if queue.is_congested() {
-                    return;
-                }
-                changed.await;
+            let became_long = queue.became_long.notified();
+            if !queue.state.lock().is_long {
+                became_long.await;
             }
         }
     }
-}
 
-impl Position {
-    /// Moves the ticket whenever its flight gains or loses a waiter.
-    pub(super) async fn follow_waiters<Never>(&mut self) -> Never {
-        while self.waiters.changed().await.is_ok() {
-            let count = *self.waiters.borrow_and_update();
-            self.queue.change(|order, _| order.update(&mut self.place, count));
+    /// The ticket keeps its place if this is cancelled.
+    pub(crate) async fn slot(&mut self) -> Slot {
+        loop {
+            let waiters = async {
+                let waiters = self.waiters.as_mut()?;
+                waiters.changed().await.ok()?;
+                Some(*waiters.borrow_and_update())
+            };
+            tokio::select! {
+                biased;
+                // The sender is dropped only with this ticket.
+                id = &mut self.granted => {
+                    return Slot { queue: self.queue.clone(), id: id.unwrap_or_default() };
+                }
+                Some(waiters) = waiters => {
+                    self.queue.update(|admission, _| admission.order.update(&mut self.place, waiters));
+                }
+            }
         }
-        std::future::pending().await
+    }
+
+    /// Takes a slot now, whatever the limits say.
+    pub(crate) fn force(mut self) -> Option<Slot> {
+        self.queue.update(|admission, now| {
+            if let Some((grant, id)) = admission.start_queued(&self.place, now) {
+                let _ = grant.send(id);
+            }
+        });
+        self.granted.try_recv().ok().map(|id| Slot { queue: self.queue.clone(), id })
     }
 }
 
-impl Drop for Position {
+impl Drop for Ticket {
     fn drop(&mut self) {
-        self.queue.change(|order, _| order.remove(&self.place));
-        self.queue.meter.count_wait(self.issued.elapsed());
+        self.queue.update(|admission, now| {
+            admission.order.remove(&self.place);
+            if let Ok(id) = self.granted.try_recv() {
+                admission.end(id, now);
+            }
+        });
+        self.queue.meter.count_wait(self.since.elapsed());
     }
 }
 
-impl Running {
-    pub(super) fn report(&mut self, answer: Answer, duration: Duration, keys: usize) -> Report {
-        if let Some(turn) = &mut self.turn {
-            self.queue.order.lock().note_answer(turn, answer, duration, self.queue.now());
-        }
-        Report { route: self.route.name_for(keys), answer, duration, held: self.since.elapsed() }
+/// Permission to have one request at the origin. If it is dropped between [`begin`](Self::begin) and
+/// [`answer`](Self::answer), the request counts as failed.
+pub(crate) struct Slot {
+    queue: Arc<Queue>,
+    id: u64,
+}
+
+impl Slot {
+    /// The request goes to the origin now, for so many keys.
+    pub(crate) fn begin(&self, keys: usize) {
+        self.queue.state.lock().admission.begin(self.id, keys, self.queue.created.elapsed());
+    }
+
+    pub(crate) fn answer(&self, answer: Answer) {
+        self.queue.state.lock().admission.answer(self.id, answer, self.queue.created.elapsed());
+    }
+
+    /// Gives the slot back, for a request that says nothing about the origin.
+    pub(crate) fn cancel(&self) {
+        self.queue.update(|admission, now| admission.end(self.id, now));
     }
 }
 
-impl Drop for Running {
+impl Drop for Slot {
     fn drop(&mut self) {
-        if let Some(turn) = self.turn.take() {
-            self.queue.change(|order, _| order.end(turn, self.since.elapsed()));
-        }
+        self.queue.update(|admission, now| {
+            admission.answer(self.id, Answer::Failure, now);
+            admission.end(self.id, now);
+        });
     }
 }

@@ -41,19 +41,13 @@ impl Route {
         &self.name
     }
 
-    /// The name under which a compute of so many keys is reported to the store. A batch takes longer
-    /// the larger it is, so batches of about one size have a usual duration of their own.
-    pub(crate) fn name_for(&self, keys: usize) -> Arc<str> {
-        // A path or a key may start with a secret.
-        let name = if self.is_declared {
+    /// The name that goes to the store. A path or a key may start with a secret.
+    pub(super) fn public_name(&self) -> Arc<str> {
+        if self.is_declared {
             self.name.clone()
         } else {
             Digest::of(&*self.name).to_string().into()
-        };
-        if keys <= 1 {
-            return name;
         }
-        format!("{name} (up to {} keys)", keys.next_power_of_two()).into()
     }
 
     pub(crate) fn is_declared(&self) -> bool {

@@ -3,14 +3,13 @@
 
 use std::cmp::Reverse;
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures_util::future::OptionFuture;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::batch::{BatchKey, Claim};
-use super::{Limiter, Need, Priority, Slot, Ticket};
-use crate::store::{Answer, Member};
+use super::{Answer, Limiter, Need, Priority, Slot, Ticket};
+use crate::store::Member;
 
 /// The slot of a running compute, which it lends to one nested call at a time. Otherwise parents
 /// could hold all slots while their children wait for one.
@@ -59,7 +58,7 @@ impl SlotSource {
 
     /// The priority of the job while its caller waits.
     pub(crate) fn priority(&self) -> Priority {
-        if self.parent.is_some() { Priority::Nested } else { Priority::Miss }
+        if self.parent.is_some() { Priority::First } else { Priority::Read }
     }
 
     /// Jobs that share a slot also share their calls to the store.
@@ -80,6 +79,13 @@ pub(super) enum Grant {
     Own(Slot),
     Lent { _permit: OwnedSemaphorePermit },
     Shared { _claim: Arc<Claim> },
+}
+
+impl Grant {
+    /// A nested compute's time is part of its parent's, and a batch reports its whole run.
+    pub(super) fn own(&self) -> Option<&Slot> {
+        if let Self::Own(slot) = self { Some(slot) } else { None }
+    }
 }
 
 /// A request for one slot, from the parent or from the limiter, whichever has one first.
@@ -115,7 +121,7 @@ impl Queueing {
         if self.ticket.is_some() {
             return None;
         }
-        limiter.try_slot(&need.route).map(Grant::Own)
+        limiter.try_slot(need).map(Grant::Own)
     }
 
     /// The request keeps its place in the limiter's queue if this is cancelled.
@@ -132,13 +138,13 @@ impl Queueing {
             return QueueNews::Granted(grant);
         }
         let ticket = self.ticket.get_or_insert_with(|| limiter.enqueue(need));
-        let congestion = ticket.congestion();
+        let is_long = ticket.queue_is_long();
         let lent = parent.map(|parent| parent.permit.clone().acquire_owned());
         let grant = tokio::select! {
             biased;
             Some(Ok(_permit)) = OptionFuture::from(lent) => Grant::Lent { _permit },
-            slot = limiter.slot(ticket) => Grant::Own(slot),
-            () = congestion, if until == Until::GrantedOrLong => return QueueNews::IsLong,
+            slot = ticket.slot() => Grant::Own(slot),
+            () = is_long, if until == Until::GrantedOrLong => return QueueNews::IsLong,
         };
         self.ticket = None;
         QueueNews::Granted(grant)
@@ -146,30 +152,16 @@ impl Queueing {
 }
 
 /// A slot that a flight holds.
-pub(crate) struct HeldSlot {
-    grant: Grant,
-    turn: Option<OwnedSemaphorePermit>,
-}
+pub(crate) struct HeldSlot(Grant);
 
 impl HeldSlot {
-    /// Says how the compute went. A nested compute's time is part of its parent's, and a batch
-    /// reports its whole run.
-    pub(crate) fn report(&mut self, answer: Answer, duration: Duration) {
-        if let Grant::Own(slot) = &mut self.grant {
-            slot.report(answer, duration, 1);
+    /// Says how the compute went. `None` means that it says nothing about the origin.
+    pub(crate) fn answer(&self, answer: Option<Answer>) {
+        let Some(slot) = self.0.own() else { return };
+        match answer {
+            Some(answer) => slot.answer(answer),
+            None => slot.cancel(),
         }
-    }
-
-    /// Frees the slot in the store now. Dropping the slot does so in the background.
-    pub(crate) async fn leave_fleet(&mut self) {
-        if let Grant::Own(slot) = &mut self.grant {
-            slot.leave_fleet().await;
-        }
-    }
-
-    /// Lets another compute of the same key start.
-    pub(crate) fn give_up_turn(&mut self) {
-        self.turn = None;
     }
 }
 
@@ -277,9 +269,17 @@ impl SlotRequest {
         }
     }
 
+    /// The compute goes to the origin now.
+    pub(crate) fn begin(&self) {
+        if let Some(slot) = self.grant.as_ref().and_then(Grant::own) {
+            slot.begin(1);
+        }
+    }
+
+    /// Takes the slot of a compute that has ended. The flight keeps its turn.
     pub(crate) fn take(&mut self) -> Option<HeldSlot> {
         self.claim = None;
-        Some(HeldSlot { grant: self.grant.take()?, turn: self.turn.take() })
+        self.grant.take().map(HeldSlot)
     }
 
     /// Gives back the slot, or the place in the queue.

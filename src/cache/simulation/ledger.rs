@@ -10,8 +10,8 @@ use super::history::{VersionId, When};
 use super::origin::id_of_body;
 use super::shards::Topology;
 use crate::store::{
-    Acquire, AcquireMode, AcquireReply, Call, Digest, Entry, Finish, Invalidation, Key, Reply,
-    Token, Validity,
+    Acquire, AcquireMode, AcquireReply, Call, Digest, Entry, Exchange, Finish, Invalidation, Key,
+    Reply, Share, Token, Validity,
 };
 
 #[derive(Debug)]
@@ -47,11 +47,20 @@ pub(super) struct Fill {
     pub fresh: Duration,
 }
 
+/// What one process may use of one limit.
 #[derive(Debug)]
-pub(super) struct Slot {
-    pub process: usize,
-    token: Token,
-    pub is_freed: bool,
+pub(super) struct HeldShare {
+    pub slots: usize,
+    until: Duration,
+}
+
+/// A share that the store has given, and what the others had then.
+#[derive(Debug)]
+pub(super) struct Granted {
+    pub when: When,
+    pub slots: usize,
+    pub of_others: usize,
+    pub limit: usize,
 }
 
 /// An invalidation that the store has made.
@@ -82,7 +91,9 @@ pub(super) struct Ledger {
     /// The tokens of all fills and releases.
     finished: Vec<Token>,
     pub fills: Vec<Fill>,
-    pub slots: Vec<Slot>,
+    /// By process, and by whether the limit is the adaptive one.
+    pub shares: BTreeMap<(usize, bool), HeldShare>,
+    pub grants: Vec<Granted>,
     pub invalidations: Vec<Made>,
     pub heartbeats: Vec<When>,
     pub evictions: Vec<When>,
@@ -100,7 +111,8 @@ impl Ledger {
             held: BTreeMap::new(),
             finished: Vec::new(),
             fills: Vec::new(),
-            slots: Vec::new(),
+            shares: BTreeMap::new(),
+            grants: Vec::new(),
             invalidations: Vec::new(),
             heartbeats: Vec::new(),
             evictions: Vec::new(),
@@ -137,12 +149,9 @@ impl Ledger {
             (Call::Renew { key, owner, length }, Reply::Flag(true)) => {
                 self.note_renewal(key, owner, *length, now);
             }
-            (Call::TakeSlots(call), Reply::Slots(reply)) => {
-                for token in &call.tokens[..reply.granted] {
-                    self.slot(process, *token);
-                }
+            (Call::Exchange(call), Reply::Share(share)) => {
+                self.note_share(process, call, share, now)
             }
-            (Call::FreeSlot(call), _) => self.slot(process, call.token).is_freed = true,
             (Call::Heartbeat(_), _) => self.heartbeats.push(now),
             _ => {}
         }
@@ -254,11 +263,18 @@ impl Ledger {
         }
     }
 
-    fn slot(&mut self, process: usize, token: Token) -> &mut Slot {
-        match self.slots.iter().position(|slot| slot.token == token) {
-            Some(index) => &mut self.slots[index],
-            None => self.slots.push_mut(Slot { process, token, is_freed: false }),
+    fn note_share(&mut self, process: usize, call: &Exchange, share: &Share, when: When) {
+        let is_adaptive = call.adaptive.is_some();
+        let others = self.shares.iter().filter(|((other, kind), held)| {
+            *other != process && *kind == is_adaptive && held.until > when.at
+        });
+        let of_others = others.map(|(_, held)| held.slots).sum();
+        if share.slots > 0 {
+            self.grants.push(Granted { when, slots: share.slots, of_others, limit: share.limit });
         }
+        let slots = share.slots.max(call.claim.holding);
+        self.shares
+            .insert((process, is_adaptive), HeldShare { slots, until: when.at + call.length });
     }
 
     fn report(&mut self, what: &str, now: When) {

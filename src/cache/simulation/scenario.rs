@@ -115,7 +115,7 @@ impl Scenario {
             has_near_cache: std::array::from_fn(|_| chance(70)),
             max_recomputes: chance(25).then(|| fastrand::usize(1..3)),
             max_local_computes: chance(10).then(|| fastrand::usize(1..3)),
-            adaptive_recomputes: chance(15),
+            adaptive_recomputes: chance(25),
             soft_timeout: chance(15).then(|| up_to(QUICK_COMPUTE)),
             pass_after_wait: chance(10),
             track_dependencies: chance(70),

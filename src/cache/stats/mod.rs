@@ -52,10 +52,10 @@ pub struct Stats {
     pub waiters_now: usize,
     /// Computes that are running now.
     pub computes_now: usize,
-    /// How many computes the fleet may run at once: `max_recomputes`, or the adaptive limit as this
-    /// process last heard it. While Redis is unavailable, the adaptive limit is this process's share.
+    /// The lower of `max_recomputes` and the adaptive limit, as this process last heard it. While
+    /// Redis is unavailable, the adaptive limit is this process's share.
     pub recompute_limit: Option<usize>,
-    /// Computes that are queued for a slot now.
+    /// Computes, and requests that are not cached, that are queued for a slot now.
     pub queued_now: usize,
     /// Waits for a slot that have ended, with or without one.
     pub queue_waits: u64,

@@ -10,7 +10,7 @@ use futures_util::future::{BoxFuture, join};
 use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::sync::{oneshot, watch};
+use tokio::sync::oneshot;
 use tokio::task::JoinError;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::Instrument;
@@ -19,12 +19,12 @@ use super::Computed;
 use super::job::FAILED;
 use super::reading::{decode, is_stale_and_foreign, look_further};
 use crate::cache::inputs::Inputs;
-use crate::cache::limit::{BatchKey, BatchSlot, Need, ParentSlot, Priority, Route};
+use crate::cache::limit::{Answer, BatchKey, BatchSlot, Kind, Need, ParentSlot, Priority, Route};
 use crate::cache::nesting::RunningCompute;
 use crate::cache::{
     Cache, ComputeInput, Ending, EntryCopy, Job, Output, Read, Source, Target, Unstored,
 };
-use crate::store::{Answer, Member};
+use crate::store::Member;
 use crate::{ComputeError, Error};
 
 /// How long the keys that are won wait for the rest of their batch. This bound matters only if the
@@ -147,9 +147,10 @@ impl<T, E> Batch<T, E> {
         let engine = &self.cache.engine;
         if engine.limits.enabled {
             let need = Need {
-                priority: Priority::Miss,
+                priority: Priority::Read,
+                kind: Kind::Value,
                 route: route.clone(),
-                waiters: watch::channel(1).1,
+                waiters: None,
             };
             tokio::select! {
                 biased;
@@ -168,16 +169,14 @@ impl<T, E> Batch<T, E> {
             return;
         }
         let keys = won.iter().map(|won| won.key.clone()).collect();
-        // This report stands if the closure times out or panics.
-        claim.report(Answer::Failure, self.cache.timeouts.compute, won.len());
-        let began = Instant::now();
+        let slot = claim.own_slot();
+        if let Some(slot) = slot {
+            slot.begin(won.len());
+        }
         let loaded = (self.load)(keys).await;
-        let answer = match &loaded {
-            Ok(values) if values.is_empty() => Answer::Declined,
-            Ok(_) => Answer::Value,
-            Err(_) => Answer::Failure,
-        };
-        claim.report(answer, began.elapsed(), won.len());
+        if let Some(slot) = slot {
+            slot.answer(if loaded.is_ok() { Answer::Value } else { Answer::Failure });
+        }
         for won in &won {
             won.calls.expect_call();
         }
@@ -303,7 +302,9 @@ where
         }
         let margin = SAME_EXPIRY.min(copy.head().lifetime.fresh / 10);
         let expires_with_others = |until: &Instant| copy.fresh_until() <= *until + margin;
-        copy.marked_stale || self.batch.refresh_until.get().is_some_and(expires_with_others)
+        // After a failover the keys lapse at different times, which must not split the batch.
+        let joins = |until| expires_with_others(until) || copy.lapses_at().is_some();
+        copy.marked_stale || self.batch.refresh_until.get().is_some_and(joins)
     }
 
     fn route(&self, target: &Target) -> Route {

@@ -60,7 +60,6 @@ impl<T: Serialize + 'static> Computed<T> {
             lifetime,
             ended: None,
             early_refresh: self.policy.early_refresh,
-            is_not_found: false,
             may_be_stored: true,
             tags: self.tags.clone(),
             meta: Bytes::from_static(encoded.format),

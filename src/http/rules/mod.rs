@@ -164,7 +164,8 @@ fn lifetime(
         window(control.stale_while_revalidate, policy.stale_while_revalidate),
         window(control.stale_if_error, policy.stale_if_error),
     );
-    Some(Aged { lifetime: lifetime.aged(age), age })
+    let lifetime = Lifetime { must_revalidate: control.must_revalidate, ..lifetime };
+    Some(Aged { lifetime: lifetime.aged(age).with_jitter_of(policy, fastrand::f64()), age })
 }
 
 /// Returns `None` if no later request can be known to match.

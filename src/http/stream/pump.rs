@@ -34,9 +34,11 @@ const READ_AHEAD: u64 = 64 << 10;
 /// How far the slowest client may fall behind the origin.
 const MAX_LAG: u64 = 1 << 30;
 
-/// How long clients have to catch up before a collected body moves to a file. When no client reads
-/// for this long, the origin also counts as idle.
+/// How long clients have to catch up before a collected body moves to a file.
 const CATCH_UP: Duration = Duration::from_secs(1);
+
+/// Once the origin has waited this long for clients in all, they set the pace, and it counts as idle.
+const WAIT_FOR_CLIENTS: Duration = Duration::from_millis(100);
 
 /// How often the pump looks for clients that keep files or much memory, and have taken no frame
 /// since it last looked.
@@ -171,6 +173,7 @@ impl Pump {
         let catch_up_end = Instant::now() + if self.is_surplus { Duration::ZERO } else { CATCH_UP };
         let collected = buffer.state.lock().in_memory;
         let mut stall_check = StallCheck { readers: BTreeMap::new(), next_at: catch_up_end };
+        let mut patience = WAIT_FOR_CLIENTS;
         loop {
             let is_catching_up = Instant::now() < catch_up_end;
             let slowest;
@@ -203,17 +206,19 @@ impl Pump {
                     return;
                 }
             }
-            let pause = if is_catching_up { catch_up_end - Instant::now() } else { CATCH_UP };
+            let began = Instant::now();
+            let may_go_idle = !is_wanted && self.origin_busy.is_some();
             tokio::select! {
                 biased;
                 () = self.read_frame(), if is_wanted => {}
                 () = buffer.wake_pump.notified() => {}
-                () = sleep(pause), if !is_wanted || is_catching_up => {
-                    if !is_wanted && !is_catching_up {
-                        self.origin_busy = None;
-                    }
-                }
-                () = sleep_until(stall_check.next_at), if has_files => {}
+                () = sleep(patience), if may_go_idle => {}
+                () = sleep_until(catch_up_end), if is_catching_up => {}
+                () = sleep_until(stall_check.next_at), if !is_wanted || has_files => {}
+            }
+            if may_go_idle {
+                patience = patience.saturating_sub(began.elapsed());
+                self.origin_busy.take_if(|_| patience.is_zero());
             }
         }
     }
@@ -262,7 +267,7 @@ impl Pump {
         }
     }
 
-    /// Resolves when the body has ended, or when the origin only waits for clients that do not read.
+    /// Resolves when the body has ended, or when its clients set the pace.
     pub(crate) fn origin_idle(&self) -> impl Future<Output = ()> + use<> {
         let busy = self.origin_busy.as_ref().map(watch::Sender::subscribe);
         async {

@@ -5,7 +5,7 @@ mod leases;
 mod records;
 #[cfg(test)]
 mod shard;
-mod slots;
+mod shares;
 mod tags;
 mod writes;
 
@@ -16,15 +16,16 @@ use std::time::{Duration, SystemTime};
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use self::records::Records;
-use self::slots::Slots;
+pub(crate) use self::shares::Shares;
 use self::tags::Tags;
 use self::writes::Writes;
 use super::keys::process_name;
 use super::{
-    Backend, Call, Diagnosis, Found, Hub, Key, LimitRecord, Namespace, Reply, Runs, StoreError,
-    Token, Validity, lock_channel,
+    Backend, Call, Diagnosis, Found, Hub, Key, Namespace, Reply, Runs, StoreError, Token, Validity,
+    lock_channel,
 };
 
 pub(super) struct Memory {
@@ -60,7 +61,8 @@ pub(crate) struct State {
     leases: Records,
     tags: HashMap<Namespace, Tags>,
     writes: HashMap<Namespace, Writes>,
-    slots: HashMap<Namespace, Slots>,
+    shares: HashMap<String, Shares>,
+    created: Instant,
     last_number: u64,
     /// The channels and messages that calls have published.
     pub outbox: Vec<(String, Bytes)>,
@@ -73,7 +75,8 @@ impl State {
             leases: Records::new(usize::MAX),
             tags: HashMap::new(),
             writes: HashMap::new(),
-            slots: HashMap::new(),
+            shares: HashMap::new(),
+            created: Instant::now(),
             last_number: 0,
             outbox: Vec::new(),
         }
@@ -166,16 +169,17 @@ impl State {
                     record.map_or(Validity::Invalidated, |record| record.validity(position, &tags)),
                 )
             }
-            Call::TakeSlots(call) => {
-                Reply::Slots(self.slots.entry(call.namespace.clone()).or_default().take(&call))
+            Call::Exchange(call) => {
+                let shares = self.shares.entry(call.shares()).or_default();
+                let (share, is_news) = shares.exchange(&call, self.created.elapsed());
+                if is_news {
+                    self.outbox.push((call.namespace.shortages(), Bytes::from_static(b"short")));
+                }
+                Reply::Share(share)
             }
-            Call::FreeSlot(call) => {
-                self.outbox.push((call.namespace.slots(), Bytes::from_static(b"released")));
-                Reply::Slots(self.slots.entry(call.namespace.clone()).or_default().free(&call))
-            }
-            Call::Limit(namespace) => {
-                let record = self.slots.get(&namespace).and_then(Slots::record);
-                Reply::Epoch(record.map(LimitRecord::encode).unwrap_or_default())
+            Call::Rule(namespace) => {
+                let rule = self.shares.get(&namespace.shares()).map(Shares::rule);
+                Reply::Epoch(rule.unwrap_or_default())
             }
             Call::Lock { key, token, length } => Reply::Locked(self.lock(&key, token, length)),
             Call::Unlock { key, token } => Reply::Flag(self.unlock(&key, token)),
@@ -213,7 +217,7 @@ impl State {
     pub(crate) fn live_records(&mut self) -> usize {
         self.records.remove_expired();
         self.leases.remove_expired();
-        let slots = self.slots.values().map(Slots::live_places);
+        let slots = self.shares.values().map(|shares| shares.held(self.created.elapsed()));
         self.records.len() + self.leases.len() + slots.sum::<usize>()
     }
 }

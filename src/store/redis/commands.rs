@@ -8,7 +8,7 @@ use super::client::{Lane, Link};
 use super::downloads::Downloads;
 use super::script::{Eval, script};
 use super::{
-    dependencies, handover, inspect, invalidations, leases, merged, runs, slots, transfer,
+    dependencies, handover, inspect, invalidations, leases, merged, runs, shares, transfer,
 };
 use crate::store::{
     Acquire, AcquireMode, AcquireReply, Call, Generation, Invalidation, MAX_TAG_STAMPS, Reply,
@@ -104,10 +104,9 @@ async fn run_other(link: &Link, call: &Call) -> Result<Reply, StoreError> {
             return merged::run_alone(link, Lane::Control, merged::check_tags(&[call])?, call)
                 .await;
         }
-        Call::TakeSlots(call) => slots::take(call),
-        Call::FreeSlot(call) => slots::free(call),
-        Call::Limit(namespace) => {
-            return transfer::get(link, &namespace.limit()).await.map(Reply::Epoch);
+        Call::Exchange(call) => shares::exchange(call),
+        Call::Rule(namespace) => {
+            return transfer::get(link, &namespace.rule()).await.map(Reply::Epoch);
         }
         Call::Lock { key, token, length } => {
             Eval::new(script!("lock"), key.clone()).text(token).time(*length)
@@ -163,7 +162,7 @@ fn array_reply(call: &Call, values: &[Value]) -> Option<Reply> {
         (Call::LastWrite { .. }, [Int(micros)]) => {
             Some(Reply::Age(Some(Duration::from_micros(micros.unsigned_abs()))))
         }
-        (Call::TakeSlots(_) | Call::FreeSlot(_), values) => slots::reply(values).map(Reply::Slots),
+        (Call::Exchange(_), values) => shares::reply(values).map(Reply::Share),
         (Call::Lock { .. }, [Text(word), Int(number)]) => Some(lock_reply(word, *number)),
         (Call::Acquire(_), [Text(word), rest @ ..]) => {
             acquire_reply(word, rest).map(Reply::Acquire)

@@ -55,8 +55,9 @@ async fn epochs_of_one_call(
 /// Returns `false` if the user may not run TOUCH.
 pub(super) async fn touch(link: &Link, all: &[InUse]) -> Result<bool, StoreError> {
     let Some(first) = all.first() else { return Ok(true) };
-    // The loss of either record invalidates entries that are in use.
-    let shared = [first.key.namespace.tags(), first.key.namespace.generation()];
+    // The loss of the first two invalidates entries that are in use, and of the last hides a failover.
+    let namespace = &first.key.namespace;
+    let shared = [namespace.tags(), namespace.generation(), namespace.runs()];
     let mut scripts = Vec::new();
     if link.is_known_one_server() {
         for entries in all.chunks(MAX_KEYS) {

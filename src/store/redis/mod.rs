@@ -11,7 +11,7 @@ mod leases;
 mod merged;
 mod runs;
 mod script;
-mod slots;
+mod shares;
 mod transfer;
 
 use std::sync::Arc;

@@ -17,7 +17,7 @@ use super::runner::Runner;
 use crate::cache::compute::AnyJob;
 use crate::cache::ending::SharedEnding;
 use crate::cache::job::MarkedStale;
-use crate::cache::limit::{Need, Precedence, Priority, SlotSource};
+use crate::cache::limit::{Kind, Need, Precedence, Priority, SlotSource};
 use crate::cache::name::Target;
 use crate::cache::near::{EntryCopy, Freshness, Moment, NearCache, Trust};
 use crate::cache::stats::{Level, Raised};
@@ -206,8 +206,9 @@ impl Waiters {
     /// What the flight asks of the queue for slots.
     pub(super) fn need(&self, priority: Priority) -> Need {
         let first = self.state.lock().jobs.values().next().map(|queued| queued.job.clone());
+        let kind = first.as_ref().map_or(Kind::Value, |job| job.kind());
         let route = first.map(|job| job.route(&self.target)).unwrap_or_default();
-        Need { priority, route, waiters: self.count.subscribe() }
+        Need { priority, kind, route, waiters: Some(self.count.subscribe()) }
     }
 
     /// Takes the first job that can run on a slot from `source`, and returns when its compute began.

@@ -1,388 +1,202 @@
-//! The rule of `adaptive_recomputes`: reports of computes go in, and a limit comes out. It does no
-//! I/O and reads no clock.
+//! The adaptive limit's rule. It does no I/O and reads no clock.
 //!
-//! The rule works in rounds. At the end of each, it compares the round's computes with what is usual
-//! for their routes:
+//! Each limit is judged by a [`round`] of requests, against what is [`usual`] for their routes:
 //!
-//! | The computes were | The limit |
-//! |---|---|
-//! | As fast as usual | Grows, if computes had to queue. |
-//! | A little slower | Stays. The origin is busy, and has no long queue of its own. |
-//! | Much slower, or failed more often | Is halved or more for one round, as a *probe*. |
+//! - **As quick as usual**: the origin has room, so the limit stays well ahead of the use.
+//! - **Somewhat slower**: the origin is busy and not overloaded, so the limit stays.
+//! - **Much slower, or failing more**: the next round is a *probe*, with less load. If that helps,
+//!   the limit settles a little above the origin's capacity. Otherwise the load was not the cause: the
+//!   probe becomes usual, and the limit returns.
 //!
-//! A probe shows whether the load was the cause. If computes get faster, the limit settles a little
-//! above the point where they began to slow down. If they do not, the queries have changed: what the
-//! probe measured becomes usual, and the limit is restored. Nothing else raises a usual duration, so
-//! it cannot drift up with an overload. A limit that stays for long is probed too, in case the usual
-//! durations were learnt under overload.
-//!
-//! A sudden rise in failures becomes usual only if it goes on at a much lower limit.
+//! A limit that stays while requests queue is probed now and then too, since the usual durations may
+//! have been learnt under load.
 
-mod failures;
-mod history;
-#[cfg(test)]
-mod light_load_tests;
-mod mean;
-#[cfg(test)]
-mod model;
-mod probe;
 mod round;
-#[cfg(test)]
-mod scenario;
-#[cfg(test)]
-mod tests;
+mod usual;
 
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use self::history::{History, Lesson};
-use self::probe::Before;
 use self::round::Round;
-use crate::store::{Occupancy, TimedReport};
+pub(super) use self::round::{Report, Request, RouteReport};
+use self::usual::{Slowdown, Usual};
+use crate::store::MAX_LIMIT;
 
-/// The first limit. It is low, because the first round has to show what is usual, also on a small
-/// origin. Otherwise the limit would grow from an overload that it takes for normal.
-const START: usize = 4;
-const FLOOR: usize = 2;
-const HIGHEST: usize = 1 << 20;
+pub(super) const START: usize = 4;
+const FLOOR: f64 = 2.0;
 
-/// Below this slowdown the origin has room.
-const ROOM: f64 = 1.2;
-/// Below this slowdown the origin shows no sign of its capacity, so the limit may grow in large steps.
-const IDLE: f64 = 1.1;
-/// The slowdown that the limit aims at. Some is needed, or the origin would idle between computes.
-const TARGET: f64 = 1.35;
-/// Above this slowdown the origin is overloaded.
-const OVERLOAD: f64 = 1.6;
+/// How many requests of one route a round has at most.
+pub(super) const MAX_ROUND: usize = 32;
+const MIN_ROUND: usize = 16;
 
-/// The factors by which the limit grows in consecutive rounds: at the start, and once it has met
-/// the origin's capacity.
-const FIRST_GROWTH: [f64; 4] = [2.5, 3.5, 3.5, 3.0];
-const LATER_GROWTH: [f64; 4] = [1.15, 1.25, 1.5, 2.0];
+/// The factors by which a round is slower than usual.
+const BUSY: f64 = 1.2;
+const SURE_RELIEF: f64 = 1.1;
+pub(super) const AIM: f64 = 1.5;
+const OVERLOADED: f64 = 2.0;
 
-/// The rounds with a queue between two probes that nothing else calls for.
-const ROUNDS_BETWEEN_PROBES: u32 = 16;
-const TIME_BETWEEN_PROBES: Duration = Duration::from_secs(8);
+/// A probe has between a half and a quarter of the load.
+const DEEPEST_CUT: f64 = 4.0;
+const ROUNDS_BETWEEN_PROBES: u32 = 20;
 
-/// The least time without a report after which the slots count as stuck.
-const STUCK_AFTER: Duration = Duration::from_millis(200);
-/// However long they have been stuck, the origin is tried this often, since it may be sound again.
-const LONGEST_PATIENCE: Duration = Duration::from_secs(3);
+/// How far the limit stays ahead of the use, as a share of it: until the origin has been shown to slow
+/// down, afterwards, and just after it has failed under load. The last doubles with each good round.
+const FIRST_HEADROOM: f64 = 5.0;
+const HEADROOM: f64 = 0.7;
+const LEAST_HEADROOM: f64 = 0.002;
 
-/// The longest time between two updates while computes queue.
-const LONGEST_GAP: Duration = Duration::from_millis(250);
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Rule {
-    limit: usize,
-    phase: Phase,
-    history: History,
-    /// The rounds with a queue since the last probe, and when that ended.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Rule {
+    pub round: u64,
+    limit: f64,
+    headroom: f64,
+    /// The use in the last round that was not overloaded.
+    last_good: f64,
+    usual: Usual,
+    probe: Option<Probe>,
     rounds_since_probe: u32,
-    last_probe: Duration,
-    /// No compute has ended for much longer than they take. If the origin is overloaded, they will
-    /// all end at once, so only some of their slots are given out again before the round is judged.
-    is_late: bool,
-    /// When a compute last ended, or the limit last changed.
-    last_event: Duration,
-    last_update: Duration,
-    /// How often the limit was raised for stuck slots since a compute last ended.
-    times_stuck: u32,
-    /// Set while this process is without the store and others load the same origin. A probe then
-    /// proves nothing, so the limit is simply cut, down to this floor.
-    floor_of_share: Option<usize>,
+    /// Set while the process is without the store. Its own cuts are then too small a part of the
+    /// fleet's load to show whether they help, so it makes no probes and stays above this.
+    floor_alone: Option<f64>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-enum Phase {
-    /// The origin has not slowed down yet. The limit has grown `steps` times.
-    Starting {
-        steps: usize,
-    },
-    /// The limit has grown in each of the last `steps` rounds, last of all from `previous`.
-    Growing {
-        steps: usize,
-        previous: usize,
-    },
-    Steady,
-    /// The origin has answered a higher limit with errors, so the next try waits.
-    Paused {
-        until: Duration,
-    },
-    Probing(Before),
-    /// Every compute fails, even at the floor. Before that, `running` ran at once.
-    Down {
-        running: f64,
-    },
+/// The round that led to a probe.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Probe {
+    limit: f64,
+    used: f64,
+    was_slow: bool,
 }
 
 impl Default for Rule {
     fn default() -> Self {
         Self {
-            limit: START,
-            phase: Phase::Starting { steps: 0 },
-            history: History::default(),
-            rounds_since_probe: ROUNDS_BETWEEN_PROBES - 2,
-            last_probe: Duration::ZERO,
-            is_late: false,
-            last_event: Duration::ZERO,
-            last_update: Duration::ZERO,
-            times_stuck: 0,
-            floor_of_share: None,
+            round: 0,
+            limit: START as f64,
+            headroom: FIRST_HEADROOM,
+            last_good: 0.0,
+            usual: Usual::default(),
+            probe: None,
+            rounds_since_probe: ROUNDS_BETWEEN_PROBES / 2,
+            floor_alone: None,
         }
     }
 }
 
 impl Rule {
-    /// How many computes may run now.
-    pub(crate) fn limit(&self) -> usize {
-        if self.is_late { self.limit.div_ceil(3).max(FLOOR).min(self.limit) } else { self.limit }
+    pub(super) fn limit(&self) -> usize {
+        (self.limit as usize).clamp(1, MAX_LIMIT)
     }
 
-    /// Goes on from a limit that the fleet has reached since this copy of the rule was made.
-    pub(crate) fn with_limit(mut self, limit: usize) -> Self {
-        if limit != self.limit() {
-            self.limit = limit.clamp(1, HIGHEST);
-            self.phase = Phase::Steady;
-            self.is_late = false;
-        }
-        self
+    pub(super) fn is_new(&self) -> bool {
+        self.usual.is_empty()
     }
 
-    pub(crate) fn usual_durations(&self) -> impl Iterator<Item = (&str, Duration)> {
-        self.history.usual_durations()
+    pub(super) fn usual_durations(&self) -> impl Iterator<Item = (&str, Duration)> {
+        self.usual.means()
     }
 
-    /// Whether a rule that was read from the store is safe to go on from.
-    pub(crate) fn is_sound(&self) -> bool {
-        (1..=HIGHEST).contains(&self.limit) && self.history.is_sound()
+    /// The rule for one process that has lost the store, and goes on from `share`.
+    pub(super) fn alone(&self, share: usize) -> Self {
+        let limit = share as f64;
+        let floor_alone = Some((limit / DEEPEST_CUT).ceil());
+        Self { limit, last_good: 0.0, probe: None, floor_alone, ..self.clone() }
     }
 
-    /// The rule with which one of `processes` goes on alone, by a clock of its own.
-    pub(crate) fn share(&self, processes: usize, now: Duration) -> Self {
-        let mut share = self.clone();
-        if let Phase::Probing(before) = self.phase {
-            share.limit = self.limit.max(before.running as usize);
+    /// Begins the next round if the reports say enough about this one. Returns whether it did.
+    pub(super) fn review(&mut self, reports: &[Report]) -> bool {
+        let has_queued =
+            reports.iter().any(|report| report.round == self.round && report.has_queued);
+        let is_ramping_up = has_queued && !self.has_slowed_down() && self.probe.is_none();
+        let least = if is_ramping_up || self.is_new() { START } else { MIN_ROUND };
+        let size = self.limit().clamp(least, MAX_ROUND);
+        let round = Round::of(reports, self.round, size, self.probe.is_none());
+        let last_round = self.round.wrapping_sub(1);
+        let before = || Round::of(reports, last_round, MAX_ROUND, false);
+        let is_over = round.is_over(least);
+        let is_plainly_overloaded =
+            || round.len() >= MIN_ROUND / 2 && self.usual.slowdown(&round).sure > OVERLOADED;
+        if !is_over && (self.probe.is_some() || !is_plainly_overloaded()) {
+            return false;
         }
-        if !matches!(self.phase, Phase::Starting { .. }) {
-            share.phase = Phase::Steady;
-        }
-        share.limit = share.limit.div_ceil(processes.max(1));
-        if processes > 1 {
-            share.floor_of_share = Some(share.limit.div_ceil(4));
-        }
-        share.last_probe = now;
-        share.restart_clock(now);
-        share
-    }
-
-    /// Takes in the reports since the last call, and changes the limit if a round is complete.
-    pub(crate) fn update(
-        &mut self,
-        reports: &[TimedReport],
-        slots: Occupancy,
-        ceiling: usize,
-        now: Duration,
-    ) {
-        // While computes queue, updates come often. So after a gap, the silence so far was idleness.
-        if now.saturating_sub(self.last_update) > LONGEST_GAP {
-            self.last_event = self.last_event.max(now);
-        }
-        self.last_update = now;
-        // Another server's clock has taken over.
-        if now < self.last_event {
-            self.phase = Phase::Steady;
-            self.last_probe = now;
-            self.restart_clock(now);
-        }
-        for report in reports {
-            self.history.add(report, self.limit());
-            self.last_event = self.last_event.max(report.ended.min(now));
-            self.times_stuck = 0;
-        }
-        self.limit = self.limit.min(ceiling);
-        let round = self.history.round(self.limit, now);
-        let silence = now - self.last_event;
-        if let Some(round) = round.filter(|round| self.is_complete(round)) {
-            self.end_round(&round, slots, ceiling, now);
-        } else if slots.has_queue && silence >= self.patience() {
-            self.add_slot_beside(slots.running, now);
-        } else if slots.has_queue && self.times_stuck == 0 && !self.is_probing() {
-            let typical = self.history.typical();
-            self.is_late |= !typical.is_zero() && silence > STUCK_AFTER.max(2 * typical);
-        }
-        self.limit = self.limit.min(ceiling).min(HIGHEST);
-    }
-
-    fn is_probing(&self) -> bool {
-        matches!(self.phase, Phase::Probing(_) | Phase::Down { .. })
-    }
-
-    fn restart_clock(&mut self, now: Duration) {
-        self.history.restart_at(now);
-        self.last_event = now;
-    }
-
-    /// The computes that end first are the fast ones. So a round may show overload early, but
-    /// anything else only once the slow computes have had time to end.
-    fn is_complete(&self, round: &Round) -> bool {
-        let has_waited = round.is_representative || round.is_overdue;
-        let is_known = round.is_precise || round.is_failing();
-        match self.phase {
-            Phase::Probing(before) => has_waited && is_known && before.can_compare_with(round),
-            Phase::Down { .. } => has_waited || round.has_successes,
-            _ if round.failures.are_excessive() => true,
-            _ if round.slowdown_less(3.0) > OVERLOAD => round.is_substantial,
-            _ if round.is_pressed && self.has_room(round) => has_waited,
-            _ => has_waited && is_known,
-        }
-    }
-
-    /// While the limit grows in large steps, an overload is large too, so doubt does not stop it.
-    fn has_room(&self, round: &Round) -> bool {
-        let slowdown = match self.phase {
-            Phase::Starting { .. } => round.slowdown_less(1.5).max(round.slowdown / 1.6),
-            _ if round.is_precise => round.slowdown,
-            _ => round.slowdown_less(-1.0),
+        let limit = match self.probe.take() {
+            Some(probe) => self.after_probe(&probe, &before(), &round),
+            None => self.after_round(&round),
         };
-        slowdown < ROOM && !round.is_failing() && !round.failures.are_excessive()
+        self.limit = limit.max(self.floor_alone.unwrap_or(FLOOR));
+        self.round = self.round.wrapping_add(1);
+        true
     }
 
-    fn end_round(&mut self, round: &Round, slots: Occupancy, ceiling: usize, now: Duration) {
-        self.is_late = false;
-        let is_calm = !round.is_pressed && !slots.has_queue && !self.is_probing();
-        // With so few computes at once, a cut could not make them faster.
-        let is_light = round.running <= FLOOR as f64 && self.floor_of_share.is_none();
-        // When a burst is over, its slowest computes are the last to end.
-        let is_tail = (slots.running as f64) < round.running / 2.0
-            && round.slowdown > ROOM
-            && !round.failures.are_excessive();
-        if is_calm && is_light && round.has_successes {
-            self.history.learn(round, Lesson::Everything);
-        }
-        if is_calm && (is_light || is_tail) {
-            return self.history.continue_at(now);
-        }
-        let is_small_step = !round.is_representative && !self.is_probing();
-        let wanted = self.decide(round, now);
-        let floor = self.floor_of_share.unwrap_or(FLOOR);
-        let limit = (wanted.round() as usize).max(floor).min(ceiling);
-        // A few more slots beside long computes must not keep those from being counted.
-        let has_grown_a_little = is_small_step && limit > self.limit;
-        let stays = limit == self.limit && !self.is_probing();
-        if stays || has_grown_a_little {
-            self.history.continue_at(now);
-        } else {
-            self.restart_clock(now);
-        }
-        self.limit = limit;
+    fn has_slowed_down(&self) -> bool {
+        self.headroom < FIRST_HEADROOM
     }
 
-    /// Returns the next limit.
-    fn decide(&mut self, round: &Round, now: Duration) -> f64 {
-        let limit = self.limit as f64;
-        match self.phase {
-            Phase::Probing(before) => return self.end_probe(before, round, now),
-            Phase::Down { running } if round.has_successes => {
-                self.phase = Phase::Starting { steps: 2 };
-                return running / 2.0;
+    fn after_round(&mut self, round: &Round) -> f64 {
+        let used = round.demand.min(self.limit);
+        let Slowdown { likely, sure: slowdown } = self.usual.slowdown(round);
+        let is_quick = likely <= BUSY || (slowdown <= 1.0 && likely <= OVERLOADED);
+        let is_overloaded = slowdown > OVERLOADED || self.usual.fails_less_than(round);
+        self.usual.learn_new(round);
+        if is_overloaded && self.floor_alone.is_some() {
+            return used * AIM / slowdown.max(OVERLOADED);
+        }
+        let urgency = if likely > OVERLOADED { 4 } else { 1 };
+        self.rounds_since_probe = self.rounds_since_probe.saturating_add(urgency);
+        let is_probe_due = (slowdown > BUSY && !self.has_slowed_down())
+            || (!is_quick && self.rounds_since_probe > ROUNDS_BETWEEN_PROBES);
+        if is_overloaded || (is_probe_due && round.has_queued && self.floor_alone.is_none()) {
+            let used = used.max(round.running.min(self.limit));
+            self.probe = Some(Probe { limit: self.limit, used, was_slow: slowdown > OVERLOADED });
+            return used / (slowdown * likely).sqrt().clamp(2.0, DEEPEST_CUT);
+        }
+        self.last_good = used;
+        // To learn only the quick rounds would lower what is usual, round by round.
+        let is_usual =
+            if round.has_queued { is_quick && !self.has_slowed_down() } else { slowdown <= 1.0 };
+        if is_usual {
+            self.usual.learn(round);
+        }
+        if !is_quick || round.values() < START - 1 {
+            if self.has_slowed_down() {
+                self.headroom = self.headroom.min(HEADROOM);
             }
-            Phase::Down { .. } => return limit,
-            _ => {}
+            return self.limit;
         }
-        let has_room = self.has_room(round);
-        // The first usual durations rest on so few computes that they may well be too short.
-        let is_early = matches!(self.phase, Phase::Starting { steps: 0..3 }) && round.is_pressed;
-        let lesson =
-            if is_early && has_room { Lesson::Everything } else { Lesson::OnlyImprovements };
-        self.history.learn(round, lesson);
-
-        if round.slowdown_less(1.0) > OVERLOAD || round.failures.are_excessive() {
-            return self.cut(round, now);
+        let limit = self.limit.max(used * (1.0 + self.headroom));
+        if round.has_queued {
+            self.headroom = FIRST_HEADROOM.min(2.0 * self.headroom);
         }
-        if !round.is_pressed {
-            return limit;
-        }
-        self.rounds_since_probe = self.rounds_since_probe.saturating_add(1);
-        if matches!(self.phase, Phase::Paused { until } if now < until) {
-            return limit;
-        }
-        if has_room {
-            return self.grow(round);
-        }
-        let is_settled = self.phase == Phase::Steady && self.floor_of_share.is_none();
-        let is_due = self.rounds_since_probe >= ROUNDS_BETWEEN_PROBES
-            && now.saturating_sub(self.last_probe) >= TIME_BETWEEN_PROBES;
-        if is_settled && is_due {
-            return self.begin_probe(self.limit, round);
-        }
-        self.phase = Phase::Steady;
         limit
     }
 
-    fn grow(&mut self, round: &Round) -> f64 {
-        let limit = self.limit as f64;
-        if !round.is_representative {
-            // Most slots are held by computes that have not reported, and that may be overloaded.
-            return limit + round.reported_running.max(1.0);
+    fn after_probe(&mut self, probe: &Probe, before: &Round, round: &Round) -> f64 {
+        self.rounds_since_probe = 0;
+        let with_less_load = Usual::of(round);
+        let relief = with_less_load.slowdown(before);
+        let fails_less = with_less_load.fails_less_than(before);
+        if fails_less && !probe.was_slow {
+            self.headroom = LEAST_HEADROOM;
+            let was_good = self.last_good < probe.used;
+            return if was_good { self.last_good.floor().max(self.limit) } else { self.limit };
         }
-        let factor = match self.phase {
-            Phase::Starting { steps } if round.slowdown_less(2.0) < IDLE => {
-                self.phase = Phase::Starting { steps: (steps + 1).min(FIRST_GROWTH.len()) };
-                FIRST_GROWTH[steps.min(FIRST_GROWTH.len() - 1)]
-            }
-            phase => {
-                let steps = if let Phase::Growing { steps, .. } = phase { steps } else { 0 };
-                let steps = steps.min(LATER_GROWTH.len() - 1);
-                self.phase = Phase::Growing { steps: steps + 1, previous: self.limit };
-                LATER_GROWTH[steps]
-            }
-        };
-        (limit * factor).max(limit + 1.0)
-    }
-
-    fn cut(&mut self, round: &Round, now: Duration) -> f64 {
-        if let Phase::Growing { previous, .. } = self.phase
-            && round.failures.are_excessive()
-            && round.running > previous as f64
-        {
-            self.pause(now);
-            return previous as f64;
+        if (1.0 / BUSY..=BUSY).contains(&relief.likely) && !fails_less {
+            self.usual.replace(round);
         }
-        if self.floor_of_share.is_some() {
-            self.phase = Phase::Steady;
-            return (round.running * (TARGET / round.slowdown).min(0.8)).floor();
+        if relief.sure <= SURE_RELIEF && !fails_less {
+            return probe.limit;
         }
-        self.begin_probe(self.limit, round)
-    }
-
-    fn pause(&mut self, now: Duration) {
-        self.phase = Phase::Paused { until: now + 2 * self.history.longest_round() };
-    }
-
-    /// How long the slots may be held with no compute ending. It doubles each time, since the whole
-    /// origin may be frozen.
-    fn patience(&self) -> Duration {
-        let expected = match self.phase {
-            // The computes that began before the probe have to end first.
-            Phase::Probing(_) => self.history.longest_round(),
-            _ => self.history.quickest().map_or(5 * STUCK_AFTER, |quickest| 8 * quickest),
-        };
-        let first = expected.max(STUCK_AFTER);
-        (first * (1 << self.times_stuck.min(10))).min(first.max(LONGEST_PATIENCE))
-    }
-
-    /// A route that hangs can end up with every slot, and then no report would ever come. One more
-    /// slot lets the other routes show how the origin is.
-    fn add_slot_beside(&mut self, running: usize, now: Duration) {
-        if let Phase::Probing(_) = self.phase {
-            self.phase = Phase::Steady;
-            self.last_probe = now;
+        self.headroom = self.headroom.min(HEADROOM);
+        let remaining = self.usual.slowdown(round);
+        if remaining.likely < 1.0 / BUSY {
+            // The usual durations were learnt under load, and so may these have been.
+            self.usual.replace(round);
+            self.rounds_since_probe = ROUNDS_BETWEEN_PROBES;
+        } else if remaining.likely <= BUSY {
+            self.usual.learn(round);
         }
-        self.limit = self.limit.max(running + 1);
-        self.is_late = false;
-        self.times_stuck = self.times_stuck.saturating_add(1);
-        self.last_event = now;
+        let slowdown = self.usual.slowdown(before).likely.max(relief.likely);
+        (probe.used * (AIM / slowdown).min(1.0)).max(self.limit)
     }
 }

@@ -15,6 +15,7 @@ impl Facts<'_> {
             self.check_duration(request, tally);
         }
         self.check_returns(tally);
+        self.check_shares(tally);
         let in_flights = self.history.computes().filter(|(_, compute)| {
             matches!(compute.permit, Some(Permit::Lease | Permit::NoLease(_)))
         });
@@ -58,11 +59,22 @@ impl Facts<'_> {
             let due = shutdown.map_or(When::NEVER.at, |call| call.returned.at + 6 * LATENCY);
             tally.expect(Check::GivenBack, lease.released.at < due, || format!("{lease:?}"));
         }
-        for slot in &self.ledger.slots {
-            if history.is_troubled(slot.process, Duration::ZERO, Duration::MAX) {
+        for ((process, _), share) in &self.ledger.shares {
+            if history.is_troubled(*process, Duration::ZERO, Duration::MAX) {
                 tally.excuse(Check::GivenBack);
             } else {
-                tally.expect(Check::GivenBack, slot.is_freed, || format!("{slot:?}"));
+                tally.expect(Check::GivenBack, share.slots == 0, || format!("{share:?}"));
+            }
+        }
+    }
+
+    fn check_shares(&self, tally: &mut Tally) {
+        for grant in &self.ledger.grants {
+            if self.history.has_trouble_before(grant.when) {
+                tally.excuse(Check::Shares);
+            } else {
+                let fits = grant.slots + grant.of_others <= grant.limit;
+                tally.expect(Check::Shares, fits, || format!("{grant:?}"));
             }
         }
     }

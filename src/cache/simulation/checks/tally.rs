@@ -33,6 +33,7 @@ checks! {
     ErrorHasCause "promise 5: every error is the origin's",
     InTime "promise 6: a request ends in time",
     GivenBack "promise 6: leases and slots are given back",
+    Shares "promise 8: the shares add up to no more than the limit",
     NothingLeft "promise 6: no task, record or copy is left",
     Cap "promise 7: the caps on computes hold",
     TwoPerKey "promise 7: at most two computes of a key in a process",

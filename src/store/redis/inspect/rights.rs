@@ -24,6 +24,7 @@ const COMMANDS: &[(Way, &str)] = &[
     (Way::InScript, "GET key"),
     (Way::InScript, "GETRANGE key 0 0"),
     (Way::InScript, "INCR key"),
+    (Way::InScript, "INFO server"),
     (Way::InScript, "MGET key"),
     (Way::InScript, "PEXPIRE key 1000"),
     (Way::InScript, "PTTL key"),
@@ -56,7 +57,6 @@ const COMMANDS: &[(Way, &str)] = &[
     (Way::Already, "CLUSTER SLOTS"),
     (Way::Already, "EVAL"),
     (Way::Already, "EVALSHA"),
-    (Way::Already, "INFO"),
     (Way::Already, "SELECT"),
     (Way::Already, "SENTINEL GET-MASTER-ADDR-BY-NAME"),
 ];
@@ -106,7 +106,7 @@ async fn missing_channels(node: &Node, sample: &Key) -> Vec<String> {
         ("counting", namespace.counting_channel()),
         ("heartbeats", namespace.heartbeat_channel()),
         ("releases", namespace.releases()),
-        ("slots", namespace.slots()),
+        ("shortages of slots", namespace.shortages()),
         ("a lease", sample.lease()),
         ("a lock", lock_channel(&sample.lease())),
     ];

@@ -1,0 +1,35 @@
+//! The requests that count against one limit.
+
+use super::Running;
+use crate::cache::limit::Kind;
+
+/// A call in a spawned task cannot be seen to be nested, and its page would hold the slot that it
+/// waits for. So a value may borrow the slot of a running page, one for each page.
+#[derive(Default)]
+pub(super) struct Count {
+    all: usize,
+    pages: usize,
+    borrowers: usize,
+}
+
+impl Count {
+    pub(super) fn slots(&self) -> usize {
+        self.all - self.borrowers.min(self.pages)
+    }
+
+    pub(super) fn has_room(&self, slots: usize, may_borrow: bool) -> bool {
+        self.slots() < slots || (may_borrow && self.borrowers < self.pages)
+    }
+
+    pub(super) fn add(&mut self, request: &Running) {
+        self.all += 1;
+        self.pages += usize::from(request.kind != Kind::Value);
+        self.borrowers += usize::from(request.kind == Kind::Value && !request.has_own_slot);
+    }
+
+    pub(super) fn remove(&mut self, request: &Running) {
+        self.all -= 1;
+        self.pages -= usize::from(request.kind != Kind::Value);
+        self.borrowers -= usize::from(request.kind == Kind::Value && !request.has_own_slot);
+    }
+}
