@@ -38,7 +38,6 @@ const COMMANDS: &[(Way, &str)] = &[
     (Way::InScript, "UNLINK key"),
     (Way::InScript, "ZADD key 0 a"),
     (Way::InScript, "ZCARD key"),
-    (Way::InScript, "ZCOUNT key 0 0"),
     (Way::InScript, "ZINTERSTORE key 1 key"),
     (Way::InScript, "ZMSCORE key a"),
     (Way::InScript, "ZRANGEBYSCORE key 0 0"),
