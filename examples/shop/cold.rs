@@ -31,8 +31,14 @@ pub async fn capacity(database: &Database) -> anyhow::Result<f64> {
     Ok(f64::from(pages) / began.elapsed().as_secs_f64())
 }
 
-/// A request that fails or runs out of patience counts as an error, and has no time.
-pub async fn send(servers: &[SocketAddr], per_second: u32, duration: Duration) -> Measured {
+/// A request that fails or runs out of patience counts as an error, and has no time. `signed_in` is
+/// the percentage of visitors who have a cookie, and so go around the cache.
+pub async fn send(
+    servers: &[SocketAddr],
+    per_second: u32,
+    duration: Duration,
+    signed_in: u8,
+) -> Measured {
     let client = client();
     let began = Instant::now();
     // Every run has the same visitors.
@@ -43,10 +49,11 @@ pub async fn send(servers: &[SocketAddr], per_second: u32, duration: Duration) -
     {
         sleep_until(began + start).await;
         let path = format!("/products/{}", popular_product(&mut rng));
+        let cookie = (rng.u8(..100) < signed_in).then_some("session=1");
         let client = client.clone();
         visits.spawn(async move {
             let asked = Instant::now();
-            timeout(PATIENCE, get(&client, server, &path)).await.ok()?.ok()?;
+            timeout(PATIENCE, get(&client, server, &path, cookie)).await.ok()?.ok()?;
             Some(asked.elapsed())
         });
     }

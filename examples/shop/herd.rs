@@ -36,7 +36,7 @@ pub async fn send(servers: &[SocketAddr], clients: usize, duration: Duration) ->
         let mut results = Vec::new();
         while Instant::now() < end {
             let began = Instant::now();
-            let failed = get(&client, server, "/bestsellers").await.is_err();
+            let failed = get(&client, server, "/bestsellers", None).await.is_err();
             results.push((began.elapsed(), failed));
             tokio::time::sleep(PAUSE).await;
         }
@@ -55,7 +55,8 @@ pub async fn send(servers: &[SocketAddr], clients: usize, duration: Duration) ->
 pub async fn queries_reported(servers: &[SocketAddr]) -> anyhow::Result<i64> {
     let mut total = 0;
     for server in servers {
-        total += str::from_utf8(&get(&client(), *server, "/queries").await?)?.parse::<i64>()?;
+        total +=
+            str::from_utf8(&get(&client(), *server, "/queries", None).await?)?.parse::<i64>()?;
     }
     Ok(total)
 }
@@ -68,10 +69,14 @@ pub async fn get(
     client: &Client<HttpConnector, String>,
     server: SocketAddr,
     path: &str,
+    cookie: Option<&str>,
 ) -> anyhow::Result<Bytes> {
     // Behind a load balancer all servers see one host, and the host is part of the key.
-    let request =
+    let mut request =
         http::Request::get(format!("http://{server}{path}")).header("host", "shop.example");
+    if let Some(cookie) = cookie {
+        request = request.header("cookie", cookie);
+    }
     let response = client.request(request.body(String::new())?).await?;
     ensure!(response.status().is_success(), "status {}", response.status());
     Ok(response.into_body().collect().await?.to_bytes())

@@ -54,6 +54,9 @@ struct Flags {
     /// Also runs the second act with each of these values of max_recomputes, such as 1,2,4,8
     #[arg(long, value_name = "N,..", value_delimiter = ',')]
     caps: Vec<NonZero<usize>>,
+    /// The percentage of the second act's visitors who are signed in
+    #[arg(long, default_value = "0", value_parser = clap::value_parser!(u8).range(..=100))]
+    signed_in: u8,
     /// Leaves the shop up for curl, with the layer, and sends no herd
     #[arg(long)]
     serve: bool,
@@ -154,7 +157,7 @@ async fn many_cold_pages(flags: &Flags, url: &str, database: &Database) -> anyho
     runs.push(("adaptive limit".to_owned(), Setup::AdaptiveLimit));
     for (label, setup) in runs {
         let servers = start_servers(flags, url, setup).await?;
-        let visits = cold::send(&servers.addresses, rate, flags.duration).await;
+        let visits = cold::send(&servers.addresses, rate, flags.duration, flags.signed_in).await;
         let requests = visits.times.len() + visits.errors;
         println!(
             "{label:<18}{requests:>9}{:>8.0}%{:>11.1?}{:>11.1?}",

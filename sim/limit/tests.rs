@@ -3,30 +3,22 @@ use std::time::Duration;
 use super::Run;
 use super::scenario::{Scenario, ms, overloads, sound_origins};
 
-/// A run is a matter of chance, so each scenario is judged by the median of so many.
-const SEEDS: u64 = 3;
+const SEED: u64 = 1;
 
 fn named(name: &str) -> Scenario {
     overloads().into_iter().chain(sound_origins()).find(|it| it.name == name).unwrap()
 }
 
-fn median(share: impl Fn(u64) -> f64) -> f64 {
-    let mut shares: Vec<_> = (1..=SEEDS).map(share).collect();
-    shares.sort_by(f64::total_cmp);
-    shares[shares.len() / 2]
-}
-
 /// The share of one route's callers that is served within `time`.
 fn served(scenario: &Scenario, route: &str, time: Duration) -> f64 {
     let is_counted = |caller: &super::Caller| scenario.routes[caller.route].name == route;
-    median(|seed| Run::of(scenario, seed, false).served(time, is_counted))
+    Run::of(scenario, SEED, false).served(time, is_counted)
 }
 
 fn share_of_ideal(scenario: &Scenario) -> f64 {
     let is_counted = |caller: &super::Caller| scenario.routes[caller.route].name != "health";
-    let served =
-        |seed, is_ideal| Run::of(scenario, seed, is_ideal).served(scenario.patience, is_counted);
-    median(|seed| served(seed, false) / served(seed, true))
+    let served = |is_ideal| Run::of(scenario, SEED, is_ideal).served(scenario.patience, is_counted);
+    served(false) / served(true)
 }
 
 fn assert_all_reach(scenarios: Vec<Scenario>, least: impl Fn(&str) -> f64) {

@@ -9,8 +9,8 @@ use tower_stampede::{Cache, CacheBuilder, Store};
 
 use crate::support::*;
 
-const LIMIT: &str = "stampede:1:{test}:limit";
-const SLOTS: &str = "stampede:1:{test}:slots";
+const RULE: &str = "stampede:1:{test}:rule";
+const SHARES: &str = "stampede:1:{test}:shares";
 const FIRST_LIMIT: usize = 4;
 
 crate::on_both_stores!(
@@ -72,10 +72,10 @@ async fn the_limit_outlasts_a_sentinel_failover() {
     let caches: [_; 2] = fleet_of(|| Store::open(&url).unwrap());
     let database = Database::with_cores(8);
     let load = Load::on(&caches, 60, "page", &database);
-    until("the primary has a limit", async || !sentinels.primary.keys(LIMIT).is_empty()).await;
+    until("the primary has a limit", async || !sentinels.primary.keys(RULE).is_empty()).await;
     sentinels.primary.process.kill();
     sentinels.until_replica_is_primary().await;
-    until("the new primary has slots", async || sentinels.replica.keys(SLOTS).len() == 1).await;
+    until("the new primary has shares", async || sentinels.replica.keys(SHARES).len() == 1).await;
     until_served(&load, 100).await;
     database.capacity.lock().cores = 3;
     let is_low = async || {
@@ -139,13 +139,13 @@ async fn nested_computes_and_batches_end_at_the_floor(world: World) {
     };
     assert_eq!(soon(join_all((0..20).map(parent))).await, [4; 20]);
     if let Some(redis) = &world.redis {
-        until("no slot is left", async || redis.keys(SLOTS).is_empty()).await;
+        until("no share is left", async || redis.slots_held() == 0).await;
     }
 }
 
 #[tokio::test]
 async fn a_batch_reports_one_duration_for_its_size() {
-    let [cache] = fleet_of(Store::memory);
+    let [cache] = fleet_of(Store::memory).map(|cache| cache.with_name("row"));
     let load = async |keys: Vec<String>| {
         outlast(BRIEF).await;
         Ok::<_, ()>(keys.into_iter().map(|key| (key, 1)).collect::<HashMap<_, usize>>())
@@ -226,7 +226,7 @@ async fn without_redis_each_process_goes_on_from_its_share_and_adapts() {
     until("the shares have grown", async || caches.iter().map(limit).sum::<usize>() >= 40).await;
     database.capacity.lock().cores = 8;
     redis.restart().await;
-    until("the fleet has a limit again", async || !redis.keys(LIMIT).is_empty()).await;
+    until("the fleet has a limit again", async || !redis.keys(RULE).is_empty()).await;
     until("few run at once", async || database.peak_over(20).await <= 16).await;
 }
 
@@ -242,7 +242,7 @@ async fn a_limit_that_is_lost_or_junk_is_restored() {
     }
     // With no calls under way, nothing but the loss can change the limit.
     drop(load);
-    until("all have ended", async || redis.keys(SLOTS).is_empty()).await;
+    until("all have ended", async || redis.slots_held() == 0).await;
     let before = caches.each_ref().map(limit);
     redis.run("FLUSHALL");
     let restored = async || {
@@ -251,7 +251,7 @@ async fn a_limit_that_is_lost_or_junk_is_restored() {
     };
     until("the limit is back", async || restored().await == Some(before[0])).await;
 
-    for key in ["limit", "reports", "processes", "reviewed"] {
+    for key in ["shares", "rule"] {
         for junk in ["SET KEY junk", "LPUSH KEY junk", "ZADD KEY 1 junk"] {
             let key = format!("stampede:1:{{test}}:{key}");
             redis.run(&format!("DEL {key}"));
@@ -299,32 +299,28 @@ async fn a_killed_process_loses_no_slot_and_the_tool_shows_the_limit() {
     assert!(herd.replies().await.iter().all(|reply| reply.status == 200));
     outlast(secs(1)).await;
     fleet.proxies[0].client.get("/page/last").await;
-    until("no slot is left", async || redis.keys("*:slots").is_empty()).await;
+    until("no share is left", async || redis.slots_held() == 0).await;
 
     let mut tool = tokio::process::Command::new(env!("CARGO_BIN_EXE_stampede"));
     tool.args(["--redis", &redis.url(), "--namespace", "proxy", "limit"]);
     let shown = String::from_utf8(tool.output().await.unwrap().stdout).unwrap();
-    assert!(shown.starts_with("limit: ") && shown.contains("usual duration of /page: "), "{shown}");
+    assert!(shown.starts_with("limit: ") && shown.contains("usual duration of "), "{shown}");
 }
 
 #[tokio::test]
-async fn a_miss_takes_no_more_calls_than_under_a_fixed_cap_and_a_hit_none() {
+async fn a_miss_asks_for_no_slot_and_a_hit_for_no_share() {
     let redis = Redis::start().await;
-    let mut calls = Vec::new();
-    for cap in [|cache: CacheBuilder| cache.max_recomputes(8), adaptive] {
-        let cache = cap(Cache::builder(&redis.store(), &calls.len().to_string()))
-            .lease(HOUR)
-            .build()
-            .unwrap();
-        let gate = Gate::default();
-        count(&cache, "loads the scripts", &gate).await;
+    let [cache] = fleet_of(|| redis.store());
+    let gate = Gate::default();
+    let exchanges = async |times| {
         let commands = redis.monitor();
-        for key in (0..40).chain(0..40) {
+        for key in (0..200).cycle().take(times) {
             count(&cache, &format!("page:{key}"), &gate).await;
-            outlast(ms(1)).await;
         }
-        let is_for_slots = |line: &&String| line.contains("EVAL") && line.contains(":slots");
-        calls.push(commands().iter().filter(is_for_slots).count());
-    }
-    assert_eq!(calls, [80, 80]);
+        commands().iter().filter(|line| line.contains("EVAL") && line.contains(":shares")).count()
+    };
+    let of_misses = exchanges(200).await;
+    assert!((1..50).contains(&of_misses), "{of_misses}");
+    until("the share is given back", async || redis.slots_held() == 0).await;
+    assert_eq!(exchanges(1000).await, 0);
 }

@@ -91,40 +91,29 @@ async fn a_queued_key_holds_no_lease(world: World) {
 }
 
 async fn misses_go_before_refreshes(world: World) {
-    let unpolled = |cache| one_slot(cache).poll(HOUR).lease(HOUR);
-    let (caches, gate) = ([(); 2].map(|()| world.cache_with(unpolled)), Gate::default());
+    let cache = world.cache_with(|cache| one_slot(cache).poll(HOUR).lease(HOUR));
+    let gate = Gate::default();
     let stale = Policy::fresh_for(BRIEF).stale_while_revalidate(HOUR);
-    let (occupied, _holder) = occupy(&caches[0]).await;
-    for (cache, key) in caches.iter().zip(["a", "b"]) {
+    let (occupied, _holder) = occupy(&cache).await;
+    let miss = count(&cache, "miss", &gate);
+    for key in ["a", "b"] {
         cache.set(key, stale, 0).await.unwrap();
         outlast(BRIEF).await;
-        assert_eq!(count(cache, key, &gate).await, 0);
+        assert_eq!(count(&cache, key, &gate).await, 0);
     }
-    until_waiting(&caches, 0).await;
-    let miss = count(&caches[1], "miss", &gate);
-    until_waiting(&caches, 1).await;
-    if let Some(redis) = &world.redis {
-        let misses = || redis.ask::<usize>("ZCOUNT stampede:1:{test}:slots (0 4503599627370496");
-        until("redis knows of the miss", async || misses() == 1).await;
-    }
+    until("all queue", async || cache.stats().queued_now == 3).await;
     occupied.open();
     assert_eq!(miss.await, 1);
     gate.reached(3).await;
 }
 
 async fn no_process_starves(world: World) {
-    let (caches, gate) = ([(); 2].map(|()| world.cache_with(one_slot)), Gate::default());
-    let (occupied, _holder) = occupy(&caches[0]).await;
-    let _many: Vec<_> = (0..50).map(|key| count(&caches[0], &key.to_string(), &gate)).collect();
-    until_waiting(&caches, 50).await;
-    let lone = count(&caches[1], "lone", &gate);
-    until_waiting(&caches, 51).await;
-    if let Some(redis) = &world.redis {
-        until("both queue", async || redis.ask::<usize>("ZCARD stampede:1:{test}:slots") == 3)
-            .await;
-    }
-    occupied.open();
-    assert!(lone.await <= 2);
+    let caches = [(); 2].map(|()| world.cache_with(one_slot));
+    let database = Database::with_cores(100);
+    let _many = Load::on(&caches[..1], 50, "page", &database);
+    database.gate.reached(1).await;
+    soon(count(&caches[1], "lone", &Gate::default())).await;
+    assert_eq!(database.gate.peak(), 1);
 }
 
 async fn the_queue_ends_at_wait_with_stale_or_a_refusal(world: World) {

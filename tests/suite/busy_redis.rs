@@ -192,8 +192,8 @@ async fn a_cap_that_is_not_reached_takes_many_slots_in_one_call() {
     let herd: Vec<_> = (0..200).map(|key| count(&cache, &key.to_string(), &gate)).collect();
     gate.reached(200).await;
     let calls =
-        commands().iter().filter(|it| it.contains("EVALSHA") && it.contains(":slots")).count();
-    assert!(calls <= 10, "{calls} calls");
+        commands().iter().filter(|it| it.contains("EVALSHA") && it.contains("}:cap")).count();
+    assert!((1..=10).contains(&calls), "{calls} calls");
     gate.open();
     join_all(herd).await;
 }

@@ -76,5 +76,6 @@ mod threads;
 mod tls;
 mod topologies;
 mod twemproxy;
+mod uncached;
 mod values;
 mod write_recipes;

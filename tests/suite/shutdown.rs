@@ -89,7 +89,7 @@ async fn a_shutdown_leaves_no_slot_and_no_place_in_the_queue() {
     let _herd = ["a", "b", "c"].map(|key| count(&caches[0], key, &gate));
     until_waiting(&caches, 2).await;
     tokio::join!(biased; caches[0].shutdown(secs(1)), async { gate.release(1) });
-    assert_eq!(world.redis.as_ref().unwrap().keys("*:slots"), [""; 0]);
+    assert_eq!(world.redis.as_ref().unwrap().slots_held(), 0);
 }
 
 #[tokio::test]

@@ -185,9 +185,7 @@ async fn slots_from_an_outage_count_against_the_limit_when_redis_is_back() {
         until("Redis is back", async || cache.set("probe", LASTING, 1).await.is_ok()).await;
     }
     let after: Vec<_> = (8..40).map(ask).collect();
-    let is_full =
-        async || redis.ask::<usize>("ZCOUNT stampede:1:{test}:slots (0 +inf") == caches.len();
-    until("both processes queue in Redis", is_full).await;
+    until("Redis knows of the slots in use", async || redis.slots_held() >= gate.inside()).await;
     outlast(BRIEF).await;
     assert!(gate.peak() <= 10, "{} ran at once", gate.peak());
     gate.open();

@@ -118,9 +118,6 @@ async fn cancelled_callers_leave_nothing_behind(world: World) {
     let is_idle = |cache: &Cache| cache.stats().waiters_now + cache.stats().computes_now == 0;
     until("all is idle", async || caches.iter().all(is_idle)).await;
     if let Some(redis) = &world.redis {
-        until("all is free", async || {
-            redis.leases().is_empty() && redis.keys("*:slots").is_empty()
-        })
-        .await;
+        until("all is free", async || redis.leases().is_empty() && redis.slots_held() == 0).await;
     }
 }

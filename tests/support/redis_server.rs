@@ -150,3 +150,25 @@ impl Redis {
         move || lines().iter().filter(|line| !line.contains(" lua]")).count()
     }
 }
+
+impl Redis {
+    /// The slots that processes have of all limits, by the records of their shares.
+    pub fn slots_held(&self) -> usize {
+        let records = [self.keys("*}:shares"), self.keys("*}:cap")].concat();
+        let records = records.iter().map(|key| self.ask::<Option<Vec<u8>>>(&format!("GET {key}")));
+        records.flatten().map(|record| slots_in(&record)).sum()
+    }
+}
+
+fn slots_in(record: &[u8]) -> usize {
+    let mut rest = record.splitn(4, |byte| *byte == b' ').nth(3).unwrap();
+    let mut slots = 0;
+    while !rest.is_empty() {
+        let fields: Vec<_> = rest.splitn(6, |byte| *byte == b' ').collect();
+        let number =
+            |index: usize| str::from_utf8(fields[index]).unwrap().parse::<usize>().unwrap();
+        slots += number(2);
+        rest = &fields[5][number(4)..];
+    }
+    slots
+}

@@ -17,7 +17,7 @@ const STAGES: [&[Lane]; 3] = [
     // These mostly wait.
     &[&[Tail], &[Overload], &[Herds, Bounds], &[Waiters, Warm, Cluster, Busy, Chart]],
     // Each of these needs up to a core.
-    &[&[Zipf, Batch, Upkeep], &[Cold, Loads, Memory]],
+    &[&[Zipf, Batch, Upkeep], &[Cold, Rush, Sound, Faults, Loads, Memory]],
 ];
 
 /// Each part is a process, so a part that fails costs the others nothing.

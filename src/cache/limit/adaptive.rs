@@ -10,7 +10,8 @@ use bytes::Bytes;
 use super::rule::{AIM, MAX_ROUND, Report, Request, RouteReport, Rule};
 use crate::store::{self, Decision, Share};
 
-/// How often a process that is not the leader fetches the rule, in case it loses the store.
+/// How often a process that is not the leader fetches the rule, in case it loses the store. It also
+/// does so when the limit changes.
 const RULE_REFRESH: Duration = Duration::from_secs(5);
 
 /// Bounds a report, however many routes there are.
@@ -140,6 +141,9 @@ impl Adaptive {
         if let Some(rule) = decode_rule(&share.rule) {
             self.rule = rule;
             self.note_usual();
+        }
+        if share.limit != self.rule.limit() {
+            self.rule_fetched_at = None;
         }
         if self.alone.take().is_some() || self.round.number != share.round {
             self.begin_round(share.round, now);

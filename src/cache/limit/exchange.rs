@@ -3,13 +3,13 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use futures_util::future::{OptionFuture, join_all};
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use parking_lot::Mutex;
 use tokio::runtime::{self, Handle};
+use tokio::sync::RwLock;
 use tokio::task::AbortHandle;
 use tokio::time::sleep_until;
 
@@ -27,7 +27,8 @@ pub(super) struct Exchanger {
     lease: Duration,
     /// A current-thread runtime can go idle with its tasks, so each runtime has its own.
     tasks: Mutex<HashMap<runtime::Id, AbortHandle>>,
-    has_left: AtomicBool,
+    /// Each call holds this for reading, so that none overtakes the one that gives the shares back.
+    has_left: RwLock<bool>,
 }
 
 impl Exchanger {
@@ -44,7 +45,7 @@ impl Exchanger {
             process: Token::of_this_process(),
             lease,
             tasks: Mutex::default(),
-            has_left: AtomicBool::new(false),
+            has_left: RwLock::new(false),
         })
     }
 
@@ -97,7 +98,8 @@ impl Exchanger {
 
     async fn exchange(&self, mut sent: Sent) {
         // After a shutdown the process goes on by itself, as it does without the store.
-        let share = if self.has_left.load(SeqCst) { None } else { self.send(&mut sent).await };
+        let has_left = self.has_left.read().await;
+        let share = if *has_left { None } else { self.send(&mut sent).await };
         self.queue.update(|admission, now| admission.exchanged(&sent, share.as_ref(), now));
     }
 
@@ -115,7 +117,7 @@ impl Exchanger {
     }
 
     pub(super) async fn leave(&self) {
-        self.has_left.store(true, SeqCst);
+        *self.has_left.write().await = true;
         let mut all = self.queue.update(|admission, now| admission.leave(now));
         join_all(all.iter_mut().map(|sent| self.send(sent))).await;
         for sent in &all {

@@ -55,6 +55,8 @@ impl Queue {
             is_adaptive: limits.adaptive_recomputes,
             lease: limits.lease,
         });
+        let meter = Meter::new(namespace);
+        meter.set(admission.limit(), 0, false);
         Arc::new(Self {
             state: Mutex::new(State {
                 admission,
@@ -63,7 +65,7 @@ impl Queue {
                 is_long: false,
             }),
             created: Instant::now(),
-            meter: Meter::new(namespace),
+            meter,
             became_long: Notify::new(),
             is_due_sooner: Notify::new(),
         })

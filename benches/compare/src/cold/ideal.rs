@@ -12,6 +12,9 @@ use tokio::time::Instant;
 
 use super::database::Database;
 
+/// A route, and whether the request can be cached.
+type Lane = (&'static str, bool);
+
 pub struct Ideal {
     database: Arc<Database>,
     state: Mutex<State>,
@@ -21,11 +24,11 @@ pub struct Ideal {
 struct State {
     stored: HashSet<String>,
     flights: HashMap<String, Flight>,
-    running: HashMap<&'static str, usize>,
+    running: HashMap<Lane, usize>,
 }
 
 struct Flight {
-    route: &'static str,
+    route: Lane,
     cost: Duration,
     waiters: Vec<oneshot::Sender<()>>,
     last_arrival: Instant,
@@ -37,7 +40,7 @@ impl Ideal {
         Arc::new(Self { database, state: Mutex::default() })
     }
 
-    pub async fn get(self: &Arc<Self>, route: &'static str, path: &str, cost: Duration) {
+    pub async fn get(self: &Arc<Self>, route: Lane, path: &str, cost: Duration) {
         let (answer, answered) = oneshot::channel();
         {
             let mut state = self.state.lock();
@@ -63,7 +66,7 @@ impl Ideal {
             });
             let queued = flights.iter_mut().filter(|(_, flight)| !flight.is_running);
             let next = queued.min_by_key(|(_, flight)| {
-                let running = running.get(flight.route).copied().unwrap_or(0);
+                let running = running.get(&flight.route).copied().unwrap_or(0);
                 (running, Reverse(flight.waiters.len()), Reverse(flight.last_arrival))
             });
             let Some((path, flight)) = next else { return };

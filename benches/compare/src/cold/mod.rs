@@ -4,49 +4,88 @@
 mod cases;
 mod database;
 mod ideal;
+mod score;
+mod trouble;
 
-use std::sync::Arc;
-use std::time::Duration;
+use std::sync::{Arc, OnceLock};
 
 use axum::Router;
-use futures_util::future::{BoxFuture, FutureExt, join, join_all};
+use axum::response::{IntoResponse, Response};
+use futures_util::future::{FutureExt, OptionFuture, join, join_all};
 use futures_util::{StreamExt, stream};
-use http::Uri;
-use tokio::time::{Instant, sleep_until, timeout};
+use http::{StatusCode, Uri};
+use http_body_util::BodyExt;
+use tokio::time::{Instant, sleep, sleep_until};
 
-use self::cases::{BYPASS, Case, PAGE, Request};
+use self::cases::{Access, Case, Request};
 use self::database::Database;
 use self::ideal::Ideal;
-use crate::contender::{Group, Kind};
-use crate::support::secs;
+use self::score::{Score, score};
+use self::trouble::{Stores, Trouble};
+use crate::contender::{Contender, Kind};
+use crate::support::{Ask, Client, Server, secs};
 use crate::traffic::fetch;
 use crate::{heading, row};
-
-/// How long a client waits.
-const PATIENCE: Duration = secs(2);
 
 /// How many fleets are measured at once. More would overload a machine with two cores.
 const SIDE_BY_SIDE: usize = 2;
 
-#[derive(Clone, Copy)]
-struct Score {
-    all: f64,
-    pages: f64,
-}
+const DOWNLOAD_BYTES_PER_SECOND: f64 = 2e6;
+static FILE: [u8; 24 << 20] = [0; 24 << 20];
 
 /// The adaptive limit beside the ideal.
 pub async fn run() {
-    heading(&["Case", "Ideal", "auto", "Of the ideal"]);
-    let cases = [cases::main_cases(), cases::other_cases()].concat();
-    let flags = || "--max-recomputes auto".to_owned();
-    let measure = |case| {
-        join(ideal(case), fleet(case, Kind::Proxy, flags())).map(move |scores| (case, scores))
-    };
+    beside_the_ideal([cases::main_cases(), cases::other_cases()].concat()).await;
+}
+
+pub async fn rushes() {
+    beside_the_ideal(cases::rushes()).await;
+}
+
+async fn beside_the_ideal(cases: Vec<Case>) {
+    heading(&["Case", "Ideal", "auto", "Of the ideal", "Each route"]);
+    let measure = async |case| (case, join(ideal(case), adaptive(case)).await);
     let mut results = stream::iter(&cases).map(measure).buffered(SIDE_BY_SIDE);
     while let Some((case, (ideal, auto))) = results.next().await {
-        let ratio = format!("{:.2} / {:.2}", auto.all / ideal.all, auto.pages / ideal.pages);
-        row(case.label, [ideal.to_string(), auto.to_string(), ratio]);
+        let ratio =
+            format!("{:.2} / {:.2}", auto.all() / ideal.all(), auto.pages() / ideal.pages());
+        row(case.label, [ideal.to_string(), auto.to_string(), ratio, each_route(case, &auto)]);
     }
+}
+
+/// With no limit, every request of these cases would be served.
+pub async fn sound_origins() {
+    heading(&["Case", "Served", "The pages' p99", "Each route"]);
+    let cases = cases::sound_origins();
+    let measure = async |case| (case, adaptive(case).await);
+    let mut results = stream::iter(&cases).map(measure).buffered(SIDE_BY_SIDE);
+    while let Some((case, auto)) = results.next().await {
+        let p99 = format!("{:.0?}", auto.p99_of_pages());
+        row(case.label, [percent(auto.all()), p99, each_route(case, &auto)]);
+    }
+}
+
+/// The figures are shares of what the origin can give.
+pub async fn faults() {
+    heading(&["Case", "Served", "In the worst 2 s"]);
+    let cases = cases::faults();
+    let measure = async |case| (case, adaptive(case).await);
+    let mut results = stream::iter(&cases).map(measure).buffered(SIDE_BY_SIDE);
+    while let Some((case, auto)) = results.next().await {
+        let capacity = case.cores as f64 / case.cost(case.routes[0]).as_secs_f64();
+        let possible = (capacity / case.per_second as f64).min(1.0);
+        row(case.label, [auto.all(), auto.worst(case)].map(|share| percent(share / possible)));
+    }
+}
+
+fn percent(share: f64) -> String {
+    format!("{:.1}%", 100.0 * share)
+}
+
+fn each_route(case: &Case, score: &Score) -> String {
+    let shares =
+        case.routes.iter().map(|it| format!("{} {}", it.name, percent(score.of_route(it.name))));
+    shares.collect::<Vec<_>>().join(", ")
 }
 
 /// What there is without the adaptive limit. Each cap is the database's number of cores.
@@ -69,80 +108,88 @@ async fn ideal(case: &Case) -> Score {
     let database = Database::start(case.cores);
     let cache = Ideal::new(database.clone());
     let ask = |request: &Request| {
-        let (cache, database) = (cache.clone(), database.clone());
-        let route = request.route;
+        let cache = cache.clone();
+        let lane = (request.route.name, request.route.access == Access::Public);
         let path = request.path.clone();
-        let cost = case.cost(&path);
-        let answer = async move {
-            if route == BYPASS {
-                database.query(cost).await
-            } else {
-                cache.get(route, &path, cost).await
-            }
-            true
-        };
-        answer.boxed()
+        let cost = case.cost(request.route);
+        async move { cache.get(lane, &path, cost).await }.map(|()| true).boxed()
     };
-    score(case, &database, ask).await
+    score(case, &database, Instant::now(), ask).await
+}
+
+async fn adaptive(case: &Case) -> Score {
+    fleet(case, Kind::Proxy, "--max-recomputes auto".to_owned()).await
 }
 
 async fn fleet(case: &Case, kind: Kind, flags: String) -> Score {
     let database = Database::start(case.cores);
+    let start = Arc::new(OnceLock::new());
     let page = {
-        let (case, database) = (Arc::new(case.clone()), database.clone());
-        async move |uri: Uri| {
-            database.query(case.cost(uri.path())).await;
-            ([("cache-control", "max-age=600")], "page")
+        let (case, database, start) = (Arc::new(case.clone()), database.clone(), start.clone());
+        async move |uri: Uri| match start.get() {
+            Some(began) => answer(&case, &database, *began, uri.path()).await,
+            None => "ready".into_response(),
         }
     };
-    let group = Group::start(kind, case.processes, Router::new().fallback(page), &flags).await;
+    let origin = Server::start(Router::new().fallback(page));
+    let mut stores = Stores::start(case.distance, case.trouble).await;
+    let url = stores.url();
+    let launch = |_| Contender::start(kind, &url, Some(origin.address), "0,1", &flags);
+    let mut members = join_all((0..case.processes).map(launch)).await;
+    let clients: Vec<_> = members.iter().map(|member| member.client.clone()).collect();
+    for client in in_service(case, &clients, secs(0)) {
+        client.get("/warm-up").await;
+    }
+
+    let began = *start.get_or_init(Instant::now);
     let ask = |request: &Request| {
-        let mut ask = group.client(fastrand::usize(..)).get(&request.path);
-        if request.route == BYPASS {
-            ask = ask.header("cookie", "session=1");
-        }
+        let client = fastrand::choice(in_service(case, &clients, request.at)).unwrap();
+        let ask = match request.route.access {
+            Access::Public => client.get(&request.path),
+            Access::SignedIn => client.get(&request.path).header("cookie", "session=1"),
+            Access::NoStore => client.get(&format!("/{}", request.route.name)),
+            Access::Write => client.get(&request.path).method("POST").body("a comment"),
+            Access::Download => return download(client.get(&request.path)).boxed(),
+        };
         fetch(ask).map(|answer| answer.is_some()).boxed()
     };
-    score(case, &database, ask).await
+    let trouble = case.trouble.map(|trouble| trouble.make(began, &mut stores, &mut members[0]));
+    join(score(case, &database, began, ask), OptionFuture::from(trouble)).await.0
 }
 
-/// `ask` says whether the request got a 200.
-async fn score(
-    case: &Case,
-    database: &Database,
-    ask: impl Fn(&Request) -> BoxFuture<'static, bool>,
-) -> Score {
-    let requests = case.requests();
-    let began = Instant::now();
-    let mut answers = Vec::new();
-    let mut longest_lag = Duration::ZERO;
-    for (index, request) in requests.iter().enumerate() {
-        let due = began + case.length.mul_f64(index as f64 / requests.len() as f64);
-        sleep_until(due).await;
-        longest_lag = longest_lag.max(due.elapsed());
-        if index == requests.len() / 2 {
-            database.set_cores(case.later_cores);
+/// The processes that a load balancer sends requests to.
+fn in_service<'a>(case: &Case, all: &'a [Client], at: std::time::Duration) -> &'a [Client] {
+    match case.trouble {
+        Some(trouble) if trouble.stops_first_process() && at >= trouble.time().start => &all[1..],
+        Some(Trouble::Deploy) => &all[..1],
+        _ => all,
+    }
+}
+
+async fn answer(case: &Case, database: &Database, began: Instant, path: &str) -> Response {
+    match case.trouble.filter(|trouble| trouble.time().contains(&began.elapsed())) {
+        Some(Trouble::Unanswered(_)) => std::future::pending().await,
+        Some(Trouble::SlowErrors) => {
+            sleep(secs(2)).await;
+            return StatusCode::GATEWAY_TIMEOUT.into_response();
         }
-        answers.push(tokio::spawn(timeout(PATIENCE, ask(request))));
+        _ => {}
     }
-    if longest_lag > PATIENCE / 10 {
-        eprintln!(
-            "  {}: the machine is too busy, and sent a request {longest_lag:.1?} late",
-            case.label
-        );
-    }
-    let answers = join_all(answers).await;
-    let share = |is_counted: fn(&str) -> bool| {
-        let counted =
-            requests.iter().zip(&answers).filter(|(request, _)| is_counted(request.route));
-        let served = counted.clone().filter(|(_, answer)| matches!(answer, Ok(Ok(true))));
-        served.count() as f64 / counted.count() as f64
-    };
-    Score { all: share(|route| route != BYPASS), pages: share(|route| route == PAGE) }
+    let route = case.route_of(path);
+    database.query(case.cost(route)).await;
+    let control = if route.access == Access::NoStore { "no-store" } else { "max-age=600" };
+    let body = if route.access == Access::Download { &FILE[..] } else { b"page" };
+    ([("cache-control", control)], body).into_response()
 }
 
-impl std::fmt::Display for Score {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{:.0}% / {:.0}%", 100.0 * self.all, 100.0 * self.pages)
+async fn download(ask: Ask) -> bool {
+    let began = Instant::now();
+    let Ok(response) = ask.stream().await else { return false };
+    let mut body = response.into_body();
+    let mut bytes = 0;
+    while let Some(Ok(frame)) = body.frame().await {
+        bytes += frame.data_ref().map_or(0, |data| data.len());
+        sleep_until(began + secs(1).mul_f64(bytes as f64 / DOWNLOAD_BYTES_PER_SECOND)).await;
     }
+    bytes == FILE.len()
 }

@@ -1,8 +1,10 @@
 //! Promises 6 and 7: everything ends and is given back, and overload lifts no protection.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::super::history::{Answer, Compute, Method, Request, Version, When};
+use super::super::item::Item;
 use super::super::scenario::{
     COMPUTE_TIMEOUT, LATENCY, LEASE, MAX_BODY_TIME, QUICK_COMPUTE, Theme, WAIT,
 };
@@ -114,17 +116,24 @@ impl Facts<'_> {
         }
         let others =
             running.iter().filter(|(other, others)| has_slot(other, *others, version.began));
-        let in_fleet = others.clone().count();
-        let in_process = others.filter(|(other, _)| other.process == version.process).count();
-        let details = || format!("{version:?} began beside {in_fleet} others");
+        let all: Vec<_> = others.map(|(other, _)| *other).chain([version]).collect();
+        // A value may borrow the slot of a page in its process.
+        let slots_of = |process| {
+            let own = all.iter().filter(|it| it.process == process);
+            let pages = own.clone().filter(|it| matches!(it.item, Item::Page { .. })).count();
+            pages.max(own.count() - pages)
+        };
+        let processes = BTreeSet::from_iter(all.iter().map(|it| it.process));
+        let in_fleet: usize = processes.into_iter().map(slots_of).sum();
+        let details = || format!("{version:?} began, and took {in_fleet} slots in all");
         let caps = [self.scenario.max_recomputes, self.scenario.max_local_computes];
         for cap in caps.into_iter().flatten() {
-            tally.expect(Check::Cap, in_process < cap, details);
+            tally.expect(Check::Cap, slots_of(version.process) <= cap, details);
         }
         match self.scenario.max_recomputes {
-            // A process that cannot reach the store keeps the cap only for itself.
+            // A process that cannot reach the store keeps to its last part of the cap.
             Some(_) if history.has_trouble_before(version.began) => tally.excuse(Check::Cap),
-            Some(cap) => tally.expect(Check::Cap, in_fleet < cap, details),
+            Some(cap) => tally.expect(Check::Cap, in_fleet <= cap, details),
             None => {}
         }
     }

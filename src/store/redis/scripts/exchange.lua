@@ -18,7 +18,8 @@ end
 round = tonumber(round)
 limit = tonumber(round > 0 and limit or ARGV[5])
 
-local processes = {}
+local own = {name = name, expiry = millis + ARGV[6], demand = demand, report = ARGV[9] or ''}
+local processes, is_listed = {}, false
 local held_by_others, was_tight, are_others_short, has_leader = 0, false, false, false
 while true do
   local _, last, other, expiry, held, needed, length = string.find(record, '^(%S+) (%d+) (%d+) (%d+) (%d+) ', at + 1)
@@ -30,7 +31,10 @@ while true do
   process.report = string.sub(record, last + 1, at)
   if process.expiry > millis then
     was_tight = was_tight or process.demand > process.held
-    if other ~= name then
+    if other == name then
+      table.insert(processes, own)
+      is_listed = true
+    else
       table.insert(processes, process)
       held_by_others = held_by_others + process.held
       are_others_short = are_others_short or process.demand > process.held
@@ -38,9 +42,9 @@ while true do
     end
   end
 end
-local own = {name = name, expiry = millis + ARGV[6], demand = demand, report = ARGV[9] or ''}
-table.insert(processes, own)
-table.sort(processes, function(a, b) return a.name < b.name end)
+if not is_listed then
+  table.insert(processes, own)
+end
 
 -- A full Redis lets a script write once it has begun with a removal.
 local function store(key, value, lasts)
@@ -84,7 +88,9 @@ local function fair_share()
   end
   local part, remainder, place = math.floor(left / #demands), left % #demands, 0
   for _, process in ipairs(processes) do
-    if process.demand > part and process.name < name then
+    if process == own then
+      break
+    elseif process.demand > part then
       place = place + 1
     end
   end
