@@ -244,7 +244,7 @@ impl<'a> Run<'a> {
         if self.is_ideal {
             let share = admission.share_mut(Pool::Adaptive).unwrap();
             share.slots = (scenario.cores)(now).min(scenario.pool) + idle;
-            share.standing = Standing::Member { until: Duration::MAX };
+            share.standing = Standing::Member { since: now };
             return;
         }
         let mut is_news = false;

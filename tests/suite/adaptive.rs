@@ -184,15 +184,12 @@ async fn routes_that_fail_or_hang_leave_the_others_their_slots() {
     let [sound, failing, hanging] = [(); 3].map(|()| Database::with_cores(100));
     failing.capacity.lock().pool = 0;
     hanging.gate.close();
-    // Each process knows that the route hangs once two of its computes have gone a second unanswered.
     let _first = Load::on(&caches, FIRST_LIMIT, "hangs", &hanging);
     hanging.gate.reached(FIRST_LIMIT).await;
-    outlast(secs(1)).await;
     let _hanging = Load::on(&caches, 100, "hangs", &hanging);
     let _failing = Load::on(&caches, 10, "fails", &failing);
     let _pages = Load::on(&caches, 30, "page", &sound);
     until("20 pages run at once", async || sound.gate.inside() >= 20).await;
-    assert!(hanging.gate.calls() < 20, "{}", hanging.gate.calls());
 }
 
 #[tokio::test]

@@ -82,7 +82,7 @@ async fn a_busy_route_does_not_starve_a_quiet_one(world: World) {
     let _flood: Vec<_> = (0..50).map(|key| count(&cache, &format!("busy:{key}"), &gate)).collect();
     until_waiting(std::slice::from_ref(&cache), 51).await;
     occupied.open();
-    assert_eq!(join_all(quiet).await, [4]);
+    assert!(join_all(quiet).await[0] <= 2);
 }
 
 #[tokio::test]
@@ -96,7 +96,8 @@ async fn a_pages_route_is_its_matched_path_or_else_its_first_segment() {
             client.get(&format!("{path}{}", fastrand::u64(..))).await;
         }
         let usual = cache.diagnose().await.unwrap().usual_durations;
-        usual.contains_key("/search") && usual.contains_key("/shop/{id}")
+        // The name of the other is a digest, since a path may start with a secret.
+        usual.len() == 2 && usual.contains_key("/shop/{id}")
     };
     until("both routes have a usual duration", routes).await;
 }

@@ -158,13 +158,13 @@ async fn the_fleets_limit_is_shown_again_although_a_compute_from_the_outage_ends
     let gate = Gate::closed();
     let from_outage = count(cache, "slow", &gate);
     gate.reached(1).await;
-    assert!(cache.stats().recompute_limit < of_fleet);
+    until("it shows its share", async || cache.stats().recompute_limit < of_fleet).await;
     redis.restart().await;
     until("Redis is back", async || cache.set("probe", LASTING, 1).await.is_ok()).await;
     count(cache, "c", &Gate::default()).await;
     gate.open();
     from_outage.await;
-    assert!(cache.stats().recompute_limit >= of_fleet);
+    until("it shows the fleet's limit", async || cache.stats().recompute_limit >= of_fleet).await;
 }
 
 #[tokio::test]

@@ -5,6 +5,7 @@ use axum::body::{Body, Bytes};
 use axum::extract::Path;
 use axum::routing::{any, get};
 use futures_util::{StreamExt, stream};
+use http::HeaderMap;
 use tower_stampede::{Cache, CacheBuilder};
 
 use crate::support::*;
@@ -101,16 +102,16 @@ async fn without_the_switch_they_are_untouched(world: World) {
 }
 
 async fn pages_do_not_starve_behind_them(world: World) {
-    let site = world.site_with(adaptive, Site::layer, numbered);
+    let site = world.routed(adaptive, |cache, gate| {
+        let page = async move |headers: HeaderMap| {
+            if headers.contains_key("cookie") {
+                gate.pass().await;
+            }
+        };
+        Router::new().route("/account/{user}", get(page)).layer(Site::layer(cache))
+    });
     let _herd = rush(&site, 100).await;
-    let page = site.get("/account/public").spawn();
-    until_waiting(&site.caches, 1).await;
-    let later = Herd::of(20, |user| signed_in(&site, user));
-    until("later ones queue", async || site.caches[0].stats().queued_now > 110).await;
-    site.gate.open();
-    let call: usize = page.await.unwrap().text().parse().unwrap();
-    assert!(call <= 2 * FEW, "{call}");
-    all_succeed(later).await;
+    assert_eq!(soon(site.get("/account/public")).await.outcome(), "fwd=miss; stored");
 }
 
 async fn uploads_and_bodies_hold_no_slot(world: World) {

@@ -15,6 +15,9 @@ const WHILE_QUIET: Duration = Duration::from_secs(1);
 /// An exchange may be stuck on a runtime that has gone idle. After this long another takes its place.
 const UNANSWERED: Duration = Duration::from_millis(500);
 
+/// The store may only be pausing, so a process keeps to its share for this long after an answer.
+const GRACE: Duration = Duration::from_secs(1);
+
 /// In a larger fleet than this the first two pauses grow, so that the store's load stays the same.
 const SMALL_FLEET: usize = 16;
 
@@ -29,9 +32,9 @@ pub(super) struct Use {
 pub(super) enum Standing {
     /// The store has no share for this process.
     Absent,
-    /// The share lasts until then.
+    /// The share lasts for a lease from then.
     Member {
-        until: Duration,
+        since: Duration,
     },
     Offline,
 }
@@ -85,7 +88,7 @@ impl OwnShare {
 
     /// A process that was paused must not go on with a share that others have by now.
     pub(super) fn expire(&mut self, now: Duration) {
-        if matches!(self.standing, Standing::Member { until } if now >= until) {
+        if matches!(self.standing, Standing::Member { since } if now.saturating_sub(since) >= self.lease) {
             self.go_absent();
         }
     }
@@ -154,13 +157,17 @@ impl OwnShare {
         self.standing = if self.last_claim == Claim::default() {
             Standing::Absent
         } else {
-            Standing::Member { until: self.last_sent + self.lease }
+            Standing::Member { since: self.last_sent }
         };
     }
 
-    /// The process goes on with an equal part of the limit. Returns whether it has just lost the store.
-    pub(super) fn failed(&mut self) -> bool {
+    /// Returns whether the process has just lost the store. It goes on with an equal part of the limit.
+    pub(super) fn failed(&mut self, now: Duration) -> bool {
         if self.last_claim == Claim::default() {
+            return false;
+        }
+        self.is_short = true;
+        if matches!(self.standing, Standing::Member { since } if now < since + GRACE) {
             return false;
         }
         let was_online = self.standing != Standing::Offline;
@@ -168,7 +175,6 @@ impl OwnShare {
             self.slots = self.limit.div_ceil(self.processes);
         }
         self.standing = Standing::Offline;
-        self.is_short = true;
         was_online
     }
 

@@ -163,7 +163,7 @@ impl<T> Admission<T> {
             if adaptive.is_some_and(|adaptive| adaptive.answered(answer, now)) {
                 share.note_news();
             }
-        } else if share.failed()
+        } else if share.failed(now)
             && let Some(adaptive) = adaptive
         {
             adaptive.go_alone(share.slots, now);
