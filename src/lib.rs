@@ -41,7 +41,7 @@
 //! - [`Cache::stats`] tells what happened, and [`Cache::shutdown`] hands leases over in a deploy.
 //!
 //! All of it needs a tokio runtime with its time and I/O drivers. The [`manual`] has the rules
-//! and the limits; start with its [recipes](manual::recipes).
+//! and the limits; start with its [guide](manual::guide).
 //!
 //! # Features
 //!
@@ -89,21 +89,14 @@ pub mod manual {
     }
 
     pages! {
-        architecture "architecture",
         cold_starts "cold-starts",
-        failures "failures",
-        how_it_works "how-it-works",
+        guide "guide",
         http "http",
+        internals "internals",
         invalidation "invalidation",
-        lock "lock",
-        managed_redis "managed-redis",
-        metrics "metrics",
         operations "operations",
         performance "performance",
         recipes "recipes",
-        settings "settings",
-        simulation "simulation",
-        values "values",
     }
 }
 

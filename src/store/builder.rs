@@ -18,7 +18,33 @@ use crate::error::{Error, SHORTEST, check_duration, field_readers};
 /// It deserializes from `url` and these optional fields: `redis_timeout`, `password`,
 /// `password_file`, `root_certificates_file`, `client_certificate_file`, `client_key_file`,
 /// `tls_server_name`, `danger_accept_invalid_hostnames` and `danger_accept_invalid_certificates`.
-/// Each new connection reads the files of certificates and keys again.
+///
+/// ```
+/// # use tower_stampede::StoreBuilder;
+/// let text = r#"{ "url": "redis://127.0.0.1", "redis_timeout": "100ms" }"#;
+/// let store = serde_json::from_str::<StoreBuilder>(text)?.build()?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+///
+/// # Passwords
+///
+/// In a URL, percent-encode a password's `/`, `?` and `#`. The URL's options `user` and `pass` work
+/// too. Sentinels get the options `sentinel_user` and `sentinel_pass`. Without those, a sentinel that
+/// demands a password gets the primary's.
+///
+/// `password_file` holds one line of UTF-8, and spaces around it are ignored. It is an error beside
+/// `password`. The file is read only once, so for a password that changes use
+/// [`login_with`](Self::login_with).
+///
+/// # TLS
+///
+/// `rediss` URLs need the `tls` feature. Certificates and keys are PEM. Each new connection reads their
+/// files again, so a rotation needs no restart, but a pipe is read only once. A server's certificate
+/// of X.509 version 1 cannot be checked, so issue one of version 3 with a `subjectAltName`.
+///
+/// The store uses your program's default rustls provider if one is installed, and never installs one.
+/// Otherwise it uses graviola on x86-64 and AArch64, and `ring` elsewhere. On a CPU that graviola does
+/// not support, opening the store fails until you install a provider.
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 #[must_use]
@@ -82,6 +108,13 @@ impl StoreBuilder {
 
     /// How long a server may be silent before it counts as down: 250 ms by default. A call that is
     /// late while the server still answers is waited for, up to 40 times this.
+    ///
+    /// A server is judged by the bytes that it sends on any connection for commands. A connection that is
+    /// silent for three times this long while the others answer is replaced, and its calls are sent again.
+    /// A server that is down is tried again after pauses that grow from 50 ms to 1 s.
+    ///
+    /// A Redis that has only paused still holds its leases. So a waiter that has seen a live lease waits
+    /// through the silence, until that lease would end or for half of [`wait`](crate::CacheBuilder::wait).
     pub fn redis_timeout(self, timeout: Duration) -> Self {
         Self { redis_timeout: Some(timeout), ..self }
     }
@@ -98,6 +131,10 @@ impl StoreBuilder {
     ///     std::io::Result::Ok(login.valid_for(Duration::from_secs(900)))
     /// });
     /// ```
+    ///
+    /// If `source` fails or takes more than 5 s, that attempt to connect fails and is repeated. A store has
+    /// several connections, so keep a token that is slow to get between calls, and give
+    /// [`valid_for`](Login::valid_for) the time that it has left.
     pub fn login_with<F, E>(self, source: impl Fn() -> F + Send + Sync + 'static) -> Self
     where
         F: Future<Output = Result<Login, E>> + Send + 'static,

@@ -84,7 +84,7 @@ async fn it_works_in_a_cluster() {
 #[tokio::test]
 async fn check_names_what_is_missing() {
     let (redis, url) = Outage::redis().await;
-    let manual = include_str!("../../docs/failures.md");
+    let manual = include_str!("../../docs/operations.md");
     let user = manual.lines().find(|line| line.starts_with("ACL SETUSER ")).unwrap();
     let commands = user.split(' ').filter_map(|rule| rule.strip_prefix('+'));
     // Only other databases need SELECT, and only earlier releases EXISTS.

@@ -7,8 +7,8 @@ use tower_stampede::Settings;
 
 /// Returns each row's setting and default, which are the first two pieces of code in the row.
 fn documented() -> Vec<(&'static str, &'static str)> {
-    let manual = include_str!("../../docs/settings.md");
-    let section = manual.lines().skip_while(|line| *line != "## Cache").skip(1);
+    let manual = include_str!("../../docs/guide.md");
+    let section = manual.lines().skip_while(|line| *line != "## Settings").skip(1);
     let rows = section.take_while(|line| !line.starts_with("## "));
     rows.filter_map(|line| line.strip_prefix("| `"))
         .map(|row| {

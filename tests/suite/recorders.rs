@@ -87,5 +87,5 @@ fn the_manual_names_the_version_of_metrics() {
     let manifest = include_str!("../../Cargo.toml");
     let (_, rest) = manifest.split_once("\nmetrics = { version = \"").unwrap();
     let (version, _) = rest.split_once('"').unwrap();
-    assert!(include_str!("../../docs/metrics.md").contains(&format!("`metrics` {version}")));
+    assert!(include_str!("../../docs/operations.md").contains(&format!("`metrics` {version}")));
 }

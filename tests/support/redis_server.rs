@@ -106,7 +106,7 @@ impl Redis {
 
     /// Adds `stampede` with the password `PASSWORD`.
     pub fn add_the_manuals_user(&self, more_rights: &str) {
-        let manual = include_str!("../../docs/failures.md");
+        let manual = include_str!("../../docs/operations.md");
         let rule = manual.lines().find(|line| line.starts_with("ACL SETUSER ")).unwrap();
         self.run(format!("{rule} {more_rights}").trim_end());
     }
