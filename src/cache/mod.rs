@@ -1,6 +1,6 @@
 //! The engine and its public handle. It deals in bytes, and knows nothing of HTTP.
 //!
-//! `docs/architecture.md` describes the way of a miss through [`fetch`], a [`caller`] and a [`flight`].
+//! `docs/internals.md` describes the way of a miss through [`fetch`], a [`caller`] and a [`flight`].
 
 mod caller;
 mod compute;

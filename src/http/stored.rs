@@ -1,4 +1,4 @@
-//! A response's head as an entry's `meta`. `docs/how-it-works.md` lays it out.
+//! A response's head as an entry's `meta`. `docs/internals.md` lays it out.
 
 use std::time::Duration;
 

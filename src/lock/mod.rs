@@ -34,7 +34,7 @@ enum Attempt {
 /// A named lock, shared by every process on the store. It is not re-entrant.
 ///
 /// A failover or a long pause can make two holders; [`LockGuard::fence`] lets the guarded
-/// resource tell them apart.
+/// resource tell them apart, unless Redis's clock steps back.
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> Result<(), tower_stampede::Error> {

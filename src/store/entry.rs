@@ -1,4 +1,4 @@
-//! Format 1 of a stored entry. `docs/how-it-works.md` lays it out.
+//! Format 1 of a stored entry. `docs/internals.md` lays it out.
 
 use std::time::Duration;
 

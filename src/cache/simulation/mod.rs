@@ -1,4 +1,4 @@
-//! A seeded simulation of the real engine, on paused time. `docs/simulation.md` describes it.
+//! A seeded simulation of the real engine, on paused time. `docs/internals.md` describes it.
 //!
 //! A seed draws a [`scenario`]. In its [`run`], several [`process`]es serve [`item`]s from an
 //! [`origin`], and reach the [`shards`] through the [`world`]'s network. The [`checks`] then hold the

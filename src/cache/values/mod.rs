@@ -147,7 +147,8 @@ impl Cache {
     }
 
     /// Returns a value whose compute began after this call, and stores it. Until then, other callers
-    /// get the old value without waiting. If the compute fails, the old value stays, as a stale one.
+    /// get the old value without waiting, unless `serve_marked_stale` is off. If the compute fails, the
+    /// old value stays, as a stale one.
     ///
     /// # Errors
     ///
