@@ -145,7 +145,11 @@ pub(crate) fn overloads() -> Vec<Scenario> {
     let small = [pages(300.0, takes::<50>)];
     let rare = [cold(250.0, takes::<100>)];
     let some_fail = |_, draw| if draw < 0.1 { Cost::Fail(ms(50)) } else { Cost::Work(ms(50)) };
+    let many_routes =
+        ["a", "b", "c", "d", "e", "f", "g", "h", "i", "j", "k", "l", "m", "n", "o", "p"];
+    let many_routes = many_routes.map(|name| Route { name, ..cold(20.0, takes::<50>) });
     vec![
+        new("many routes", |_| 4, &many_routes),
         new("small", |_| 4, &small),
         new("crawler", |_| 4, &crawl),
         new("reports", |_| 8, &reports),
@@ -196,7 +200,12 @@ pub(crate) fn sound_origins() -> Vec<Scenario> {
     let polls = Route { burst: 300, ..signed_in(0.0, |_, _| Cost::Wait(secs(8))) };
     let hanging = Route { name: "hanging", ..cold(30.0, |_, _| Cost::Wait(Duration::MAX)) };
     let some_fail = |_, draw| if draw < 0.1 { Cost::Fail(ms(500)) } else { Cost::Work(ms(500)) };
+    let file = signed_in(400.0, |_, _| Cost::Wait(Duration::ZERO));
+    let mut beside_files =
+        ["a", "b", "c", "d", "e", "f"].map(|name| Route { name, ..file }).to_vec();
+    beside_files.push(cold(60.0, takes::<500>));
     vec![
+        Scenario { processes: 1, length: secs(10), ..new("beside many files", &beside_files) },
         patient("two speeds", two_speeds::<2, 1000>),
         patient("spread", |_, draw| Cost::Work(ms(2).mul_f64(1000_f64.powf(draw)))),
         patient("few slow", |_, draw| Cost::Work(ms(if draw < 0.9 { 5 } else { 1000 }))),

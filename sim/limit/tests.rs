@@ -60,3 +60,9 @@ fn writes_and_health_checks_get_through_a_rush() {
 fn long_polls_do_not_hold_pages_up() {
     assert!(served(&named("long polls"), "page", ms(200)) >= 0.99);
 }
+
+#[test]
+fn trivial_requests_do_not_keep_the_limit_from_growing() {
+    let scenario = named("beside many files");
+    assert!(served(&scenario, "page", scenario.patience) >= 0.9);
+}

@@ -24,6 +24,7 @@ mod revalidation;
 mod settings;
 mod shared_calls;
 #[cfg(test)]
+#[path = "../../sim/engine/mod.rs"]
 mod simulation;
 mod stats;
 mod stripe;

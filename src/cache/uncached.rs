@@ -27,6 +27,7 @@ impl Engine {
     /// Waits until a read may go to the origin. Returns `None` if it needs no slot.
     pub(crate) async fn admit_read(
         &self,
+        kind: Kind,
         route: Route,
         deadline: Instant,
     ) -> Result<Option<Slot>, FetchError> {
@@ -34,7 +35,7 @@ impl Engine {
             return Ok(None);
         }
         let limiter = &self.flights.limiter;
-        let need = Need { priority: Priority::Read, kind: Kind::Uncached, route, waiters: None };
+        let need = Need { priority: Priority::Read, kind: kind.uncached(), route, waiters: None };
         let is_full = || limiter.queued_uncached_reads() > self.limits.max_waiters;
         let give_up = async |is_long| {
             if !is_full() {

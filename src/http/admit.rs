@@ -18,7 +18,7 @@ use super::pass::Pass;
 use super::rules::grpc::is_grpc;
 use super::rules::outcome_if_unstored;
 use super::status::{self, Protocol};
-use crate::cache::{Event, OriginAnswer, Route, Slot};
+use crate::cache::{Event, Kind, OriginAnswer, Route, Slot};
 use crate::store::Outcome;
 
 /// A request's body of this size arrives with its head, or just after it.
@@ -46,7 +46,7 @@ pub(super) async fn read<S: Inner<B>, B>(
 ) -> Answer<S, B> {
     let layer = pass.layer.clone();
     let Options { engine, timeouts, .. } = &*layer.options;
-    match engine.admit_read(route, Instant::now() + timeouts.wait).await {
+    match engine.admit_read(Kind::Page, route, Instant::now() + timeouts.wait).await {
         Ok(slot) => hold(slot, &layer, ResponseFuture::passing(inner, request, pass)).await,
         Err(error) => {
             pass.reason = Event::Refused;

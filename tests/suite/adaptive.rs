@@ -260,6 +260,16 @@ async fn a_limit_that_is_lost_or_junk_is_restored() {
 }
 
 #[tokio::test]
+async fn a_record_of_the_cap_can_neither_raise_it_nor_hold_it_for_good() {
+    let redis = Redis::start().await;
+    let record = "1 999 - gone 99999999999999 999 0 0 ";
+    redis.try_run::<()>(&["SET", "stampede:1:{test}:cap", record]).unwrap();
+    let cache = Cache::builder(&redis.store(), "test").max_recomputes(2).build().unwrap();
+    count(&cache, "key", &Gate::default()).await;
+    assert_eq!(limit(&cache), 2);
+}
+
+#[tokio::test]
 async fn a_full_redis_still_has_a_limit_for_the_fleet() {
     let redis = Redis::start().await;
     let caches: [_; 2] = fleet_of(|| redis.store());

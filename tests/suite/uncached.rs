@@ -6,7 +6,7 @@ use axum::extract::Path;
 use axum::routing::{any, get};
 use futures_util::{StreamExt, stream};
 use http::HeaderMap;
-use tower_stampede::{Cache, CacheBuilder};
+use tower_stampede::{Cache, CacheBuilder, Computed};
 
 use crate::support::*;
 
@@ -24,6 +24,7 @@ crate::on_both_stores!(
     uploads_and_bodies_hold_no_slot,
     nested_layers_take_one_slot,
     a_value_in_a_spawned_task_borrows_its_pages_slot,
+    a_value_that_is_not_cached_borrows_its_requests_slot,
     a_slow_download_gives_its_slot_back,
 );
 
@@ -179,6 +180,24 @@ async fn a_value_in_a_spawned_task_borrows_its_pages_slot(world: World) {
     site.gate.reached(4).await;
     site.gate.open();
     soon(herd.all_get("7")).await;
+}
+
+async fn a_value_that_is_not_cached_borrows_its_requests_slot(world: World) {
+    let load = async |cache: &Cache, gate: Gate| {
+        let compute = async move || Ok::<_, ()>(Computed::unshared(gate.pass().await));
+        cache.get_or_compute_with("balance", compute).await.unwrap().to_string()
+    };
+    let settings = |cache| adaptive(cache).wait(BRIEF).pass_for(HOUR);
+    let site = world.routed(settings, |cache, gate| {
+        let values = cache.clone();
+        Router::new().fallback(async move || load(&values, gate).await).layer(Site::layer(cache))
+    });
+    load(&site.caches[0], Gate::default()).await;
+    site.gate.close();
+    let herd = Herd::of(FIRST_LIMIT, |user| signed_in(&site, user));
+    site.gate.reached(FIRST_LIMIT).await;
+    site.gate.open();
+    all_succeed(herd).await;
 }
 
 async fn a_slow_download_gives_its_slot_back(world: World) {

@@ -71,7 +71,12 @@ impl Load {
         let served = Arc::new(AtomicUsize::new(0));
         let mut tasks = JoinSet::new();
         for cache in caches.iter().cycle().take(callers) {
-            tasks.spawn(keep_asking(cache.with_name(route), route, database.clone(), served.clone()));
+            tasks.spawn(keep_asking(
+                cache.with_name(route),
+                route,
+                database.clone(),
+                served.clone(),
+            ));
         }
         Self { served, _callers: tasks }
     }

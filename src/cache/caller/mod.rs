@@ -269,7 +269,8 @@ impl<'a, J: Job> Caller<'a, J> {
         if !self.engine.counts_all_requests() || slot_source.batch.is_some() {
             return Ok(None);
         }
-        self.engine.admit_read(self.job.route(&self.target), self.arrived.at + timeouts.wait).await
+        let route = self.job.route(&self.target);
+        self.engine.admit_read(J::KIND, route, self.arrived.at + timeouts.wait).await
     }
 
     /// Returns what this caller's own compute left, or raises its panic again.

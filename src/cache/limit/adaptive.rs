@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::rule::{AIM, MAX_ROUND, Report, Request, RouteReport, Rule};
+use super::rule::{AIM, MAX_ROUND, Report, Request, RouteReport, Rule, TRIVIAL};
 use crate::store::{self, Decision, Share};
 
 /// How often a process that is not the leader fetches the rule, in case it loses the store. It also
@@ -17,6 +17,12 @@ const RULE_REFRESH: Duration = Duration::from_secs(5);
 /// Bounds a report, however many routes there are.
 const MAX_SAMPLES: usize = 4 * MAX_ROUND;
 const MIN_SAMPLES_OF_ROUTE: usize = 4;
+
+/// A round whose requests have all ended, and that still cannot be judged after this long, takes new ones.
+const LONGEST_ROUND: Duration = Duration::from_secs(5);
+
+/// The rounds' numbers stay below this, so that Lua counts them exactly.
+const ROUNDS: u64 = 1 << 40;
 
 #[derive(Default)]
 pub(super) struct Adaptive {
@@ -52,6 +58,17 @@ struct Sample {
     is_extra: bool,
 }
 
+impl Sample {
+    fn is_trivial(&self) -> bool {
+        self.took.is_some_and(|took| took < TRIVIAL)
+    }
+
+    /// Whether it has ended, and the leader has had time to hear of that.
+    fn has_ended_by(&self, now: Duration) -> bool {
+        self.took.is_some_and(|took| self.began + took + Duration::from_secs(1) < now)
+    }
+}
+
 /// What the queue knows of a route's recent requests.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Pace {
@@ -60,7 +77,11 @@ pub(super) struct Pace {
 }
 
 impl Adaptive {
-    pub(super) fn note_queue(&mut self) {
+    pub(super) fn note_queue(&mut self, now: Duration) {
+        let RoundLog { number, began, ref samples, .. } = self.round;
+        if now > began + LONGEST_ROUND && samples.iter().all(|sample| sample.has_ended_by(now)) {
+            self.round = RoundLog { number, began: now, ..RoundLog::default() };
+        }
         self.round.has_queued = true;
     }
 
@@ -98,6 +119,11 @@ impl Adaptive {
         if let Some(sample) = samples.find(|it| it.id == id && it.took.is_none()) {
             sample.took = Some(now.saturating_sub(sample.began));
             sample.has_failed = has_failed;
+        }
+        // Static files and health checks must leave room for the requests that tell something.
+        let samples = &mut self.round.samples;
+        if samples.iter().filter(|sample| sample.is_trivial()).count() > MAX_SAMPLES / 2 {
+            samples.retain(|sample| sample.id != id);
         }
     }
 
@@ -164,6 +190,7 @@ impl Adaptive {
             // The store has lost its rule, or has junk in its place.
             self.rule.round = self.rule.round.max(share.round.saturating_add(1));
         }
+        self.rule.round = (self.rule.round % ROUNDS).max(1);
         let rule = encode(&self.rule);
         self.decision = Some(Decision { round: self.rule.round, limit: self.rule.limit(), rule });
         true

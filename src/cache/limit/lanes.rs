@@ -42,11 +42,8 @@ impl Lanes {
             || order.lanes.len() < FEW_LANES
             || order.lanes.contains_key(&own)
             || (self.is_frequent(&own) && order.lanes.len() < MANY_LANES);
-        match kind {
-            _ if has_own => own,
-            Kind::Value => "(other values)".into(),
-            _ => with_kind("(other pages)", kind),
-        }
+        let others = if kind.is_value() { "(other values)" } else { "(other pages)" };
+        if has_own { own } else { with_kind(others, kind) }
     }
 
     fn is_frequent(&mut self, name: &Arc<str>) -> bool {
@@ -59,7 +56,7 @@ impl Lanes {
 fn with_kind(route: &str, kind: Kind) -> Arc<str> {
     match kind {
         Kind::Page | Kind::Value => route.into(),
-        Kind::Uncached => format!("{route} (not cached)").into(),
+        Kind::Uncached | Kind::UncachedValue => format!("{route} (not cached)").into(),
         Kind::Write => format!("{route} (writes)").into(),
     }
 }

@@ -89,7 +89,7 @@ impl Limiter {
     }
 
     pub(super) fn queued_uncached_reads(&self) -> usize {
-        self.queue.queued(|kind| kind == Kind::Uncached)
+        self.queue.queued(|kind| kind == kind.uncached())
     }
 
     fn keep_exchanging(&self) {

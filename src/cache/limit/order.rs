@@ -31,12 +31,22 @@ pub(crate) enum Kind {
     Value,
     /// A read that cannot be cached.
     Uncached,
+    UncachedValue,
     Write,
 }
 
 impl Kind {
     pub(super) fn is_compute(self) -> bool {
         matches!(self, Self::Page | Self::Value)
+    }
+
+    pub(super) fn is_value(self) -> bool {
+        matches!(self, Self::Value | Self::UncachedValue)
+    }
+
+    /// The kind of such a compute that is for one caller alone.
+    pub(crate) fn uncached(self) -> Self {
+        if self.is_value() { Self::UncachedValue } else { Self::Uncached }
     }
 }
 

@@ -215,8 +215,7 @@ impl Drop for Ticket {
     }
 }
 
-/// Permission to have one request at the origin. If it is dropped between [`begin`](Self::begin) and
-/// [`answer`](Self::answer), the request counts as failed.
+/// Permission to have one request at the origin.
 pub(crate) struct Slot {
     queue: Arc<Queue>,
     id: u64,
@@ -240,9 +239,6 @@ impl Slot {
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        self.queue.update(|admission, now| {
-            admission.answer(self.id, Answer::Failure, now);
-            admission.end(self.id, now);
-        });
+        self.queue.update(|admission, now| admission.abandon(self.id, now));
     }
 }

@@ -88,7 +88,8 @@ impl OwnShare {
 
     /// A process that was paused must not go on with a share that others have by now.
     pub(super) fn expire(&mut self, now: Duration) {
-        if matches!(self.standing, Standing::Member { since } if now.saturating_sub(since) >= self.lease) {
+        if matches!(self.standing, Standing::Member { since } if now.saturating_sub(since) >= self.lease)
+        {
             self.go_absent();
         }
     }
@@ -147,13 +148,15 @@ impl OwnShare {
         is_latest
     }
 
-    pub(super) fn answered(&mut self, share: &Share) {
-        self.slots = share.slots;
+    pub(super) fn answered(&mut self, share: &Share, number: u64) {
+        // The store goes by a later claim, if there is one.
+        let most = if number < self.sent { self.last_claim.holding } else { usize::MAX };
+        self.slots = share.slots.min(most);
         self.limit = share.limit;
         self.processes = share.processes.max(1);
         self.is_tight = share.is_tight;
         self.is_short = share.slots < self.last_claim.demand;
-        self.last_claim.holding = self.last_claim.holding.max(share.slots);
+        self.last_claim.holding = self.last_claim.holding.max(self.slots);
         self.standing = if self.last_claim == Claim::default() {
             Standing::Absent
         } else {

@@ -45,7 +45,7 @@ impl Shares {
         let report = call.adaptive.as_ref().map(|it| it.report.clone()).unwrap_or_default();
         let own = Process { name, expiry: now + call.length, held: holding, demand, report };
         self.processes.insert(place, own);
-        let turn = (now.as_millis() / call.turn.as_millis()) as usize;
+        let turn = (now.as_millis() / call.turn.as_millis() * 40503 % 65521) as usize;
         share.slots = self.fair_share(place, share.limit, turn).max(spare).min(free);
         self.processes[place].held = holding.max(share.slots);
 
@@ -70,7 +70,7 @@ impl Shares {
             self.leader = Some(call.process);
         }
         let round = self.decision.as_ref().map_or(0, |decision| decision.round);
-        if is_leader && adaptive.decision.as_ref().is_some_and(|decision| decision.round > round) {
+        if is_leader && adaptive.decision.as_ref().is_some_and(|decision| decision.round != round) {
             self.decision.clone_from(&adaptive.decision);
         }
         if let Some(decision) = &self.decision {

@@ -1,7 +1,6 @@
 //! The requests that count against one limit.
 
 use super::Running;
-use crate::cache::limit::Kind;
 
 /// A call in a spawned task cannot be seen to be nested, and its page would hold the slot that it
 /// waits for. So a value may borrow the slot of a running page, one for each page.
@@ -23,13 +22,13 @@ impl Count {
 
     pub(super) fn add(&mut self, request: &Running) {
         self.all += 1;
-        self.pages += usize::from(request.kind != Kind::Value);
-        self.borrowers += usize::from(request.kind == Kind::Value && !request.has_own_slot);
+        self.pages += usize::from(!request.kind.is_value());
+        self.borrowers += usize::from(request.kind.is_value() && !request.has_own_slot);
     }
 
     pub(super) fn remove(&mut self, request: &Running) {
         self.all -= 1;
-        self.pages -= usize::from(request.kind != Kind::Value);
-        self.borrowers -= usize::from(request.kind == Kind::Value && !request.has_own_slot);
+        self.pages -= usize::from(!request.kind.is_value());
+        self.borrowers -= usize::from(request.kind.is_value() && !request.has_own_slot);
     }
 }

@@ -18,8 +18,8 @@ use crate::store::MAX_LIMIT;
 /// No request is written off sooner. It also stands for the duration of a lane that has never answered.
 const LEAST_PATIENCE: Duration = Duration::from_secs(1);
 
-/// What one starved lane may add to the limit in the whole fleet, as a share of it.
-const EXTRA_SLOTS: f64 = 0.125;
+/// What starved lanes may add to the limit in the whole fleet, as a share of it. One gets half at most.
+const EXTRA_SLOTS: f64 = 0.25;
 
 /// Stands between a lane's name and a batch's size.
 const BATCH_MARK: &str = " (up to ";
@@ -86,16 +86,18 @@ impl<T> Admission<T> {
 
     /// Takes the next request out of the queue, if it may run. Returns it with its id.
     pub(super) fn pop(&mut self, now: Duration) -> Option<(T, u64)> {
+        let waiting_lanes = self.order.lanes.values().filter(|it| !it.waiting.is_empty()).count();
+        let extra_share = EXTRA_SLOTS / waiting_lanes.max(2) as f64;
         let may_start = |lane: &Lane<T>, priority| {
-            let may_borrow = lane.kind == Kind::Value && priority == Priority::Read;
+            let may_borrow = lane.kind.is_value() && priority == Priority::Read;
             (!lane.kind.is_compute() || self.computes.has_room(self.compute_slots(), may_borrow))
                 && (self.requests.has_room(self.request_slots(lane.kind), may_borrow)
-                    || self.is_starved(lane, priority, now))
+                    || (priority != Priority::Refresh && self.is_starved(lane, extra_share, now)))
         };
         let next = self.order.next(may_start);
         let started = next.and_then(|place| self.start_queued(&place, now));
         if started.is_none() {
-            self.note_use();
+            self.note_use(now);
         }
         started
     }
@@ -142,18 +144,16 @@ impl<T> Admission<T> {
 
     /// Slow requests, or those that hang, may hold all of a share. So a lane that gets no slot starts
     /// a request now and then anyway.
-    fn is_starved(&self, lane: &Lane<T>, priority: Priority, now: Duration) -> bool {
+    fn is_starved(&self, lane: &Lane<T>, extra_share: f64, now: Duration) -> bool {
         let Some((share, _)) = &self.adaptive else { return false };
-        let extra_slots = share.limit as f64 * EXTRA_SLOTS;
+        let extra_slots = share.limit as f64 * extra_share;
         let pause =
             lane.mean.unwrap_or(LEAST_PATIENCE).mul_f64(share.processes as f64 / extra_slots);
         // Its requests may be stuck in an overload, so it backs off while they are silent.
         let silence = lane.last_turn.saturating_sub(lane.silent_since);
         let back_off =
             if lane.running > 0 { silence.min(LONGEST_BACK_OFF) } else { Duration::ZERO };
-        share.is_short
-            && priority != Priority::Refresh
-            && now >= lane.last_turn + pause.max(back_off)
+        share.is_short && now >= lane.last_turn + pause.max(back_off)
     }
 
     /// The request goes to the origin, for so many keys. A batch does so once for each run. It takes
@@ -189,6 +189,15 @@ impl<T> Admission<T> {
             lane.last_end = Some(now);
             lane.silent_since = now;
         }
+    }
+
+    /// Ends a request whose caller has left. If that was after a long wait, the request has failed.
+    pub(super) fn abandon(&mut self, id: u64, now: Duration) {
+        let began = self.running.get(&id).and_then(|request| request.began);
+        if began.is_some_and(|began| now >= began + LEAST_PATIENCE) {
+            self.answer(id, Answer::Failure, now);
+        }
+        self.end(id, now);
     }
 
     /// Gives the request's slot back. If it has no answer, its duration is no evidence.

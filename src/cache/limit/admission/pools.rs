@@ -65,7 +65,7 @@ impl<T> Admission<T> {
         }
     }
 
-    pub(super) fn note_use(&mut self) {
+    pub(super) fn note_use(&mut self, now: Duration) {
         for pool in POOLS {
             let in_use = self.use_of(pool);
             if let Some(share) = self.share_mut(pool) {
@@ -75,7 +75,7 @@ impl<T> Admission<T> {
         if self.is_short_of(Pool::Adaptive)
             && let Some((_, adaptive)) = &mut self.adaptive
         {
-            adaptive.note_queue();
+            adaptive.note_queue(now);
         }
     }
 
@@ -159,7 +159,7 @@ impl<T> Admission<T> {
             return;
         }
         if let Some(answer) = answer {
-            share.answered(answer);
+            share.answered(answer, sent.number);
             if adaptive.is_some_and(|adaptive| adaptive.answered(answer, now)) {
                 share.note_news();
             }

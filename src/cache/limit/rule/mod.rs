@@ -19,7 +19,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use self::round::Round;
-pub(super) use self::round::{Report, Request, RouteReport};
+pub(super) use self::round::{Report, Request, RouteReport, TRIVIAL};
 use self::usual::{Slowdown, Usual};
 use crate::store::MAX_LIMIT;
 

@@ -18,7 +18,7 @@ const LONGEST_WAIT: Duration = Duration::from_secs(2);
 
 /// A request that is quicker than this has hardly touched the origin. The runtime's own delays are
 /// about as long, so differences of this size mean nothing.
-pub(super) const TRIVIAL: Duration = Duration::from_millis(2);
+pub(crate) const TRIVIAL: Duration = Duration::from_millis(2);
 
 /// One process's part of a round.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

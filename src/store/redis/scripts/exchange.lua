@@ -16,7 +16,7 @@ if not at or #round > 15 or #limit > 10 then
   at, round, limit, leader = #record, 0, 0, '-'
 end
 round = tonumber(round)
-limit = tonumber(round > 0 and limit or ARGV[5])
+limit = tonumber(is_adaptive and round > 0 and limit or ARGV[5])
 
 local own = {name = name, expiry = millis + ARGV[6], demand = demand, report = ARGV[9] or ''}
 local processes, is_listed = {}, false
@@ -27,7 +27,9 @@ while true do
     break
   end
   at = math.min(last + length, #record)
-  local process = {name = other, expiry = tonumber(expiry), held = tonumber(held), demand = tonumber(needed)}
+  -- The clock may have stepped back. A live process calls each second, whatever its lease.
+  expiry = math.min(tonumber(expiry), millis + math.max(tonumber(ARGV[6]), 3000))
+  local process = {name = other, expiry = expiry, held = tonumber(held), demand = tonumber(needed)}
   process.report = string.sub(record, last + 1, at)
   if process.expiry > millis then
     was_tight = was_tight or process.demand > process.held
@@ -61,7 +63,7 @@ if is_adaptive then
     for index, process in ipairs(processes) do
       reports[index] = process.report
     end
-    if tonumber(ARGV[13]) > round then
+    if ARGV[13] ~= '0' and tonumber(ARGV[13]) ~= round then
       round, limit = tonumber(ARGV[13]), tonumber(ARGV[14])
       store(KEYS[2], ARGV[15], ARGV[12])
     end
@@ -94,7 +96,8 @@ local function fair_share()
       place = place + 1
     end
   end
-  local turn = math.floor(millis / ARGV[7]) % #demands
+  -- In a fixed order, computes of one length could always end in their own process's turn.
+  local turn = math.floor(millis / ARGV[7]) * 40503 % 65521
   return part + ((place + turn * remainder) % #demands < remainder and 1 or 0)
 end
 
