@@ -23,7 +23,7 @@ pub(crate) enum Invalidation {
     /// Everything in the namespace.
     Clear,
     /// A fill has removed this variant's entry. That changes nothing more in the store, and tells
-    /// other processes that the entry was not merely evicted.
+    /// a process of 28a3719 that the entry was not merely evicted.
     Removed(Digest),
 }
 

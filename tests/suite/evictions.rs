@@ -101,27 +101,21 @@ async fn a_crawl_of_variants_leaves_the_hot_ones_stale_copy(world: World) {
 }
 
 #[tokio::test]
-async fn an_evicted_entry_stays_the_fallback_unless_it_was_invalidated() {
-    for (evicted, is_invalidated) in [("*:entry:*", false), ("*:epoch", false), ("*:entry:*", true)]
-    {
-        let world = World::new(true, Default::default()).await;
-        let redis = world.redis.as_ref().unwrap();
-        let wire = Wire::to(redis).await;
-        let cache = Cache::new(&wire.store, "test").unwrap();
-        until_listening(redis, 1).await;
-        cache.catch_up().await.unwrap();
-        let policy = Policy::fresh_for(ms(100)).stale_if_error(HOUR);
-        let chain = Chain { policy, ..Chain::new(&cache, Via::Values) };
-        chain.read(0).await;
-        redis.run(&format!("DEL {}", redis.keys(evicted)[0]));
-        if is_invalidated {
-            wire.lose_messages_with(":invalidated");
-            without_near_cache(redis).invalidate_tag("row").await.unwrap();
-        }
-        chain.row.fail();
-        outlast(ms(100)).await;
-        assert_eq!(chain.try_read(0).await.is_err(), is_invalidated, "{evicted}");
-    }
+async fn an_entry_that_was_evicted_and_then_invalidated_unheard_is_no_fallback() {
+    let redis = Redis::start().await;
+    let wire = Wire::to(&redis).await;
+    let cache = Cache::new(&wire.store, "test").unwrap();
+    until_listening(&redis, 1).await;
+    cache.catch_up().await.unwrap();
+    let policy = Policy::fresh_for(ms(100)).stale_if_error(HOUR);
+    let chain = Chain { policy, ..Chain::new(&cache, Via::Values) };
+    chain.read(0).await;
+    redis.run(&format!("DEL {}", redis.keys("*:entry:*")[0]));
+    wire.lose_messages_with(":invalidated");
+    without_near_cache(&redis).invalidate_tag("row").await.unwrap();
+    chain.row.fail();
+    outlast(ms(100)).await;
+    assert!(chain.try_read(0).await.is_err());
 }
 
 #[tokio::test]

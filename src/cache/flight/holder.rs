@@ -208,7 +208,7 @@ impl Holder {
             counters.count_unstored(reason, &route);
         }
         if filled.has_removed_entry && replaces.is_some() {
-            // Other processes would take the entry for evicted, and keep their copies as fallbacks.
+            // A process of 28a3719 would take the entry for evicted, and keep its copy as a fallback.
             let _ = self.flights.invalidator.send(&[Invalidation::Removed(variant)]).await;
         }
         filled.ending

@@ -270,7 +270,7 @@ impl Task {
         let known = std::mem::replace(&mut self.last_read, read).copy;
         let Some(copy) = self.last_read.copy.clone() else { return Event::Read(Finding::NoValue) };
 
-        // A read that overtakes a fill finds no entry, and so takes the near copy for evicted.
+        // A copy that was only a fallback while the store was away can be served again once confirmed.
         let is_back = |known: &EntryCopy| {
             known.fill == FillResult::Fallback && copy.fill == FillResult::Confirmed
         };

@@ -7,8 +7,8 @@ use std::time::Duration;
 use tokio::time::{Instant, timeout};
 
 use super::coherence::Beat;
-use super::{EntryCopy, FillResult, Freshness, Moment, NearCache};
-use crate::store::{Invalidation, Listeners, StoreError, Validity};
+use super::{EntryCopy, Moment, NearCache};
+use crate::store::{StoreError, Validity};
 
 /// How long messages that the store has counted are waited for, before they are taken as lost.
 const MESSAGE_PATIENCE: Duration = Duration::from_millis(250);
@@ -63,40 +63,5 @@ impl NearCache {
 
     fn can_be_proven(&self, copy: &EntryCopy) -> bool {
         copy.is_provable(Instant::now()) && self.log.since_copy(copy) == Validity::Current
-    }
-
-    /// The store no longer has a valid entry for this copy. Returns the copy as a fallback, if this
-    /// process can show that nothing has invalidated it. Redis must then have evicted a record.
-    pub(super) async fn keep_if_evicted(
-        self: &Arc<Self>,
-        held: &EntryCopy,
-    ) -> Option<Arc<EntryCopy>> {
-        let is_candidate = self.sends_heartbeats()
-            && held.fill != FillResult::Local
-            && held.freshness(Instant::now()) != Freshness::Expired
-            && held.fully_checked_at() > self.coherence.since();
-        if !is_candidate {
-            return None;
-        }
-        let beat = self.beat_and_settle().await.ok()?;
-        // A released process does not announce that it has removed an entry.
-        let is_complete = beat.reply.listeners == Listeners::Current
-            && self.coherence.covers_until(held.fully_checked_at(), beat.sent.sequence);
-        let removal = Invalidation::Removed(held.target.key.variant);
-        let heard = self.log.since_copy(held);
-        if !is_complete
-            || heard == Validity::Invalidated
-            || self.log.has_since(held.validated_at, removal)
-        {
-            return None;
-        }
-        Some(Arc::new(EntryCopy {
-            fill: FillResult::Fallback,
-            validated_at: beat.sent.sequence,
-            generation_read_at: beat.sent.sequence,
-            trusted_until: beat.sent.at + self.ttl,
-            marked_stale: held.marked_stale || heard == Validity::MarkedStale,
-            ..held.clone()
-        }))
     }
 }

@@ -78,8 +78,8 @@ pub(crate) enum FillResult {
     /// An invalidation came during the compute, or the lease was lost. The copy is trusted only until
     /// its compute began.
     Refused,
-    /// The store has evicted the entry, or cannot say whether an invalidation was missed. The copy
-    /// may only stand in for a failure.
+    /// The store cannot say whether an invalidation was missed. The copy may only stand in for a
+    /// failure.
     Fallback,
 }
 

@@ -76,12 +76,6 @@ impl NearCache {
         {
             read.copy = Some(own);
         }
-        if read.copy.is_none()
-            && let Some(held) = self.unconfirmed_copy(&target.name)
-            && held.validated_at < asked.sequence
-        {
-            read.copy = Box::pin(self.keep_if_evicted(&held)).await;
-        }
         match &read.copy {
             Some(copy) => self.insert(copy),
             None => self.remove_older(&target.name, asked.sequence),
