@@ -9,8 +9,8 @@ use futures_util::future::BoxFuture;
 
 use super::keys::PROCESS_ID;
 use super::{
-    Count, Counts, Diagnosis, Digest, Exchange, Generation, Heartbeat, Hub, Invalidation, Key,
-    Namespace, Outgoing, Share, TagPosition, Validity,
+    Count, Diagnosis, Digest, Exchange, Generation, Heartbeat, Hub, Invalidation, Key, Namespace,
+    Outgoing, Share, TagPosition, Validity,
 };
 use crate::Error;
 
@@ -349,7 +349,8 @@ replies! {
     Validity(Validity),
     /// The count after a call's invalidations, if the store keeps one and has made them all.
     Count(Option<Count>),
-    Counts(Counts),
+    /// The value of each counter. Behind a proxy that spreads keys over shards, there is none.
+    Counts(Vec<Count>),
     Epochs(Vec<Bytes>),
     /// How long ago a write was, if there was one.
     Age(Option<Duration>),

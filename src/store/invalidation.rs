@@ -165,27 +165,6 @@ pub(crate) struct Heartbeat {
     pub extend: bool,
 }
 
-/// The reply to a [`Heartbeat`].
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Counts {
-    /// The value of each counter. Behind a proxy that spreads keys over shards, there is none.
-    pub counts: Vec<Count>,
-    pub listeners: Listeners,
-}
-
-/// Who else listens for the namespace's invalidations, and may therefore make some.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Listeners {
-    /// All of them count their invalidations, and announce them with that count.
-    Current,
-    /// Some count their invalidations, but announce them without the count.
-    Unnumbered,
-    /// Some may not count their invalidations.
-    Uncounted,
-    /// The store's user may not ask.
-    Unknown,
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

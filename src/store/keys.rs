@@ -81,7 +81,7 @@ impl Namespace {
         format!("{PREFIX}:{}:invalidated:counted", self.0)
     }
 
-    /// The channel that carries each invalidation alone, as released processes send and expect it.
+    /// The channel that carries each invalidation alone, where its script cannot reach a counter.
     pub(crate) fn channel(&self) -> String {
         format!("{PREFIX}:{}:invalidated", self.0)
     }
@@ -91,19 +91,14 @@ impl Namespace {
         format!("{PREFIX}:{}:leases", self.0)
     }
 
-    /// Nothing is sent on this channel. A process listens on it to show that it counts its invalidations.
-    pub(crate) fn counting_channel(&self) -> String {
-        format!("{PREFIX}:{}:counting", self.0)
-    }
-
     /// A new channel for one cache. Nothing is sent on it, but its name says which process has which id.
-    pub(crate) fn heartbeat_channel(&self) -> String {
-        let start = self.heartbeat_prefix(&format!("{:08x}", *PROCESS_ID));
+    pub(crate) fn presence_channel(&self) -> String {
+        let start = self.presence_prefix(&format!("{:08x}", *PROCESS_ID));
         let token = Token::new();
         format!("{start}{token}:{}", process_name())
     }
 
-    pub(super) fn heartbeat_prefix(&self, process_id: &str) -> String {
+    pub(super) fn presence_prefix(&self, process_id: &str) -> String {
         format!("{PREFIX}:{}:heartbeat:{process_id}:", self.0)
     }
 

@@ -83,21 +83,14 @@ async fn a_hundred_thousand_tags_are_invalidated_in_one_call_while_hits_go_on() 
 }
 
 #[tokio::test]
-async fn a_list_is_one_message_unless_a_released_process_listens() {
+async fn a_list_is_one_message() {
     let redis = Redis::start().await;
     let cache = Cache::new(&redis.store(), "test").unwrap();
     until_listening(&redis, 1).await;
-    let messages = async || {
-        let commands = redis.monitor();
-        cache.invalidate_all(keys(100).tag("row").stale_tag("lists")).await.unwrap();
-        let is_message = |line: &&String| line.contains("lua] \"PUBLISH\"");
-        commands().iter().filter(is_message).count()
-    };
-    assert_eq!(messages().await, 1);
-    let mut connection = redis.connection().unwrap();
-    let mut released_process = connection.as_pubsub();
-    released_process.subscribe("stampede:1:test:invalidated").unwrap();
-    assert_eq!(messages().await, 103);
+    let commands = redis.monitor();
+    cache.invalidate_all(keys(100).tag("row").stale_tag("lists")).await.unwrap();
+    let is_message = |line: &&String| line.contains("lua] \"PUBLISH\"");
+    assert_eq!(commands().iter().filter(is_message).count(), 1);
 }
 
 #[tokio::test]

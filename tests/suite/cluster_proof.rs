@@ -106,28 +106,6 @@ async fn a_flushed_shard_ends_the_proof() {
 }
 
 #[tokio::test]
-async fn a_released_listener_on_any_primary_ends_the_proof_and_is_logged() {
-    let log = Log::capture();
-    let cluster = Cluster::start().await;
-    let reader = open(&cluster);
-    let gate = Gate::default();
-    for shard in &cluster.nodes[..3] {
-        proven(&reader, &gate).await;
-        let mut connection = shard.connection().unwrap();
-        let mut released_process = connection.as_pubsub();
-        for channel in ["invalidated", "counting"] {
-            released_process.subscribe(format!("stampede:1:test:{channel}")).unwrap();
-        }
-        until("the proof ends", async || !reader.stats().has_proof).await;
-        outlast(NEAR_TTL).await;
-        let before = reader.stats().near_hits;
-        read_all(&reader, &gate).await;
-        assert_eq!(reader.stats().near_hits, before);
-    }
-    assert!(!log.lines_with("something else subscribes").is_empty());
-}
-
-#[tokio::test]
 async fn invalidations_that_a_failover_loses_are_replayed() {
     let mut cluster = Cluster::start().await;
     let reader = open(&cluster);

@@ -91,30 +91,23 @@ async fn a_failed_proof_downloads_no_body_again() {
 }
 
 #[tokio::test]
-async fn there_is_no_proof_beside_a_listener_that_does_not_count() {
-    let redis = Redis::start().await;
-    let gate = Gate::default();
-    let cache = cache_on(&redis.store());
-    proven(&cache, &gate).await;
-    let mut connection = redis.connection().unwrap();
-    let mut released_process = connection.as_pubsub();
-    released_process.subscribe("stampede:1:test:invalidated").unwrap();
-    outlast(NEAR_TTL).await;
-    assert!(!is_proven(&cache, "key").await);
-    drop(released_process);
-    proven(&cache, &gate).await;
+async fn there_is_no_proof_without_the_right_to_subscribe() {
+    let log = Log::capture();
+    let redis = Redis::configured("user app on >pw ~* resetchannels +@all", &[]).await;
+    let url = format!("redis://app:pw@127.0.0.1:{}", redis.port);
+    let cache = cache_on(&Store::open(&url).unwrap());
+    count(&cache, "key", &Gate::default()).await;
+    assert!(!is_proven(&cache, "key").await && !is_proven(&cache, "key").await);
+    assert!(!cache.stats().degraded);
+    let is_logged = async || !log.lines_with("the subscription to invalidations").is_empty();
+    until("the reason is logged", is_logged).await;
 }
 
 #[tokio::test]
-async fn there_is_no_proof_without_the_rights() {
-    for rights in ["resetchannels +@all", "&* +@all -pubsub"] {
-        let redis = Redis::configured(&format!("user app on >pw ~* {rights}"), &[]).await;
-        let url = format!("redis://app:pw@127.0.0.1:{}", redis.port);
-        let cache = cache_on(&Store::open(&url).unwrap());
-        count(&cache, "key", &Gate::default()).await;
-        assert!(!is_proven(&cache, "key").await && !is_proven(&cache, "key").await, "{url}");
-        assert!(!cache.stats().degraded);
-    }
+async fn the_proof_needs_no_right_to_pubsub() {
+    let redis = Redis::configured("user app on >pw ~* &* +@all -pubsub", &[]).await;
+    let url = format!("redis://app:pw@127.0.0.1:{}", redis.port);
+    proven(&cache_on(&Store::open(&url).unwrap()), &Gate::default()).await;
 }
 
 #[tokio::test]

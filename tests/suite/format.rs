@@ -347,7 +347,7 @@ async fn invalidation_messages_keep_their_form() {
     let cache = Cache::new(&redis.store(), "test").unwrap();
     let mut connection = redis.connection().unwrap();
     let mut messages = connection.as_pubsub();
-    messages.subscribe("stampede:1:test:invalidated").unwrap();
+    messages.subscribe("stampede:1:test:invalidated:counted").unwrap();
     cache
         .invalidate("a")
         .await
@@ -355,7 +355,9 @@ async fn invalidation_messages_keep_their_form() {
         .and(cache.invalidate_tag("a").await)
         .unwrap();
     for (kind, name) in [(b"r", &b"k\x01\0\0\0\0a"[..]), (b"s", b"k\x01\0\0\0\0a"), (b"t", b"a")] {
-        let expected = [kind, &sha2::Sha256::digest(name)[..20]].concat();
+        let invalidation = [kind, &sha2::Sha256::digest(name)[..20]].concat();
+        // No heartbeat has started the counter, so the count is zero.
+        let expected = [b"0 ", &invalidation[..]].concat();
         assert_eq!(messages.get_message().unwrap().get_payload_bytes(), expected);
     }
 }

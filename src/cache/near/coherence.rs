@@ -14,7 +14,7 @@ use tokio::time::Instant;
 
 use super::heard::Heard;
 use super::log::{InvalidationLog, Moment};
-use crate::store::{Announcement, Count, CounterId, Counts, Listeners};
+use crate::store::{Announcement, Count, CounterId};
 
 /// Channels belong to a server and not to a database, so the counters of other databases are heard
 /// too. No more than this many counters are followed.
@@ -58,7 +58,8 @@ struct State {
 pub(super) struct Beat {
     pub sent: Moment,
     pub answered: Moment,
-    pub reply: Counts,
+    /// The value of each counter. Behind a proxy that spreads keys over shards, there is none.
+    pub counts: Vec<Count>,
     /// The store's number of connections at the reply.
     pub connects: u64,
     pub is_subscribed: bool,
@@ -69,8 +70,6 @@ pub(super) struct Beat {
 pub(super) enum NoProof {
     NoCounter,
     NotSubscribed,
-    UnknownListeners,
-    UncountedListener,
     MessageLost,
 }
 
@@ -81,28 +80,23 @@ impl NoProof {
                 "a proxy spreads the keys over shards, so nothing counts invalidations"
             }
             Self::NotSubscribed => "the subscription to invalidations does not work",
-            Self::UnknownListeners => "the redis user may not run PUBSUB",
-            Self::UncountedListener => {
-                "something else subscribes to the invalidations, such as an older release or redis-cli"
-            }
-            Self::MessageLost => "a message was lost, or an older release has made an invalidation",
+            Self::MessageLost => "a message was lost",
         }
     }
 }
 
 impl Beat {
-    /// Whether the counts cover every invalidation.
-    fn counts_all(&self) -> bool {
-        !self.reply.counts.is_empty() && self.reply.listeners < Listeners::Uncounted
+    fn has_counts(&self) -> bool {
+        !self.counts.is_empty()
     }
 
     pub(super) fn obstacle(&self) -> Option<NoProof> {
-        match self.reply.listeners {
-            _ if self.reply.counts.is_empty() => Some(NoProof::NoCounter),
-            Listeners::Unknown => Some(NoProof::UnknownListeners),
-            Listeners::Uncounted => Some(NoProof::UncountedListener),
-            _ if !self.is_subscribed => Some(NoProof::NotSubscribed),
-            Listeners::Current | Listeners::Unnumbered => None,
+        if !self.has_counts() {
+            Some(NoProof::NoCounter)
+        } else if !self.is_subscribed {
+            Some(NoProof::NotSubscribed)
+        } else {
+            None
         }
     }
 }
@@ -191,7 +185,7 @@ impl Coherence {
             Some(heard) => !heard.is_followed() || (has_reconnected && heard.is_beyond(*count)),
             None => true,
         };
-        let has_new_counter = beat.reply.counts.iter().any(is_new_to_us);
+        let has_new_counter = beat.counts.iter().any(is_new_to_us);
         let is_overdue = |oldest: &Beat| beat.sent.at >= oldest.answered.at + self.ttl / 2;
         let is_lost =
             state.pending.front().is_some_and(is_overdue) || state.pending.len() >= MAX_PENDING;
@@ -201,7 +195,7 @@ impl Coherence {
             if previous.is_some() {
                 state.lost_at = beat.answered.sequence;
             }
-        } else if has_reconnected || !beat.counts_all() || self.since() == u64::MAX {
+        } else if has_reconnected || !beat.has_counts() || self.since() == u64::MAX {
             self.prove_from(beat);
         }
         state.pending.push_back(beat.clone());
@@ -227,7 +221,7 @@ impl Coherence {
         self.prove_from(beat);
         state.pending.clear();
         let mut before = std::mem::take(&mut state.counters);
-        for count in &beat.reply.counts {
+        for count in &beat.counts {
             let mut heard = before.remove(&count.counter()).unwrap_or_default();
             heard.restart_at(*count);
             state.counters.insert(count.counter(), heard);
@@ -236,7 +230,7 @@ impl Coherence {
 
     /// A read that was sent after the reply has seen every invalidation that the reply counts.
     fn prove_from(&self, beat: &Beat) {
-        let since = if beat.counts_all() { beat.answered.sequence } else { u64::MAX };
+        let since = if beat.has_counts() { beat.answered.sequence } else { u64::MAX };
         self.since.store(since, SeqCst);
     }
 
@@ -245,11 +239,10 @@ impl Coherence {
         let counters = &state.counters;
         let has_heard =
             |count: &Count| counters.get(&count.counter()).is_some_and(|heard| heard.has(*count));
-        while let Some(beat) =
-            state.pending.pop_front_if(|beat| beat.reply.counts.iter().all(has_heard))
+        while let Some(beat) = state.pending.pop_front_if(|beat| beat.counts.iter().all(has_heard))
         {
             state.settled = state.settled.max(beat.sent.sequence);
-            if beat.counts_all() && beat.sent.sequence > state.resubscribed_at {
+            if beat.has_counts() && beat.sent.sequence > state.resubscribed_at {
                 state.resubscribed_at = 0;
             }
             if beat.obstacle().is_none() {

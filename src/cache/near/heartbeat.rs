@@ -106,18 +106,18 @@ impl NearCache {
             keep,
             extend,
         });
-        let reply = self.store.send(heartbeat).await.inspect_err(|error| {
+        let counts = self.store.send(heartbeat).await.inspect_err(|error| {
             self.counters.set_has_proof(false);
             self.note_failure(error, before);
         })?;
         let beat = Beat {
             sent,
             answered: self.log.now(),
-            reply,
+            counts,
             connects: self.store.connects(),
             is_subscribed: self.subscriptions.announcements.is_live(),
         };
-        self.note_counts(&beat.reply.counts, before);
+        self.note_counts(&beat.counts, before);
         let has_lost_a_message = self.coherence.note_heartbeat(&beat);
         self.report_proof(beat.obstacle().or(has_lost_a_message.then_some(NoProof::MessageLost)));
 

@@ -12,11 +12,11 @@ use crate::store::{Announcement, Invalidation, Namespace, Store, Subscription};
 pub(super) struct Subscriptions {
     /// Invalidations with their counts.
     pub announcements: Subscription,
-    /// Invalidations one by one: from released processes, from a cluster's shards, and from this process.
+    /// Invalidations one by one: from behind a sharding proxy, from a cluster's shards, and from this
+    /// process. A process of 28a3719 loses its proof if anybody listens to only these.
     _singles: Subscription,
-    /// Nothing is sent on these two. They show others that this process counts its invalidations, and
-    /// what its name is.
-    _presence: [Subscription; 2],
+    /// Nothing is sent on this channel. Its name tells an operator which process has which id.
+    _presence: Subscription,
 }
 
 impl Subscriptions {
@@ -30,8 +30,7 @@ impl Subscriptions {
         subscribed: Arc<Notify>,
     ) -> Self {
         let hub = store.hub();
-        let silent = [namespace.counting_channel(), namespace.heartbeat_channel()];
-        let _presence = silent.map(|channel| hub.listen(channel, |_, _| {}));
+        let _presence = hub.listen(namespace.presence_channel(), |_, _| {});
         let listener = Listener {
             log: log.clone(),
             coherence: coherence.clone(),

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use crate::store::memory::State;
-use crate::store::{Call, Counts, Digest, Heartbeat, Invalidation, Listeners, Reply, StoreError};
+use crate::store::{Call, Count, Digest, Heartbeat, Invalidation, Reply, StoreError};
 
 const SHARDS: usize = 3;
 
@@ -107,19 +107,19 @@ impl Shards {
         }
     }
 
-    fn heartbeat(&mut self, call: &Heartbeat) -> Result<Counts, StoreError> {
+    fn heartbeat(&mut self, call: &Heartbeat) -> Result<Vec<Count>, StoreError> {
         let mut counts = Vec::new();
         if self.topology == Topology::Proxy {
-            return Ok(Counts { counts, listeners: Listeners::Unknown });
+            return Ok(counts);
         }
         for (state, index) in self.states.iter_mut().zip(0..) {
             let new_counter = call.new_counter + index;
             let call = Call::Heartbeat(Heartbeat { new_counter, ..call.clone() });
             if let Reply::Counts(found) = state.apply(call)? {
-                counts.extend(found.counts);
+                counts.extend(found);
             }
         }
-        Ok(Counts { counts, listeners: Listeners::Current })
+        Ok(counts)
     }
 
     /// Takes the messages that the last call has published.

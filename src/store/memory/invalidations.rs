@@ -6,8 +6,8 @@ use bytes::{Buf, Bytes};
 
 use super::State;
 use crate::store::{
-    Announcement, CLEARED_TTL, Count, Counts, Digest, Generation, Heartbeat, Invalidation, Key,
-    Listeners, Namespace, Outgoing,
+    Announcement, CLEARED_TTL, Count, Digest, Generation, Heartbeat, Invalidation, Key, Namespace,
+    Outgoing,
 };
 
 const REPLAY_MEMORY: Duration = Duration::from_secs(30);
@@ -79,13 +79,13 @@ impl State {
         count
     }
 
-    pub(super) fn heartbeat(&mut self, call: &Heartbeat) -> Counts {
+    pub(super) fn heartbeat(&mut self, call: &Heartbeat) -> Count {
         let known = self.count(&call.namespace);
         let count = known.unwrap_or(Count::first(call.new_counter));
         if known.is_none() || call.extend {
             self.set_count(&call.namespace, count, call.keep);
         }
-        Counts { counts: vec![count], listeners: Listeners::Current }
+        count
     }
 
     fn count(&mut self, namespace: &Namespace) -> Option<Count> {

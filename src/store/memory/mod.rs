@@ -142,7 +142,7 @@ impl State {
                 Reply::Flag(owned)
             }
             Call::Invalidate(namespace, all) => Reply::Count(self.invalidate(&namespace, &all)),
-            Call::Heartbeat(call) => Reply::Counts(self.heartbeat(&call)),
+            Call::Heartbeat(call) => Reply::Counts(vec![self.heartbeat(&call)]),
             Call::NoteWrites { namespace, written } => {
                 for digest in written {
                     self.note_write(&namespace, digest);

@@ -72,7 +72,7 @@ async fn process_name(
     token: &str,
 ) -> Result<Option<String>, StoreError> {
     let id = token.get(28..).filter(|id| id.bytes().all(|byte| byte.is_ascii_hexdigit()));
-    let prefix = namespace.heartbeat_prefix(id.unwrap_or_default());
+    let prefix = namespace.presence_prefix(id.unwrap_or_default());
     let mut command = redis::cmd("PUBSUB");
     command.arg("CHANNELS").arg(format!("{prefix}*"));
     for node in link.primaries().await? {

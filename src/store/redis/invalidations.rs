@@ -9,15 +9,15 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::future::{try_join, try_join_all};
+use futures_util::future::try_join_all;
 use redis::Value::{self, Array, Int};
 
 use super::client::{Lane, Link, SLOTS, slot_of};
 use super::script::{Eval, script};
 use super::transfer;
 use crate::store::{
-    CLEARED_TTL, Count, Counts, Generation, Heartbeat, Invalidation, Key, Listeners,
-    MAX_TAG_STAMPS, Namespace, Outgoing, StoreError, WRITE_MEMORY,
+    CLEARED_TTL, Count, Generation, Heartbeat, Invalidation, Key, MAX_TAG_STAMPS, Namespace,
+    Outgoing, StoreError, WRITE_MEMORY,
 };
 
 /// How long the store remembers a replay. Every process has reconnected well within this time.
@@ -137,43 +137,38 @@ pub(super) async fn count_on_cluster(
     Ok(Made::of(eval.run(link, Lane::Control).await?.value)?.count)
 }
 
-pub(super) async fn heartbeat(link: &Link, call: &Heartbeat) -> Result<Counts, StoreError> {
+/// Returns the value of each counter.
+pub(super) async fn heartbeat(link: &Link, call: &Heartbeat) -> Result<Vec<Count>, StoreError> {
     let namespace = &call.namespace;
     if link.is_cluster() {
         let counters = cluster_counters(namespace).into_iter().zip(0..);
         let counts = counters.map(|(counter, index)| cluster_count(link, call, counter, index));
-        let (counts, listeners) =
-            try_join(try_join_all(counts), cluster_listeners(link, namespace)).await?;
-        return Ok(Counts { counts, listeners });
+        return try_join_all(counts).await;
     }
     if !link.is_one_server().await? {
         // A caller still has to learn whether the store answers.
         transfer::get(link, &namespace.counter()).await?;
-        return Ok(Counts { counts: Vec::new(), listeners: Listeners::Unknown });
+        return Ok(Vec::new());
     }
-    let eval = start_counter(call, namespace.counter(), Count::first(call.new_counter))
-        .bytes(namespace.channel())
-        .bytes(namespace.counting_channel())
-        .bytes(namespace.announcements());
-    let reply = numbers(eval.run(link, Lane::Control).await?.value)?;
-    let listeners = match reply[..] {
-        [_, all, _, numbered] if all <= numbered => Listeners::Current,
-        [_, all, counting, _] if all <= counting => Listeners::Unnumbered,
-        [_, _, _, _] => Listeners::Uncounted,
-        _ => Listeners::Unknown,
-    };
-    Ok(Counts { counts: vec![first_count(&reply)?], listeners })
+    let first = Count::first(call.new_counter);
+    Ok(vec![keep_counter(link, call, namespace.counter(), first).await?])
 }
 
-fn start_counter(call: &Heartbeat, counter: String, first: Count) -> Eval {
-    Eval::new(script!("heartbeat"), counter)
+/// Returns the counter's value. A counter that does not exist starts at `first`.
+async fn keep_counter(
+    link: &Link,
+    call: &Heartbeat,
+    counter: String,
+    first: Count,
+) -> Result<Count, StoreError> {
+    let eval = Eval::new(script!("heartbeat"), counter)
         .text(first.0)
         .time(call.keep)
-        .text(u8::from(call.extend))
-}
-
-fn first_count(reply: &[u64]) -> Result<Count, StoreError> {
-    reply.first().copied().and_then(Count::checked).ok_or_else(StoreError::odd_reply)
+        .text(u8::from(call.extend));
+    let Int(count) = eval.run(link, Lane::Control).await?.value else {
+        return Err(StoreError::odd_reply());
+    };
+    u64::try_from(count).ok().and_then(Count::checked).ok_or_else(StoreError::odd_reply)
 }
 
 /// A plain read will do unless the counter has to be started or extended.
@@ -191,27 +186,9 @@ async fn cluster_count(
     // The index keeps the ids of a namespace's counters apart.
     let counters = u64::from(CLUSTER_COUNTERS);
     let id = call.new_counter.max(counters) / counters * counters + index;
-    let eval = start_counter(call, counter, Count::first(id));
-    first_count(&numbers(eval.run(link, Lane::Control).await?.value)?)
+    keep_counter(link, call, counter, Count::first(id)).await
 }
 
 fn parse_count(text: &Bytes) -> Option<Count> {
     Count::checked(str::from_utf8(text).ok()?.parse().ok()?)
-}
-
-/// Each node knows only its own listeners. No released process counts anything on a cluster, even if
-/// it listens on the channel of those who do.
-async fn cluster_listeners(link: &Link, namespace: &Namespace) -> Result<Listeners, StoreError> {
-    let nodes = link.primaries().await?;
-    let ask = nodes.iter().map(async |node| {
-        let eval = Eval::new(script!("listeners"), node.probe_key())
-            .bytes(namespace.channel())
-            .bytes(namespace.announcements());
-        Ok::<_, StoreError>(match numbers(eval.run(link, Lane::Control).await?.value)?[..] {
-            [all, numbered] if all <= numbered => Listeners::Current,
-            [_, _] => Listeners::Uncounted,
-            _ => Listeners::Unknown,
-        })
-    });
-    Ok(try_join_all(ask).await?.into_iter().max().unwrap_or(Listeners::Unknown))
 }

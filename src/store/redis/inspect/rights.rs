@@ -102,8 +102,7 @@ async fn missing_channels(node: &Node, sample: &Key) -> Vec<String> {
     let channels = [
         ("invalidations", namespace.channel()),
         ("announcements", namespace.announcements()),
-        ("counting", namespace.counting_channel()),
-        ("heartbeats", namespace.heartbeat_channel()),
+        ("heartbeats", namespace.presence_channel()),
         ("releases", namespace.releases()),
         ("shortages of slots", namespace.shortages()),
         ("a lease", sample.lease()),

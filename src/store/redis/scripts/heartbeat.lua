@@ -1,8 +1,7 @@
 -- Returns a counter of invalidations, and starts it if there is none.
 -- KEYS: the counter
--- ARGV: the count to start at, ms that the counter must last, '1' to extend an existing one to that,
---       then the channels whose listeners are to be counted
--- Replies: {the count, then the listeners of each channel unless the user may not ask}
+-- ARGV: the count to start at, ms that the counter must last, '1' to extend an existing one to that
+-- Replies: the count
 local count = tonumber(read('GET', KEYS[1]) or '')
 if not count or count < 2 ^ 32 or count >= 2 ^ 53 then
   count = tonumber(ARGV[1])
@@ -10,8 +9,4 @@ if not count or count < 2 ^ 32 or count >= 2 ^ 53 then
 elseif ARGV[3] == '1' then
   keep_at_least(KEYS[1], ARGV[2])
 end
-local listeners = ARGV[4] and redis.pcall('PUBSUB', 'NUMSUB', unpack(ARGV, 4))
-if not listeners or listeners.err then
-  return {count}
-end
-return {count, listeners[2], listeners[4], listeners[6]}
+return count

@@ -77,20 +77,19 @@ local function announce_with_count(channel, counter, messages)
   return count
 end
 
--- Publishes invalidations, and returns their count or 0. Released processes expect a message for
--- each on `single_channel`. Today's listen on both channels, so the numbers of listeners show whether
--- those messages are needed. A cluster's node has no counter here, and knows only its own listeners.
+-- Publishes invalidations, and returns their count or 0. On a cluster and behind a sharding proxy the
+-- script cannot reach a counter, so each invalidation goes out alone on `single_channel`.
 local function announce_invalidations(single_channel, channel, counter, messages)
   if #messages == 0 then
     return 0
   end
-  local listeners = counter and redis.pcall('PUBSUB', 'NUMSUB', single_channel, channel)
-  if not listeners or listeners.err or listeners[2] > listeners[4] then
-    for _, message in ipairs(messages) do
-      announce(single_channel, message)
-    end
+  if counter then
+    return announce_with_count(channel, counter, messages)
   end
-  return counter and announce_with_count(channel, counter, messages) or 0
+  for _, message in ipairs(messages) do
+    announce(single_channel, message)
+  end
+  return 0
 end
 
 -- Returns the generation, whose record has the value `found`. Starts the record if need be.
