@@ -11,7 +11,7 @@ use super::tokens::{self, Token};
 use crate::Error;
 
 pub(super) const RAW: &[u8] = b"raw";
-/// Every release reads this form, so it is used whenever the two forms have the same bytes.
+/// Only read. 28a3719 gives this name to a value whose compact and readable forms are the same.
 const COMPACT: &[u8] = b"msgpack";
 /// Types such as `IpAddr` are written as text. Inside `flatten` or a tagged enum, serde reads only
 /// that form back.
@@ -37,8 +37,7 @@ pub(super) fn encode<T: Serialize + 'static>(value: &T) -> Result<Encoded, Error
     let mut body = Vec::new();
     let mut output = rmp_serde::Serializer::new(&mut body).with_struct_map().with_human_readable();
     value.serialize(&mut output).map_err(invalid)?;
-    let is_compact = rmp_serde::to_vec_named(value).is_ok_and(|compact| compact == body);
-    Ok(Encoded { format: if is_compact { COMPACT } else { READABLE }, body: body.into() })
+    Ok(Encoded { format: READABLE, body: body.into() })
 }
 
 fn invalid(error: impl std::fmt::Display) -> Error {
