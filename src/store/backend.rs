@@ -24,16 +24,6 @@ pub(crate) const WRITE_MEMORY: Duration = Duration::from_secs(3600);
 pub(crate) trait Backend: Send + Sync + 'static {
     fn call(&self, call: Call) -> BoxFuture<'_, Result<Reply, StoreError>>;
 
-    /// Whether it pays to hold the call back for [`call_merged`](Self::call_merged).
-    fn can_merge(&self, _: &Call) -> bool {
-        false
-    }
-
-    /// Makes calls of one kind and one namespace together. Each succeeds or fails by itself.
-    fn call_merged<'a>(&'a self, calls: Vec<&'a Call>) -> BoxFuture<'a, Vec<MergedReply>> {
-        Box::pin(std::future::ready(vec![None; calls.len()]))
-    }
-
     fn hub(&self) -> &Arc<Hub>;
 
     /// A number that changes whenever the store has connected anew.
@@ -50,9 +40,6 @@ pub(crate) trait Backend: Send + Sync + 'static {
         Health::Healthy
     }
 }
-
-/// `None` if the call was not made, and has to be sent alone.
-pub(crate) type MergedReply = Option<Result<Reply, StoreError>>;
 
 /// The part of a store that a question about its health is for. In a cluster, each shard has its own.
 #[derive(Clone, Copy)]
@@ -136,7 +123,9 @@ impl fmt::Display for Token {
     }
 }
 
-/// The Lua script of the same name says what each call does and replies.
+/// Most calls run a Lua script of the same name, which says what they do and reply. `Read`,
+/// `ClearOutcome`, `Rule`, `Variants`, `Holder` and `Diagnose` have no script of their name, and
+/// `redis/commands.rs` shows what they send.
 #[derive(Clone, Debug)]
 pub(crate) enum Call {
     /// No script, since large values are slow through Lua.

@@ -4,11 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use futures_util::future::BoxFuture;
 use tokio::runtime::Handle;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Call, Member, Reply, Store, StoreError, StoreErrorKind};
+use super::{Call, Reply, Store, StoreError, StoreErrorKind};
 
 const RELEASE_PAUSE: Duration = Duration::from_millis(200);
 const RELEASE_TRIES: u32 = 150;
@@ -17,11 +16,7 @@ impl Store {
     async fn call(&self, call: Call) -> Result<Reply, StoreError> {
         // No caller has asked for these, so their failure is no error of a caller.
         let counts = !matches!(call, Call::Heartbeat(_) | Call::Runs { .. });
-        let reply: BoxFuture<'_, _> = match Member::current() {
-            Some(member) => Box::pin(member.call(self, call)),
-            None => self.0.backend.call(call),
-        };
-        let result = reply.await;
+        let result = self.0.backend.call(call).await;
         if counts && result.as_ref().is_err_and(|error| error.kind != StoreErrorKind::NotSent) {
             self.0.errors.fetch_add(1, Relaxed);
             #[cfg(feature = "metrics")]

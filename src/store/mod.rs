@@ -7,7 +7,6 @@ mod calls;
 mod differential;
 mod entry;
 mod generation;
-mod group;
 mod hub;
 mod invalidation;
 mod keys;
@@ -31,7 +30,6 @@ pub(crate) use self::entry::{
     is_epoch_tag,
 };
 pub(crate) use self::generation::{CLEARED_TTL, Generation, GenerationId};
-pub(crate) use self::group::{CallGroup, Member, NextCall};
 pub(crate) use self::hub::{Feed, Hub, Subscription, Watch};
 pub(crate) use self::invalidation::*;
 pub(crate) use self::keys::{Digest, Key, Namespace, lock_channel};

@@ -1,4 +1,4 @@
-//! The keys of a batch share their commands on one server, and still succeed or fail one by one.
+//! The keys of a batch succeed or fail one by one in Redis.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -53,21 +53,6 @@ fn quiet(store: &Store) -> CacheBuilder {
     Cache::builder(store, "test").near_ttl(secs(0)).lease(HOUR)
 }
 
-#[derive(Debug)]
-struct Cost {
-    sent: usize,
-    all: usize,
-}
-
-async fn cost_of<F: Future>(redis: &Redis, work: impl FnOnce() -> F) -> Cost {
-    let commands = redis.monitor();
-    work().await;
-    let mut lines = commands();
-    lines.retain(|line| !line.contains("\"PING\"") && !line.contains("SUBSCRIBE\""));
-    let sent = lines.iter().filter(|line| !line.contains(" lua]")).count();
-    Cost { sent, all: lines.len() }
-}
-
 /// Returns a cache whose scripts are loaded.
 async fn warmed(cache: CacheBuilder, table: &Table) -> Cache {
     let cache = cache.build().unwrap();
@@ -76,55 +61,7 @@ async fn warmed(cache: CacheBuilder, table: &Table) -> Cache {
 }
 
 #[tokio::test]
-async fn a_cold_batch_sends_one_command_for_each_step_and_128_keys() {
-    for (is_tagged, steps) in [(false, 3), (true, 4)] {
-        let redis = Redis::start().await;
-        let table = Table { is_tagged, ..Table::default() };
-        let cache = warmed(quiet(&Redis::patient_store(&redis.url())), &table).await;
-        for keys in [0..40, 100..350, 1000..2000] {
-            let cost = cost_of(&redis, || table.batch(&cache, keys.clone())).await;
-            let parts = keys.len().div_ceil(128);
-            // On a busy machine, a part may go without a few keys that were late.
-            let most = 8 * keys.len().div_ceil(100);
-            assert!((steps * parts..=most).contains(&cost.sent), "{keys:?}: {cost:?}");
-            // For each key: the read, the epoch, the lease, the entry, and the epoch's expiry.
-            assert!(cost.all <= 5 * keys.len() + 5 * cost.sent, "{keys:?}: {cost:?}");
-        }
-        assert!(redis.leases().is_empty());
-    }
-}
-
-#[tokio::test]
-async fn a_cap_adds_only_the_two_commands_of_its_slot() {
-    let redis = Redis::start().await;
-    let table = Table { is_tagged: true, ..Table::default() };
-    let cache = warmed(quiet(&redis.store()).max_recomputes(4), &table).await;
-    let slot_is_free = || until("the slot is free", async || redis.keys("*:slots").is_empty());
-    slot_is_free().await;
-    let cost = cost_of(&redis, async || {
-        table.batch(&cache, 0..40).await;
-        slot_is_free().await;
-    });
-    let cost = cost.await;
-    assert!(cost.sent == 6 && cost.all <= 260, "{cost:?}");
-}
-
-#[tokio::test(flavor = "multi_thread", worker_threads = 4)]
-async fn keys_on_several_threads_share_their_commands_too() {
-    let redis = Redis::start().await;
-    let table = Table { is_tagged: true, ..Table::default() };
-    let cache = warmed(quiet(&Redis::patient_store(&redis.url())), &table).await;
-    let mut sent = Vec::new();
-    for round in 0..9 {
-        sent.push(cost_of(&redis, || table.batch(&cache, round * 40..round * 40 + 40)).await.sent);
-    }
-    // A thread that is descheduled for long splits a step, so the median counts.
-    sent.sort_unstable();
-    assert_eq!(sent[4], 4, "{sent:?}");
-}
-
-#[tokio::test]
-async fn stored_keys_are_read_together_and_large_ones_arrive_whole() {
+async fn the_large_values_of_a_batch_arrive_whole() {
     let redis = Redis::start().await;
     let padding =
         |key| [(16 << 10) - 200, 16 << 10, 100 << 10, 1 << 20].get(key).map_or(0, |len| *len);
@@ -132,25 +69,12 @@ async fn stored_keys_are_read_together_and_large_ones_arrive_whole() {
     let written = table.batch(&quiet(&redis.store()).build().unwrap(), 0..40).await;
 
     let reader = quiet(&redis.store()).build().unwrap();
-    assert_eq!(reader.get::<u8>("the first read also looks for a failover").await, None);
-    let cost = cost_of(&redis, || table.batch(&reader, 4..40)).await;
-    assert_eq!(cost.sent, 2, "the entries, and their tags");
-    let reader = quiet(&redis.store()).build().unwrap();
     assert!(table.batch(&reader, 0..40).await == written);
     assert_eq!(table.gate.calls(), 1);
 }
 
 #[tokio::test]
-async fn large_fills_are_split_by_their_bytes() {
-    let redis = Redis::start().await;
-    let table = Table { padding: Some(|_| 50_000), ..Table::default() };
-    let cache = warmed(quiet(&Redis::patient_store(&redis.url())), &table).await;
-    let cost = cost_of(&redis, || table.batch(&cache, 0..40)).await;
-    assert_eq!(cost.sent, 2 + 4, "ten such values fit into 512 KiB");
-}
-
-#[tokio::test]
-async fn a_batch_that_is_partly_warm_or_held_by_another_merges_the_rest() {
+async fn a_batch_that_is_partly_warm_or_held_by_another_stores_the_rest_without_waiting() {
     let redis = Redis::start().await;
     let table = Table::default();
     let cache = warmed(quiet(&redis.store()).near_ttl(HOUR), &table).await;
@@ -159,13 +83,11 @@ async fn a_batch_that_is_partly_warm_or_held_by_another_merges_the_rest() {
     let slow = Table { gate: Gate::closed(), ..Table::default() };
     let held = slow.batch(&cache, 20..30);
     slow.gate.reached(1).await;
-    let cost = cost_of(&redis, async || {
-        let batch = table.batch(&cache, 0..40);
-        until("its own keys are stored", async || redis.keys("*:entry:*").len() == 32).await;
-        slow.gate.open();
-        tokio::join!(held, batch)
-    });
-    assert_eq!(cost.await.sent, 3 + 1, "and the fill of the other batch");
+    let batch = table.batch(&cache, 0..40);
+    until("its own keys are stored", async || redis.keys("*:entry:*").len() == 32).await;
+    slow.gate.open();
+    let (_, values) = tokio::join!(held, batch);
+    assert_eq!(["0", "10", "20", "30"].map(|key| values[key][0]), [2, 3, 1, 4]);
 }
 
 #[tokio::test]
@@ -189,7 +111,7 @@ async fn each_waiting_process_hears_of_its_key() {
 }
 
 #[tokio::test]
-async fn a_merged_call_that_is_sent_again_gets_the_right_replies() {
+async fn the_calls_of_a_batch_that_are_sent_again_get_the_right_replies() {
     let redis = Redis::start().await;
     let wire = Wire::to(&redis).await;
     let cache = warmed(quiet(&wire.store), &Table::default()).await;
@@ -198,7 +120,7 @@ async fn a_merged_call_that_is_sent_again_gets_the_right_replies() {
     let batch = table.batch(&cache, 0..20);
     table.gate.reached(1).await;
     assert!(wire.has_closed());
-    wire.close_in_place_of(":1\r\n:1\r\n");
+    wire.close_in_place_of(":1\r\n");
     table.gate.open();
     assert_eq!(batch.await.len(), 20);
     assert!(wire.has_closed());

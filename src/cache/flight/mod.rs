@@ -41,7 +41,7 @@ use super::name::Target;
 use super::near::{EntryCopy, Moment, NearCache, ReadResult};
 use super::settings::Limits;
 use super::stats::Counters;
-use crate::store::{Digest, Member, Namespace, Store, Subscription, Validity};
+use crate::store::{Digest, Namespace, Store, Subscription, Validity};
 
 /// One compute may be for the callers from before an invalidation, and one for those after it. The
 /// callers after further invalidations gather in a third flight, which waits for its turn.
@@ -199,9 +199,7 @@ impl Flights {
         let Some(task) = Task::new(self, flight, read, turns) else {
             return self.end(flight, None);
         };
-        let calls = flight.next_job().and_then(|job| job.source.call_group());
-        let run = Member::scope(calls, task.run());
-        flight.runner.spawn(run.instrument(tracing::debug_span!("flight", key = %variant)));
+        flight.runner.spawn(task.run().instrument(tracing::debug_span!("flight", key = %variant)));
     }
 
     /// The flight is unlisted first, so that a caller's next request cannot join it again.

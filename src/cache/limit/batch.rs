@@ -8,7 +8,6 @@ use tokio_util::sync::CancellationToken;
 
 use super::source::{Grant, ParentSlot, QueueNews, Queueing, Until};
 use super::{Limiter, Need, Slot};
-use crate::store::{CallGroup, Member};
 
 /// The flights of a batch get this slot before their leases. Otherwise a compute that holds the last
 /// slot could wait for a key of the batch, while the batch waits for that slot.
@@ -17,7 +16,6 @@ pub(crate) struct BatchSlot {
     claim: Mutex<Weak<Claim>>,
     /// Each key holds a receiver for as long as it may soon be started.
     unsettled: watch::Sender<()>,
-    calls: Arc<CallGroup>,
 }
 
 /// One key's share of its batch's slot.
@@ -25,8 +23,6 @@ pub(crate) struct BatchSlot {
 pub(crate) struct BatchKey {
     slot: Arc<BatchSlot>,
     unsettled: Arc<Mutex<Option<watch::Receiver<()>>>>,
-    /// Lets the key's calls to the store be merged with those of the other keys.
-    pub calls: Member,
 }
 
 /// A batch's place in the queue, and then its slot. Both are given up with the last handle.
@@ -42,7 +38,7 @@ pub(crate) struct Claim {
 impl BatchSlot {
     pub(crate) fn add_key(self: &Arc<Self>) -> BatchKey {
         let unsettled = Arc::new(Mutex::new(Some(self.unsettled.subscribe())));
-        BatchKey { slot: self.clone(), unsettled, calls: self.calls.add() }
+        BatchKey { slot: self.clone(), unsettled }
     }
 
     /// Resolves when each key has been started or answered, or waits for another caller's compute.
@@ -62,7 +58,6 @@ impl BatchKey {
     /// The batch no longer waits for this key before it runs.
     pub(crate) fn settle(&self) {
         self.unsettled.lock().take();
-        self.calls.expect_no_call();
     }
 
     pub(super) fn claim(&self) -> Arc<Claim> {

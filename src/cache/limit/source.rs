@@ -9,7 +9,6 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::batch::{BatchKey, Claim};
 use super::{Answer, Limiter, Need, Priority, Slot, Ticket};
-use crate::store::Member;
 
 /// The slot of a running compute, which it lends to one nested call at a time. Otherwise parents
 /// could hold all slots while their children wait for one.
@@ -59,11 +58,6 @@ impl SlotSource {
     /// The priority of the job while its caller waits.
     pub(crate) fn priority(&self) -> Priority {
         if self.parent.is_some() { Priority::First } else { Priority::Read }
-    }
-
-    /// Jobs that share a slot also share their calls to the store.
-    pub(crate) fn call_group(&self) -> Option<Member> {
-        self.batch.as_ref().map(|key| key.calls.clone())
     }
 
     /// Says that the job will not be started soon, so that its batch starts without it.

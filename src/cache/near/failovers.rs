@@ -12,7 +12,7 @@ use tokio::time::Instant;
 
 use super::NearCache;
 use crate::cache::shared_calls::SharedCalls;
-use crate::store::{Call, Member, Runs};
+use crate::store::{Call, Runs};
 
 /// How often the record is read without a new connection. That keeps it from being evicted, and shows
 /// a failover behind a proxy.
@@ -93,8 +93,7 @@ impl NearCache {
         let check = move |keeps: Vec<Duration>| {
             let near = near.clone();
             let keep = keeps.into_iter().max().unwrap_or_default();
-            // The call belongs to no key of a batch.
-            Member::scope(None, async move { near.ask_for_runs(keep).await })
+            async move { near.ask_for_runs(keep).await }
         };
         self.failovers.checks.call((), keep, check)
     }

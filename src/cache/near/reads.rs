@@ -12,8 +12,7 @@ use super::generation::Known;
 use super::{Age, Content, EntryCopy, FillResult, Freshness, NearCache};
 use crate::cache::name::Target;
 use crate::store::{
-    Call, Dependency, Entry, Found, Generation, Head, Invalidation, Member, NextCall, StoreError,
-    Validity, id_of,
+    Call, Dependency, Entry, Found, Generation, Head, Invalidation, StoreError, Validity, id_of,
 };
 
 /// A fresh copy beyond this size is confirmed by its id, and not downloaded again.
@@ -53,11 +52,10 @@ impl NearCache {
         let near = self.clone();
         let variant = target.key.variant;
         let target = target.clone();
-        let next_call = NextCall::of_this_task();
         let read = move |_| {
             let near = near.clone();
             let target = target.clone();
-            Member::scope(next_call.take(), async move { near.read(&target).await })
+            async move { near.read(&target).await }
         };
         self.reads.call(variant, (), read).await.unwrap_or_default()
     }

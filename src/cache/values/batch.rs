@@ -12,7 +12,6 @@ use super::batch_job::{Batch, KeyResult, Load};
 use super::reading::first_target;
 use crate::cache::caller::{Caller, Step};
 use crate::cache::{Cache, FetchError, Job};
-use crate::store::Member;
 use crate::{ComputeError, Error, Policy};
 
 impl Cache {
@@ -94,7 +93,6 @@ impl Cache {
 struct LookedUp<'a, J: Job> {
     caller: Box<Caller<'a, J>>,
     step: Step,
-    calls: Member,
 }
 
 async fn fetch_all<T, E>(
@@ -113,25 +111,15 @@ where
     let look_up = |key: &String| {
         let target = first_target::<T>(engine, key, now);
         let job = batch.job(key);
-        let calls = job.calls();
         let mut caller = Caller::new(engine, target, job, cache.timeouts);
         async move {
-            let step = Member::scope(Some(calls.clone()), caller.next_step()).await;
-            if !matches!(step, Step::Wait(_)) {
-                calls.expect_no_call();
-            }
-            LookedUp { caller, step, calls }
+            let step = caller.next_step().await;
+            LookedUp { caller, step }
         }
     };
     let looked_up = join_all(keys.iter().map(look_up).collect::<Vec<_>>()).await;
     batch.plan_refresh(looked_up.iter().map(|key| key.step.servable_copy()));
-    let resume = |LookedUp { caller, step, calls }| {
-        // A key that is served may start a refresh. If it does not, its job ends, and so does the wait.
-        if matches!(step, Step::Serve(..)) {
-            calls.expect_call();
-        }
-        Caller::resume(caller, step)
-    };
+    let resume = |LookedUp { caller, step }| Caller::resume(caller, step);
     let results = join_all(looked_up.into_iter().map(resume).collect::<Vec<_>>()).await;
 
     // Only the first key's compute knows that the closure ran out of time.

@@ -24,7 +24,6 @@ use crate::cache::nesting::RunningCompute;
 use crate::cache::{
     Cache, ComputeInput, Ending, EntryCopy, Job, Output, Read, Source, Target, Unstored,
 };
-use crate::store::Member;
 use crate::{ComputeError, Error};
 
 /// How long the keys that are won wait for the rest of their batch. This bound matters only if the
@@ -57,7 +56,6 @@ pub(super) enum KeyResult<T> {
 struct Won<T> {
     key: String,
     reply: oneshot::Sender<Loaded<T>>,
-    calls: Member,
 }
 
 /// What one run of the closure gives each of its keys.
@@ -177,9 +175,6 @@ impl<T, E> Batch<T, E> {
         if let Some(slot) = slot {
             slot.answer(if loaded.is_ok() { Answer::Value } else { Answer::Failure });
         }
-        for won in &won {
-            won.calls.expect_call();
-        }
         let mut values = match loaded {
             Ok(values) => values,
             Err(error) => {
@@ -230,12 +225,6 @@ pub(super) struct KeyJob<T, E> {
     was_redirected: bool,
 }
 
-impl<T, E> KeyJob<T, E> {
-    pub(super) fn calls(&self) -> Member {
-        self.share.calls.clone()
-    }
-}
-
 impl<T, E> Job for KeyJob<T, E>
 where
     T: Serialize + DeserializeOwned + Send + 'static,
@@ -261,7 +250,7 @@ where
         let (reply, loaded) = oneshot::channel();
         let is_first = {
             let mut won = batch.won.lock();
-            won.push(Won { key: self.key.clone(), reply, calls: self.share.calls.clone() });
+            won.push(Won { key: self.key.clone(), reply });
             won.len() == 1
         };
         self.share.settle();

@@ -6,10 +6,8 @@ use redis::Value::{self, Array, BulkString as Text, Int};
 
 use super::client::{Lane, Link};
 use super::downloads::Downloads;
-use super::script::{Eval, script};
-use super::{
-    dependencies, handover, inspect, invalidations, leases, merged, runs, shares, transfer,
-};
+use super::script::{Eval, new_record_id, script};
+use super::{dependencies, handover, inspect, invalidations, leases, runs, shares, transfer};
 use crate::store::{
     Acquire, AcquireMode, AcquireReply, Call, Generation, Invalidation, MAX_TAG_STAMPS, Reply,
     StoreError, StoreErrorKind, TagPosition, Token, Validity, WRITE_MEMORY, lock_channel,
@@ -62,14 +60,14 @@ async fn run_other(link: &Link, call: &Call) -> Result<Reply, StoreError> {
             .time(*keep)
             .bytes(generation.clone()),
         Call::Acquire(acquire) => {
-            let eval = leases::acquire(link, &[acquire]).await?;
-            let reply = merged::run_alone(link, Lane::Control, eval, call).await?;
+            let returned = leases::acquire(link, acquire).await?;
+            let reply = reply(call, returned).ok_or_else(StoreError::odd_reply)?;
             count_if_forced(link, acquire).await?;
             return Ok(reply);
         }
         Call::Finish(finish) => {
-            let fill = leases::Fill::prepare(link, finish).await?;
-            return merged::run_alone(link, fill.lane(), leases::finish(link, &[fill]), call).await;
+            let returned = leases::finish(link, finish).await?;
+            return reply(call, returned).ok_or_else(StoreError::odd_reply);
         }
         Call::KeepVoided { key, token, write } => {
             handover::keep_voided(link, key, *token, write).await?;
@@ -100,9 +98,12 @@ async fn run_other(link: &Link, call: &Call) -> Result<Reply, StoreError> {
         Call::TagPosition { namespace, keep } => {
             Eval::new(script!("tag_position"), namespace.tags()).text(new_record_id()).time(*keep)
         }
-        Call::CheckTags { .. } => {
-            return merged::run_alone(link, Lane::Control, merged::check_tags(&[call])?, call)
-                .await;
+        Call::CheckTags { namespace, position, tags, keep } => {
+            Eval::new(script!("check_tags"), namespace.tags())
+                .text(position.record)
+                .text(position.sequence)
+                .time(*keep)
+                .texts(tags)
         }
         Call::Exchange(call) => shares::exchange(call),
         Call::Rule(namespace) => {
@@ -137,13 +138,8 @@ async fn count_if_forced(link: &Link, call: &Acquire) -> Result<(), StoreError> 
     Ok(())
 }
 
-/// Lua's numbers are exact up to 53 bits.
-pub(super) fn new_record_id() -> u64 {
-    (uuid::Uuid::new_v4().as_u64_pair().1 & ((1 << 52) - 1)) + 1
-}
-
 /// Returns `None` for a reply of a form that the call never has.
-pub(super) fn reply(call: &Call, value: Value) -> Option<Reply> {
+fn reply(call: &Call, value: Value) -> Option<Reply> {
     match (call, value) {
         (Call::Finish(_) | Call::CheckTags { .. }, Int(code)) => {
             validity(code).map(Reply::Validity)

@@ -8,7 +8,6 @@ mod handover;
 mod inspect;
 mod invalidations;
 mod leases;
-mod merged;
 mod runs;
 mod script;
 mod shares;
@@ -22,7 +21,7 @@ use self::client::{Client, Probe};
 pub(super) use self::client::{ClientCertificate, Options, Pem, TlsOptions, read_file};
 use self::downloads::Downloads;
 use super::keys::PROBE;
-use super::{Backend, Call, Digest, Health, Hub, MergedReply, Reply, Scope, StoreError};
+use super::{Backend, Call, Digest, Health, Hub, Reply, Scope, StoreError};
 use crate::Error;
 
 pub(super) struct Redis {
@@ -45,17 +44,6 @@ fn probe() -> Probe {
 impl Backend for Redis {
     fn call(&self, call: Call) -> BoxFuture<'_, Result<Reply, StoreError>> {
         Box::pin(async move { commands::run(&self.client.link(), &self.downloads, &call).await })
-    }
-
-    fn can_merge(&self, call: &Call) -> bool {
-        let link = self.client.link();
-        // A new store has yet to learn what its server is.
-        let may_be_one_server = self.connects() == 0 && !link.is_cluster();
-        merged::is_mergeable(call) && (link.is_known_one_server() || may_be_one_server)
-    }
-
-    fn call_merged<'a>(&'a self, calls: Vec<&'a Call>) -> BoxFuture<'a, Vec<MergedReply>> {
-        Box::pin(async move { merged::run(&self.client.link(), &calls).await })
     }
 
     fn hub(&self) -> &Arc<Hub> {

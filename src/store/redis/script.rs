@@ -107,6 +107,11 @@ impl Eval {
     }
 }
 
+/// A random id that Lua's numbers hold exactly, which they do up to 53 bits.
+pub(super) fn new_record_id() -> u64 {
+    (uuid::Uuid::new_v4().as_u64_pair().1 & ((1 << 52) - 1)) + 1
+}
+
 fn is_unknown_script(replies: &[Value]) -> bool {
     matches!(replies, [Value::ServerError(error)] if error.code() == "NOSCRIPT")
 }

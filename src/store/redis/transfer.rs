@@ -59,7 +59,7 @@ pub(super) async fn read(
 }
 
 /// Converts a PTTL. A record without an expiry is not ours, and counts as run out.
-pub(super) fn time_left(millis: i64) -> Option<Duration> {
+fn time_left(millis: i64) -> Option<Duration> {
     match millis {
         -2 => None,
         millis => Some(Duration::from_millis(millis.try_into().unwrap_or(0))),

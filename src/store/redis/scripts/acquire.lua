@@ -1,44 +1,60 @@
--- For each call: looks again, then takes the lease if it is free or void.
--- KEYS: for each call its epoch, entry, lease and outcome; then on one server the generation, the
---       counter of invalidations, the tag record and the record of writes
--- ARGV: the channel of single invalidations, the channel of announcements, a random id for a new tag
---       record, a first generation, ms that the generation must last or 0, horizon ms, ms to remember
---       a write, most writes to remember;
---       then for each call: token, 'check' | 'take' | 'force', seen entry id, seen outcome, lease ms,
---       the message of its invalidation, the generation as the caller knows it, '1' if the caller
---       has confirmed that generation
--- Replies, for each call: {'won', epoch} | {'won', epoch, generation, tag position or {}} |
---       {'changed'} | {'ended', record, ms} | {'busy', epoch, ms} | {'free'} | {'generation'} |
---       {'error', text}
-local next_key, next_arg = cursor(KEYS), cursor(ARGV)
-local shared = next_arg.fields('singles', 'announcements', 'new_id', 'first', 'keep_generation', 'horizon',
-  'write_memory', 'most_writes')
-local calls, names = {}, {}
-while next_arg.has_more() do
-  local call = next_arg.fields(
-    'token', 'mode', 'seen_entry', 'seen_outcome', 'millis', 'message', 'generation', 'is_confirmed')
-  call.keys = next_key.fields('epoch', 'entry', 'lease', 'outcome')
-  table.insert(calls, call)
-  append(names, call.keys.epoch, call.keys.lease, call.keys.outcome)
+-- Looks again, then takes the lease if it is free or void.
+-- KEYS: the epoch, entry, lease and outcome; then on one server the generation, the counter of
+--       invalidations, the tag record and the record of writes
+-- ARGV: token, 'check' | 'take' | 'force', seen entry id, seen outcome, lease ms, horizon ms, the
+--       generation as the caller knows it, '1' if the caller has confirmed that generation, a first
+--       generation, ms that the generation must last or 0, a random id for a new tag record;
+--       then for 'force': the message of its invalidation, the channel of single invalidations, the
+--       channel of announcements, ms to remember a write, most writes to remember
+-- Replies: {'won', epoch} | {'won', epoch, generation, tag position or {}} | {'changed'} |
+--       {'ended', record, ms} | {'busy', epoch, ms} | {'free'} | {'generation'}
+local keys = {epoch = KEYS[1], entry = KEYS[2], lease = KEYS[3], outcome = KEYS[4]}
+local server = KEYS[5] and {generation = KEYS[5], counter = KEYS[6], tags = KEYS[7], writes = KEYS[8]}
+local call = {
+  token = ARGV[1],
+  mode = ARGV[2],
+  seen_entry = ARGV[3],
+  seen_outcome = ARGV[4],
+  millis = ARGV[5],
+  horizon = ARGV[6],
+  generation = ARGV[7],
+  is_confirmed = ARGV[8] == '1',
+  first_generation = ARGV[9],
+  keep_generation = tonumber(ARGV[10]),
+  new_record_id = ARGV[11],
+}
+local force = {
+  message = ARGV[12],
+  singles = ARGV[13],
+  announcements = ARGV[14],
+  write_memory = ARGV[15],
+  most_writes = ARGV[16],
+}
+
+local names = {keys.epoch, keys.lease, keys.outcome}
+if server then
+  table.insert(names, server.generation)
 end
-local server = next_key.fields('generation', 'counter', 'tags', 'writes')
-append(names, server.generation)
-local records = get_all(names)
-local generation = server.generation and records[server.generation]
-local is_generation_kept = not server.generation or (generation and generation ~= '' and shared.keep_generation == '0')
+local epoch, lease, outcome, generation = unpack(redis.call('MGET', unpack(names)))
+
+local known = server and (generation or '') or call.generation
+-- Only the generation that a clear has set is a part of the epochs.
+local prefix = #known == 16 and string.match(known, '^%x+$') or ''
+local epoch_id = id_of(unless_cleared(epoch, prefix))
+-- A soft invalidation changes only the epoch's revision, and leaves the lease to its holder.
+local lease_epoch = lease and string.sub(lease, #call.token + 2)
+local is_held = epoch_id and id_of(lease_epoch) == epoch_id
 
 -- Returns the reply if the caller has to look again or to wait.
-local function obstacle(call, is_held, lease_epoch)
-  local keys = call.keys
+local function obstacle()
   -- No entry is valid without an epoch, so a cold key needs no second look.
-  if records[keys.epoch] then
+  if epoch then
     local entry = read('GETRANGE', keys.entry, 0, 19) or ''
     -- A replica of Redis 6.2 shows scripts the keys that have run out.
     if entry ~= call.seen_entry and (call.seen_entry ~= '' or redis.call('PTTL', keys.entry) ~= 0) then
       return {'changed'}
     end
   end
-  local outcome = records[keys.outcome]
   if outcome and outcome ~= '' and outcome ~= call.seen_outcome then
     return {'ended', outcome, redis.call('PTTL', keys.outcome)}
   end
@@ -53,66 +69,51 @@ local function obstacle(call, is_held, lease_epoch)
   end
 end
 
-local new_wins = {}
-
-local function acquire(call)
-  local keys, token = call.keys, call.token
-  local epoch, lease = records[keys.epoch], records[keys.lease]
-  local known = server.generation and (generation or '') or call.generation
-  -- Only the generation that a clear has set is a part of the epochs.
-  local prefix = #known == 16 and string.match(known, '^%x+$') or ''
-  local epoch_id = id_of(unless_cleared(epoch, prefix))
-  -- A soft invalidation changes only the epoch's revision, and leaves the lease to its holder.
-  local lease_epoch = lease and string.sub(lease, #token + 2)
-  local is_held = epoch_id and id_of(lease_epoch) == epoch_id
-  if is_held and string.sub(lease, 1, #token) == token then
+local function acquire()
+  if is_held and string.sub(lease, 1, #call.token) == call.token then
     return {'won', lease_epoch}
   end
 
-  local may_be_behind = not server.generation and call.is_confirmed ~= '1'
+  local may_be_behind = not server and not call.is_confirmed
   if call.mode == 'force' then
     epoch_id = false
   elseif may_be_behind and not epoch_id and id_of(epoch) and id_of(lease_epoch) == id_of(epoch) then
     -- Either the lease is from before a clear, or the caller's generation is.
     return {'generation'}
   else
-    local reply = obstacle(call, is_held, lease_epoch)
+    local reply = obstacle()
     if reply or call.mode == 'check' then
       return reply or {'free'}
     end
   end
 
-  if not is_generation_kept then
-    local millis = digits(math.max(tonumber(shared.keep_generation), tonumber(shared.horizon)))
-    generation = keep_generation(server.generation, generation, shared.first, millis)
-    is_generation_kept = true
+  if server and (known == '' or call.keep_generation > 0) then
+    local millis = digits(math.max(call.keep_generation, tonumber(call.horizon)))
+    generation = keep_generation(server.generation, generation, call.first_generation, millis)
   end
   if epoch_id then
-    keep_at_least(keys.epoch, shared.horizon)
+    keep_at_least(keys.epoch, call.horizon)
   else
-    epoch = new_epoch(prefix, token)
-    redis.call('SET', keys.epoch, epoch, 'PX', shared.horizon)
+    epoch = new_epoch(prefix, call.token)
+    redis.call('SET', keys.epoch, epoch, 'PX', call.horizon)
   end
   -- A script is not rolled back when it fails, so no error may end it after the lease is set.
-  redis.call('SET', keys.lease, token .. ' ' .. epoch, 'PX', call.millis)
+  redis.call('SET', keys.lease, call.token .. ' ' .. epoch, 'PX', call.millis)
   if call.mode == 'force' then
-    pcall(announce_invalidations, shared.singles, shared.announcements, server.counter, {call.message})
-    if server.writes then
-      local written = {hex(string.sub(call.message, 2))}
-      pcall(note_writes, server.writes, written, shared.write_memory, shared.most_writes)
+    local counter = server and server.counter
+    pcall(announce_invalidations, force.singles, force.announcements, counter, {force.message})
+    if server then
+      local written = {hex(string.sub(force.message, 2))}
+      pcall(note_writes, server.writes, written, force.write_memory, force.most_writes)
     end
   end
-  local reply = {'won', epoch}
-  table.insert(new_wins, reply)
-  return reply
+  if not server then
+    return {'won', epoch}
+  end
+  -- This may fail without harm, since only a value with tags needs the position.
+  local has_position, position = pcall(tag_position, server.tags, call.new_record_id, call.horizon)
+  return {'won', epoch, generation, has_position and position or {}}
 end
 
-local replies = each_apart(calls, acquire)
-if server.generation and #new_wins > 0 then
-  -- This may fail without harm, since only a value with tags needs the position.
-  local has_position, position = pcall(tag_position, server.tags, shared.new_id, shared.horizon)
-  for _, reply in ipairs(new_wins) do
-    append(reply, generation, has_position and position or {})
-  end
-end
-return replies
+local has_succeeded, reply = pcall(acquire)
+return has_succeeded and reply or error_reply(reply)

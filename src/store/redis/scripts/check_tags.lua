@@ -1,49 +1,29 @@
--- Says, for each entry, whether none of its tags was invalidated since its compute began.
+-- Says whether any of an entry's tags was invalidated since its compute began.
 -- KEYS: the tag record
--- ARGV: for each entry: the record's id and latest stamp when the compute began, ms that the record
---       must last (0 to write nothing), the number of tags, the tags
--- Replies: for each entry, 0 if it is invalidated, 1 if it is current, 2 if it is marked stale
-local entries = {}
+-- ARGV: the record's id and its latest stamp when the compute began, ms that the record must last (0 to
+--       write nothing), then the tags
+-- Replies: 0 if the entry is invalidated, 1 if it is current, 2 if it is marked stale
+local record_id = tonumber(ARGV[1])
+local began = tonumber(ARGV[2])
 local members = {'id', 'floor'}
-local next_arg = cursor(ARGV)
-while next_arg.has_more() do
-  local entry = next_arg.fields('record', 'began', 'millis', 'tags')
-  entry.first = #members + 1
-  for _ = 1, entry.tags do
-    local tag = next_arg.one()
-    table.insert(members, tag)
-    table.insert(members, 'stale:' .. tag)
-  end
-  entry.last = #members
-  table.insert(entries, entry)
+for index = 4, #ARGV do
+  table.insert(members, ARGV[index])
+  table.insert(members, 'stale:' .. ARGV[index])
 end
 local stamps = scores(KEYS[1], members)
+if not (stamps[1] and stamps[2]) or -stamps[1] ~= record_id or -stamps[2] > began then
+  return 0
+end
 
-local function validity_of(entry)
-  local began = tonumber(entry.began)
-  if not (stamps[1] and stamps[2]) or -stamps[1] ~= tonumber(entry.record) or -stamps[2] > began then
+local validity = 1
+for index = 3, #members, 2 do
+  if (stamps[index] or 0) > began then
     return 0
-  end
-  local validity = 1
-  for index = entry.first, entry.last, 2 do
-    if (stamps[index] or 0) > began then
-      return 0
-    elseif (stamps[index + 1] or 0) > began then
-      validity = 2
-    end
-  end
-  return validity
-end
-
-local replies = {}
-local longest = 0
-for index, entry in ipairs(entries) do
-  replies[index] = validity_of(entry)
-  if replies[index] > 0 then
-    longest = math.max(longest, tonumber(entry.millis))
+  elseif (stamps[index + 1] or 0) > began then
+    validity = 2
   end
 end
-if longest > 0 then
-  keep_at_least(KEYS[1], digits(longest))
+if ARGV[3] ~= '0' then
+  keep_at_least(KEYS[1], ARGV[3])
 end
-return replies
+return validity

@@ -1,50 +1,59 @@
--- For each call: releases the lease if it holds the token. If the lease is not void either, stores
--- what the compute left.
--- KEYS: for each call its epoch, entry, lease, outcome, variants and upload, and one entry for each
---       write; then the generation, if any call names one
--- ARGV: the channel of all releases, '1' on one server, ms that the generation must last or 0;
---       then for each call: token, epoch ('' to release only), generation ('' not to check it),
---       '1' to remove the entry, outcome ('' for none), its ms, max variants, the message of its
---       release, ms that the epoch outlasts the entry, the number of writes, and for each write its
---       bytes (only the id and the length, if they are in the upload), its ms, and its variant ('' if
---       it does not count)
--- Replies, for each call: 0 if the lease was void or lost, 1 if it was good, 2 if it was marked
---       stale, or {'error', text}
-local next_key, next_arg = cursor(KEYS), cursor(ARGV)
-local shared = next_arg.fields('releases', 'is_one_server', 'keep_generation')
-local calls, names = {}, {}
-while next_arg.has_more() do
-  local call = next_arg.fields('token', 'epoch', 'generation', 'removes_entry', 'outcome',
-    'outcome_millis', 'max_variants', 'message', 'margin', 'write_count')
-  call.keys = next_key.fields('epoch', 'entry', 'lease', 'outcome', 'variants', 'upload')
-  call.writes = {}
-  for index = 1, call.write_count do
-    call.writes[index] = next_arg.fields('bytes', 'millis', 'variant')
-    call.writes[index].key = next_key.one()
-  end
-  table.insert(calls, call)
-  append(names, call.keys.epoch, call.keys.lease)
+-- Releases the lease if it holds the token. If the lease is not void either, stores what the compute
+-- left.
+-- KEYS: the epoch, entry, lease, outcome, variants and upload; one entry for each write; then the
+--       generation, if it is to be checked
+-- ARGV: token, epoch ('' to release only), generation ('' not to check it), ms that the generation
+--       must last or 0, '1' to remove the entry, outcome ('' for none), its ms, max variants, ms that
+--       the epoch outlasts the entry, the channel of all releases, the message for it, '1' on one server;
+--       then for each write: its bytes (only the id and the length, if they are in the upload), its
+--       ms, and its variant ('' if it does not count)
+-- Replies: 0 if the lease was void or lost, 1 if it was good, 2 if it was marked stale
+local keys = {
+  epoch = KEYS[1],
+  entry = KEYS[2],
+  lease = KEYS[3],
+  outcome = KEYS[4],
+  variants = KEYS[5],
+  upload = KEYS[6],
+}
+local call = {
+  token = ARGV[1],
+  epoch = ARGV[2],
+  generation = ARGV[3],
+  keep_generation = ARGV[4],
+  removes_entry = ARGV[5] == '1',
+  outcome = ARGV[6],
+  outcome_millis = ARGV[7],
+  max_variants = ARGV[8],
+  margin = ARGV[9],
+  releases = ARGV[10],
+  message = ARGV[11],
+  is_one_server = ARGV[12] == '1',
+  writes = {},
+}
+for first = 13, #ARGV, 3 do
+  local key = KEYS[7 + #call.writes]
+  table.insert(call.writes, {key = key, bytes = ARGV[first], millis = ARGV[first + 1], variant = ARGV[first + 2]})
 end
-local generation_key = next_key.one()
-append(names, generation_key)
-local records = get_all(names)
+keys.generation = KEYS[7 + #call.writes]
+
+local names = {keys.epoch, keys.lease, keys.generation}
+local epoch, lease, generation = unpack(redis.call('MGET', unpack(names)))
 
 -- These are deleted last, since a full Redis lets a script store anything after its first write.
-local obsolete = {}
-local released = {}
-local is_generation_used = false
+local obsolete = {keys.upload}
 
-local function write_entry(call, write, millis)
+local function write_entry(write)
   if #write.bytes > 40 then
-    redis.call('SET', write.key, write.bytes, 'PX', millis)
+    redis.call('SET', write.key, write.bytes, 'PX', write.millis)
     return
   end
   local last = string.sub(write.bytes, 21) - 1
-  if redis.call('GETRANGE', call.keys.upload, last, last) == '' then
+  if redis.call('GETRANGE', keys.upload, last, last) == '' then
     error({err = 'ERR a part of a large value was lost during its upload'})
   end
-  redis.call('RENAME', call.keys.upload, write.key)
-  redis.call('PEXPIRE', write.key, millis)
+  redis.call('RENAME', keys.upload, write.key)
+  redis.call('PEXPIRE', write.key, write.millis)
 end
 
 -- Like `keep_at_least`, in one command where Redis is 7 or later. That command is always a write.
@@ -56,20 +65,19 @@ local function extend(key, millis)
   end
 end
 
-local function store(call)
-  local keys = call.keys
+local function store()
   for index, write in ipairs(call.writes) do
     if index > 1 then
       write.millis = digits(math.max(tonumber(write.millis), redis.call('PTTL', write.key)))
     end
-    write_entry(call, write, write.millis)
+    write_entry(write)
     extend(keys.epoch, digits(write.millis + call.margin))
   end
-  if call.removes_entry == '1' then
+  if call.removes_entry then
     redis.call('DEL', keys.entry)
   end
   if call.outcome == '' then
-    append(obsolete, keys.outcome)
+    table.insert(obsolete, keys.outcome)
   else
     redis.call('SET', keys.outcome, call.outcome, 'PX', call.outcome_millis)
   end
@@ -92,7 +100,7 @@ end
 -- Lists the written variants, and makes room for them. A variant that was never hit replaces none
 -- that is in use, so it gets an extra place while all the others are.
 -- The set also names the epoch's id, with an infinite score, so that an invalidation empties it.
-local function count_variants(call)
+local function count_variants()
   local writes, variants = {}, {}
   for _, write in ipairs(call.writes) do
     if write.variant ~= '' then
@@ -103,14 +111,15 @@ local function count_variants(call)
   if #writes == 0 then
     return
   end
-  local list, epoch_id = call.keys.variants, id_of(call.epoch)
+  local list, epoch_id = keys.variants, id_of(call.epoch)
   local millis = math.floor(now() / 1000)
   local old_scores = read('ZMSCORE', list, epoch_id, unpack(variants)) or {}
   local members = {'+inf', epoch_id}
   local unused, longest = 0, 0
   for index, write in ipairs(writes) do
     local was_in_use = tonumber(old_scores[index + 1] or 0) >= IN_USE
-    append(members, digits(millis + write.millis + (was_in_use and IN_USE or 0)), write.variant)
+    table.insert(members, digits(millis + write.millis + (was_in_use and IN_USE or 0)))
+    table.insert(members, write.variant)
     unused = unused + (was_in_use and 0 or 1)
     longest = math.max(longest, tonumber(write.millis))
   end
@@ -130,68 +139,56 @@ local function count_variants(call)
   keep_at_least(list, digits(longest))
 end
 
-local function validity_of(call)
-  if call.generation ~= '' then
-    if records[generation_key] ~= call.generation then
-      return 0
-    end
-    is_generation_used = true
+local function validity_of_fill()
+  if call.generation ~= '' and generation ~= call.generation then
+    return 0
   end
-  local current, epoch_id = records[call.keys.epoch], id_of(call.epoch)
-  return (current == call.epoch and 1) or (epoch_id and id_of(current) == epoch_id and 2) or 0
+  local epoch_id = id_of(call.epoch)
+  return (epoch == call.epoch and 1) or (epoch_id and id_of(epoch) == epoch_id and 2) or 0
 end
 
--- If a call was sent twice, the first run has released the lease. What that run stored shows it.
-local function has_run_before(call)
+-- If the call was sent twice, the first run has released the lease. What that run stored shows it.
+local function has_run_before()
   local value = call.writes[1]
   if value then
     return read('GETRANGE', value.key, 0, 19) == string.sub(value.bytes, 1, 20)
   end
-  return read('GET', call.keys.outcome) == call.outcome
-end
-
-local function finish(call)
-  local validity = validity_of(call)
-  local lease = records[call.keys.lease]
-  append(obsolete, call.keys.upload)
-  if not lease or string.sub(lease, 1, #call.token) ~= call.token then
-    return validity > 0 and has_run_before(call) and validity or 0
-  end
-  -- A full Redis refuses the SET, and the lease must still go.
-  append(obsolete, call.keys.lease)
-  table.insert(released, call)
-  if validity > 0 then
-    store(call)
-    count_variants(call)
-  end
-  return validity
+  return read('GET', keys.outcome) == call.outcome
 end
 
 -- Most releases have no waiter, and one command shows that. A cluster's node knows only its own listeners.
-local function announce_releases()
-  local channels = {shared.releases}
-  for _, call in ipairs(released) do
-    append(channels, call.keys.lease)
+local function announce_release()
+  local listeners = call.is_one_server and redis.pcall('PUBSUB', 'NUMSUB', keys.lease, call.releases) or {}
+  if listeners[2] ~= 0 then
+    announce(keys.lease, 'released')
   end
-  local listeners = shared.is_one_server == '1' and redis.pcall('PUBSUB', 'NUMSUB', unpack(channels)) or {}
-  for index, call in ipairs(released) do
-    if listeners[2 * index + 2] ~= 0 then
-      announce(call.keys.lease, 'released')
-    end
-    if listeners[2] ~= 0 then
-      announce(shared.releases, call.message)
-    end
+  if listeners[4] ~= 0 then
+    announce(call.releases, call.message)
   end
 end
 
-local replies = each_apart(calls, finish)
-if #released > 0 then
-  redis.call('UNLINK', unpack(obsolete))
-  announce_releases()
+local function fill()
+  store()
+  count_variants()
+end
+
+local validity = validity_of_fill()
+local reply = validity
+if lease and string.sub(lease, 1, #call.token) == call.token then
+  if validity > 0 then
+    -- A full Redis refuses the fill, and the lease must still go.
+    local has_succeeded, caught = pcall(fill)
+    reply = has_succeeded and validity or error_reply(caught)
+  end
+  redis.call('UNLINK', keys.lease, unpack(obsolete))
+  announce_release()
 else
-  redis.pcall('UNLINK', unpack(obsolete))
+  if validity > 0 and not has_run_before() then
+    reply = 0
+  end
+  redis.pcall('UNLINK', keys.upload)
 end
-if is_generation_used and shared.keep_generation ~= '0' then
-  keep_at_least(generation_key, shared.keep_generation)
+if generation == call.generation and call.keep_generation ~= '0' then
+  keep_at_least(keys.generation, call.keep_generation)
 end
-return replies
+return reply

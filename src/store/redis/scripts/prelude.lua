@@ -30,6 +30,12 @@ local function read(...)
   return reply
 end
 
+-- Turns what `pcall` has caught into a reply that begins with Redis's own code, such as OOM or
+-- READONLY. The client learns of the server's health from that code.
+local function error_reply(caught)
+  return redis.error_reply(type(caught) == 'table' and caught.err or caught)
+end
+
 -- An epoch is `id:revision`.
 local function id_of(epoch)
   return epoch and string.match(epoch, '^(%x+%-%d+):%d+$')
