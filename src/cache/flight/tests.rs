@@ -177,6 +177,23 @@ fn an_outcome_applies_if_it_is_from_during_the_flight_or_still_in_force() {
 }
 
 #[test]
+fn a_handed_over_value_is_read_only_if_its_record_is_from_during_the_flight() {
+    use Event::*;
+    let now = Instant::now();
+    let record = || ended(HANDED_OVER, Duration::ZERO);
+    check(&[SlotGranted, record()], now, Phase::Acquiring, &[]);
+    let (flight, _) = after(Priority::Read, &[SlotGranted, busy(1), Deadline, record()], now);
+    assert!(matches!(flight.phase(), Phase::Reading(ReadCause::HandedOver(_))));
+}
+
+#[test]
+fn a_flight_waits_for_the_holder_again_once_an_oversize_record_has_run_out() {
+    let now = Instant::now();
+    let events = [Event::SlotGranted, ended(Outcome::Oversize, Duration::ZERO), busy(1)];
+    check(&events, now, Phase::Waiting { next_poll: now + LEASE / 2 }, &[Action::FreeSlot]);
+}
+
+#[test]
 fn the_lease_and_the_slot_go_back_when_nothing_needs_them() {
     use Action::*;
     use Event::*;
