@@ -269,7 +269,7 @@ async fn a_sampled_variant_that_was_never_hit_makes_room_for_another() {
     let redis = world.redis.as_ref().unwrap();
     let site = site(&world);
     let entries = redis.keys("*:test:*:entry:*").len();
-    assert_eq!(agent_page(&site, "one too many").await.outcome(), "fwd=vary-miss; stored");
+    assert_eq!(agent_page(&site, "one too many").await.outcome(), "fwd=miss; stored");
     assert_eq!(redis.keys("*:test:*:entry:*").len(), entries);
     assert_ne!(agent_page(&site, "browser").await.outcome(), "hit");
 }
@@ -335,7 +335,7 @@ async fn the_sampled_handover_reaches_a_waiter() {
         let sample = samples.iter().find(|sample| is_wanted(&sample.key)).unwrap();
         load(redis, sample);
     }
-    redis.run(&format!("PUBLISH {} released", redis.leases()[0]));
+    redis.run(&format!("PUBLISH {} released", redis.keys("*:lease:*")[0]));
     assert_eq!((waiter.await, gate.calls()), (1, 1));
 }
 
