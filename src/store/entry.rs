@@ -8,12 +8,11 @@ use super::{Digest, GenerationId};
 use crate::policy::{Lifetime, millis};
 
 const MAGIC: &[u8; 4] = b"STP\x01";
-/// The magic of an entry with dependencies. A released process would not check those, so it must
-/// take the entry for a miss.
+/// The magic of an entry with dependencies.
 const DEPENDENT_MAGIC: &[u8; 4] = b"STP\x02";
 
-/// Released processes write a random UUID, of version 4. One of version 8 starts with the id of the
-/// generation, and has flags beside its version.
+/// An entry that names no generation has a random UUID, of version 4. One of version 8 starts with the
+/// id of the generation, and has flags beside its version.
 const VERSION_BYTE: usize = 6;
 const VERSION_8: u8 = 0x80;
 const IS_PROVISIONAL: u8 = 1;
@@ -51,7 +50,7 @@ pub(crate) struct Head {
     pub tags: Vec<Digest>,
     /// The keys and URLs that the entry was built from.
     pub dependencies: Vec<Dependency>,
-    /// The record of the generation when the compute began. A released process names none.
+    /// The record of the generation when the compute began, if the compute could read it.
     pub generation: Option<GenerationId>,
     /// The entry may hold data from before an invalidation. So once it is no longer fresh, nothing
     /// that is built from it is fresh either.

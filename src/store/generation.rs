@@ -12,8 +12,8 @@ const CLEARED_LEN: usize = 16;
 /// An epoch's id has this many hex digits of its own, after the generation's.
 const EPOCH_DIGITS: usize = 8;
 
-/// After a clear, the record has to outlast every entry that a released process stored before it,
-/// whatever `max_lifetime` that process has.
+/// After a clear, the record has to outlast every entry that names no generation, whatever
+/// `max_lifetime` the process had that stored the entry.
 pub(crate) const CLEARED_TTL: Duration = Duration::from_secs(11 * 365 * 24 * 3600);
 
 /// What an entry holds of the record that it relies on.
@@ -24,8 +24,7 @@ pub(crate) type GenerationId = [u8; 6];
 pub(crate) struct Generation(pub Bytes);
 
 impl Generation {
-    /// For a namespace without a record. Released processes take this value for no generation, so
-    /// they and their entries go on as before.
+    /// For a namespace without a record. Unlike a cleared one, this value is no part of the epochs.
     pub(crate) fn first() -> Self {
         Self(format!("first-{:016x}", random()).into())
     }
@@ -57,7 +56,7 @@ impl Generation {
         if head.generation.is_some() {
             return head.generation == self.id();
         }
-        // A released process has stored the entry, and only its epoch shows the generation.
+        // The entry names no record, so only its epoch shows the generation.
         let prefix = self.epoch_prefix();
         let was_stored_after_a_clear =
             head.epoch.iter().take_while(|byte| byte.is_ascii_hexdigit()).count()
@@ -79,16 +78,16 @@ mod tests {
         let first = Generation::first();
         let cleared = Generation::cleared();
         let lost = Generation::default();
-        let of_release = |generation: &Generation| {
+        let unnamed = |generation: &Generation| {
             let epoch = [&generation.epoch_prefix()[..], b"0123abcd-7:0"].concat().into();
             Head { epoch, ..Head::default() }
         };
-        let of_today = |record: &Generation| Head { generation: record.id(), ..of_release(record) };
+        let naming = |record: &Generation| Head { generation: record.id(), ..unnamed(record) };
         for (head, expected) in [
-            (of_today(&first), [true, false, false, false]),
-            (of_today(&cleared), [false, true, false, false]),
-            (of_release(&cleared), [false, true, false, false]),
-            (of_release(&lost), [true, false, true, true]),
+            (naming(&first), [true, false, false, false]),
+            (naming(&cleared), [false, true, false, false]),
+            (unnamed(&cleared), [false, true, false, false]),
+            (unnamed(&lost), [true, false, true, true]),
         ] {
             let records = [&first, &cleared, &lost, &Generation::first()];
             assert_eq!(records.map(|record| record.admits(&head)), expected, "{head:?}");

@@ -84,8 +84,7 @@ pub(crate) enum NoLease {
     /// for that process would bring no value.
     Oversize,
     /// Another process holds the lease, but half of `wait` has passed, and invalidations have voided
-    /// two computes in a row without a value being handed over. Earlier versions of this crate
-    /// hand none over.
+    /// two computes in a row without a value being handed over.
     Voided,
     /// Three times in a row, the acquire script saw a new entry that a read did not find.
     Contradiction,
