@@ -22,8 +22,8 @@ pub(crate) enum Ending<V = Box<Draft>> {
         /// The old copy must not be served any more.
         gone: bool,
     },
-    /// The value is too large or too slow to store.
-    Oversize,
+    /// The value is too large or too slow to store, or a shard that it needs is down.
+    NotStorable,
     /// The value was not stored, because an invalidation came during the compute.
     Voided,
 }
@@ -42,7 +42,7 @@ impl<V> Ending<V> {
             Self::Failed(kind, failure) => Err(Ending::Failed(kind, failure)),
             Self::Unshareable => Err(Ending::Unshareable),
             Self::Declined { gone } => Err(Ending::Declined { gone }),
-            Self::Oversize => Err(Ending::Oversize),
+            Self::NotStorable => Err(Ending::NotStorable),
             Self::Voided => Err(Ending::Voided),
         }
     }
@@ -54,7 +54,7 @@ impl<V> Ending<V> {
             Self::Failed(_, failure) => Some(Outcome::Failed(failure)),
             Self::Unshareable => Some(Outcome::Unshareable),
             Self::Declined { gone } => Some(Outcome::Declined { gone }),
-            Self::Oversize => Some(Outcome::Oversize),
+            Self::NotStorable => Some(Outcome::NotStorable),
             Self::Voided => Some(Outcome::Voided),
         }
     }
@@ -74,7 +74,7 @@ impl<V> From<Outcome> for Ending<V> {
             Outcome::Failed(failure) => Self::Failed(FailureKind::Status, failure),
             Outcome::Unshareable => Self::Unshareable,
             Outcome::Declined { gone } => Self::Declined { gone },
-            Outcome::Oversize => Self::Oversize,
+            Outcome::NotStorable => Self::NotStorable,
             Outcome::Voided | Outcome::HandedOver(_) => Self::Voided,
         }
     }

@@ -197,7 +197,7 @@ impl Limits {
     }
 
     /// How long one confirmation of a near copy lasts.
-    pub(crate) fn trust(&self) -> Duration {
+    pub(crate) fn effective_near_ttl(&self) -> Duration {
         if self.near_size == 0 { Duration::ZERO } else { self.near_ttl }
     }
 }

@@ -33,8 +33,8 @@ pub(crate) enum Outcome {
     Failed(Failure),
     /// Every caller has to run its own.
     Unshareable,
-    /// The value may be shared, but is too large or too slow to store.
-    Oversize,
+    /// The value may be shared, but is too large or too slow to store, or a shard that it needs is down.
+    NotStorable,
     /// The value was not stored, because one of its tags was invalidated during the compute.
     Voided,
     /// The value was voided, and is kept for a moment for those who arrived before its compute.
@@ -68,7 +68,7 @@ impl Outcome {
                 record
             }
             Self::Unshareable => format!("{token} {linger} unshareable"),
-            Self::Oversize => format!("{token} {linger} oversize"),
+            Self::NotStorable => format!("{token} {linger} oversize"),
             Self::Voided => format!("{token} {linger} voided"),
             Self::HandedOver(Handover { variant, stored_after }) => {
                 format!("{token} {linger} voided {variant} {}", millis(stored_after))
@@ -92,7 +92,7 @@ impl Outcome {
                 grpc_pushback: words.next().and_then(|word| word.parse().ok()),
             }),
             "unshareable" => Self::Unshareable,
-            "oversize" => Self::Oversize,
+            "oversize" => Self::NotStorable,
             "voided" => match words.next() {
                 None => Self::Voided,
                 Some(variant) => Self::HandedOver(Handover {

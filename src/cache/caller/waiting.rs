@@ -11,7 +11,7 @@ use crate::cache::ending::{Ending, SharedEnding};
 use crate::cache::engine::Engine;
 use crate::cache::flight::{Alone, Deadlines, STORE_ALLOWANCE, Waited, Waiter};
 use crate::cache::job::{FetchError, Job, Source, Unstored};
-use crate::cache::near::{EntryCopy, FillResult, Trust};
+use crate::cache::near::{CopyStatus, EntryCopy, Trust};
 use crate::cache::stats::{Event, Timer};
 
 /// A flight on another runtime counts as stalled after no less than this, however short `wait` is.
@@ -89,7 +89,7 @@ impl<J: Job> Caller<'_, J> {
                     return self.serve(&copy, Source::Flight).map(Ok);
                 }
                 Ending::Failed(_, failure) => FetchError::HolderFailed(failure),
-                Ending::Oversize | Ending::Voided => return None,
+                Ending::NotStorable | Ending::Voided => return None,
                 Ending::Declined { .. } => {
                     self.setbacks += 1;
                     return None;
@@ -131,7 +131,7 @@ impl<J: Job> Caller<'_, J> {
                 self.note_read(&copy);
                 if copy.content.live_body.is_some() {
                     Some(Unstored::Oversize)
-                } else if copy.fill == FillResult::Refused {
+                } else if copy.status == CopyStatus::Refused {
                     Some(Unstored::Voided)
                 } else {
                     None
@@ -145,7 +145,7 @@ impl<J: Job> Caller<'_, J> {
                 Some(Unstored::Rejected)
             }
             Some(Ending::Declined { .. }) => Some(Unstored::Rejected),
-            Some(Ending::Unshareable | Ending::Oversize | Ending::Voided) => None,
+            Some(Ending::Unshareable | Ending::NotStorable | Ending::Voided) => None,
             None => {
                 // A flight that was stopped as stalled has left its compute running.
                 let _ =

@@ -12,7 +12,7 @@ use super::{Flights, Permit};
 use crate::cache::ending::{Ending, SharedEnding};
 use crate::cache::job::Draft;
 use crate::cache::name::Target;
-use crate::cache::near::{Age, EntryCopy, FillResult, Marker, Moment};
+use crate::cache::near::{Age, CopyStatus, EntryCopy, Marker, Moment};
 use crate::cache::nesting::RunningCompute;
 use crate::cache::stats::Event;
 use crate::cache::{Named, doubt};
@@ -102,7 +102,7 @@ impl Fill {
             }
         }
         if let Some(compute) = &self.compute
-            && matches!(plan.no_fill, None | Some(Ending::Oversize))
+            && matches!(plan.no_fill, None | Some(Ending::NotStorable))
         {
             for copy in &copies {
                 compute.remember(copy, self.valid_as_of());
@@ -111,7 +111,7 @@ impl Fill {
         let is_recorded = token.is_some() && matches!(verdict, Verdict::Known(_));
         let has_removed_entry = is_recorded && plan.removes_entry();
         let ending = match (plan.no_fill, copies.into_iter().next()) {
-            (None | Some(Ending::Oversize), Some(value)) => Ending::Value(value),
+            (None | Some(Ending::NotStorable), Some(value)) => Ending::Value(value),
             (no_fill, _) => no_fill.unwrap_or(Ending::Voided),
         };
         self.mark(&ending, is_recorded);
@@ -145,10 +145,14 @@ impl Fill {
             Ending::Value(_) => near.remove_marker(variant),
             // Another process can clear the store's record, so the store is soon asked again.
             Ending::Unshareable if is_recorded => {
-                near.set_marker(variant, Marker::HitForPass, limits.pass_for.min(limits.trust()));
+                near.set_marker(
+                    variant,
+                    Marker::HitForPass,
+                    limits.pass_for.min(limits.effective_near_ttl()),
+                );
             }
             Ending::Unshareable => near.set_marker(variant, Marker::HitForPass, limits.pass_for),
-            Ending::Failed(..) | Ending::Oversize => {
+            Ending::Failed(..) | Ending::NotStorable => {
                 near.set_marker(variant, Marker::BackOff, limits.retry_after);
             }
             Ending::Declined { .. } | Ending::Voided => {}
@@ -181,11 +185,11 @@ impl Fill {
         // Some callers wait for a new value rather than take one that is marked stale. So after a soft
         // invalidation too, newcomers wait for the fill, and can then decide.
         let heard = near.log.since(copy.validated_at, &copy.target, Some(copy.head()));
-        let is_outdated = copy.fill == FillResult::Refused
+        let is_outdated = copy.status == CopyStatus::Refused
             || heard != Validity::Current
             || self.is_outdated_in_store(copy.head()).await;
         if is_outdated {
-            return Arc::new(EntryCopy { fill: FillResult::Refused, ..copy.clone() });
+            return Arc::new(EntryCopy { status: CopyStatus::Refused, ..copy.clone() });
         }
         Arc::new(EntryCopy { validated_at: sent.sequence, ..copy.clone() })
     }
@@ -197,7 +201,7 @@ impl Fill {
             // The store works but cannot tell, so the value is trusted only as long as a near copy.
             Verdict::NoBaseline => {
                 near.is_store_healthy(&self.target, &head.tags)
-                    && self.valid_as_of().at.elapsed() >= limits.trust()
+                    && self.valid_as_of().at.elapsed() >= limits.effective_near_ttl()
             }
             Verdict::Failed(_) => false,
         }
@@ -211,7 +215,7 @@ impl Fill {
         let mut copy = EntryCopy {
             target: target.clone(),
             content: content.clone(),
-            fill: FillResult::Local,
+            status: CopyStatus::Local,
             validated_at: began.sequence,
             generation_read_at: near.generation_read_at(head),
             had_no_lease: self
@@ -225,22 +229,22 @@ impl Fill {
         };
         match verdict {
             Verdict::Known(Validity::Invalidated) => {
-                copy.fill = FillResult::Refused;
+                copy.status = CopyStatus::Refused;
                 copy.trusted_until = began.at;
             }
             Verdict::Known(_) => {
-                copy.fill = FillResult::Confirmed;
+                copy.status = CopyStatus::Confirmed;
                 copy.validated_at = sent.sequence;
-                copy.trusted_until = sent.at + limits.trust();
+                copy.trusted_until = sent.at + limits.effective_near_ttl();
             }
             // The store came back during the compute, and may have taken an invalidation that
             // this process did not hear.
             Verdict::NoBaseline if near.is_store_healthy(target, &head.tags) => {
-                copy.trusted_until = began.at + limits.trust();
+                copy.trusted_until = began.at + limits.effective_near_ttl();
             }
             Verdict::NoBaseline | Verdict::Failed(_) => {}
         }
-        if copy.fill == FillResult::Local {
+        if copy.status == CopyStatus::Local {
             copy.age.lapse_by(doubt::end_for_new_value());
         }
         Arc::new(copy)
@@ -337,7 +341,7 @@ impl Fill {
             && store.health(Scope::All) != Health::Healthy;
         let outcome = match why {
             Verdict::Known(_) => Some(Outcome::Voided),
-            _ if is_other_shard_down => Some(Outcome::Oversize),
+            _ if is_other_shard_down => Some(Outcome::NotStorable),
             _ => None,
         };
         lease.release.replace(Call::Finish(Finish {
@@ -353,7 +357,7 @@ impl Fill {
         let limits = &self.flights.limits;
         let applies_for = match outcome {
             Outcome::Failed(_) => limits.retry_after,
-            Outcome::Unshareable | Outcome::Oversize => limits.pass_for,
+            Outcome::Unshareable | Outcome::NotStorable => limits.pass_for,
             Outcome::Declined { .. } | Outcome::Voided | Outcome::HandedOver(_) => Duration::ZERO,
         };
         (outcome.encode(&token, limits.linger()), applies_for + limits.linger())

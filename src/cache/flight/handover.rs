@@ -13,7 +13,7 @@ use super::Flights;
 use super::fill::Fill;
 use super::plan::Plan;
 use crate::cache::name::Target;
-use crate::cache::near::{Age, Content, EntryCopy, FillResult};
+use crate::cache::near::{Age, Content, CopyStatus, EntryCopy};
 use crate::store::{Call, Digest, Entry, Found, Handover, Outcome, Token, Write};
 
 /// How long the store keeps the value. Readers work out its age from this, so it is part of the format.
@@ -70,7 +70,7 @@ impl Flights {
             target: target.clone(),
             age: Age::new(sent, age, &entry.head),
             content: Content::new(entry, None),
-            fill: FillResult::Refused,
+            status: CopyStatus::Refused,
             validated_at: 0,
             generation_read_at: 0,
             had_no_lease: false,

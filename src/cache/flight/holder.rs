@@ -18,7 +18,7 @@ use crate::cache::Route;
 use crate::cache::ending::{Ending, SharedEnding};
 use crate::cache::job::{Audience, Draft, Output, Stream};
 use crate::cache::limit::{HeldSlot, SlotSource};
-use crate::cache::near::{EntryCopy, FillResult, Moment};
+use crate::cache::near::{CopyStatus, EntryCopy, Moment};
 use crate::cache::nesting::RunningCompute;
 use crate::cache::stats::{Counters, FailureKind, Findings, Level, Raised, Timer};
 use crate::store::{Failure, Invalidation, Validity};
@@ -123,7 +123,7 @@ impl Holder {
         let is_of_old_epoch =
             |baseline: &Baseline| copy.head().validity(&baseline.epoch) == Validity::Invalidated;
         self.flights.near.is_invalidated(copy)
-            || (copy.fill == FillResult::Confirmed
+            || (copy.status == CopyStatus::Confirmed
                 && self.baseline.as_ref().is_some_and(is_of_old_epoch))
     }
 
@@ -253,7 +253,7 @@ async fn withhold(
     }
     let is_whole = tokio::select! {
         biased;
-        () = waiters.all_callers_have_left() => return Ending::Oversize,
+        () = waiters.all_callers_have_left() => return Ending::NotStorable,
         is_whole = drained => is_whole,
     };
     if is_whole { Ending::Value(head) } else { Ending::Failed(FailureKind::Body, Failure::TIMEOUT) }

@@ -61,8 +61,8 @@ struct Seen {
     holder: Option<OtherHolder>,
     /// How many computes in a row were voided.
     voided: u8,
-    /// The key's values are too large to store, so there is no fill to wait for.
-    is_oversize: bool,
+    /// The key's values cannot be stored, so there is no fill to wait for.
+    is_not_storable: bool,
     contradictions: u8,
     silent_since: Option<Instant>,
 }
@@ -246,8 +246,8 @@ impl Flight {
         }
         self.seen.holder = Some(OtherHolder { epoch, lease_end: asked + left });
 
-        if !self.is_refresh() && self.seen.is_oversize {
-            return self.compute_without_lease(NoLease::Oversize, now);
+        if !self.is_refresh() && self.seen.is_not_storable {
+            return self.compute_without_lease(NoLease::NotStorable, now);
         }
         if !self.is_refresh() && self.is_starved(now) {
             return self.compute_without_lease(NoLease::Voided, now);
@@ -269,7 +269,7 @@ impl Flight {
         let limits = &self.limits;
         let mark = match outcome {
             Outcome::Unshareable if is_new || still_applies => {
-                Some(Action::Mark(Marker::HitForPass, applies_for.min(limits.trust())))
+                Some(Action::Mark(Marker::HitForPass, applies_for.min(limits.effective_near_ttl())))
             }
             Outcome::Failed(_) if is_new || (has_fallback && still_applies) => {
                 Some(Action::Mark(Marker::BackOff, applies_for.min(limits.retry_after)))
@@ -283,8 +283,8 @@ impl Flight {
                 self.seen.voided = 0;
                 return self.enter(Phase::Reading(ReadCause::HandedOver(handover)));
             }
-            Outcome::Oversize => {
-                self.seen.is_oversize = is_new || still_applies;
+            Outcome::NotStorable => {
+                self.seen.is_not_storable = is_new || still_applies;
                 // A refresh would only be dropped again, so refreshes are spaced as after a failure.
                 let age = limits.pass_for.saturating_sub(applies_for);
                 let pause = limits.retry_after.saturating_sub(age);

@@ -82,7 +82,7 @@ pub(crate) enum NoLease {
     StoreDown,
     /// Another process holds the lease, but the key's last value could not be stored. So waiting
     /// for that process would bring no value.
-    Oversize,
+    NotStorable,
     /// Another process holds the lease, but half of `wait` has passed, and invalidations have voided
     /// two computes in a row without a value being handed over.
     Voided,
@@ -121,6 +121,6 @@ impl Phase {
 impl NoLease {
     /// Whether the store works, so that it can tell afterwards if the value was invalidated.
     pub(super) fn has_working_store(self) -> bool {
-        matches!(self, Self::Oversize | Self::Voided)
+        matches!(self, Self::NotStorable | Self::Voided)
     }
 }

@@ -37,7 +37,7 @@ pub(super) struct PlannedEntry {
 impl Plan {
     /// The entries that go to the store and the near cache.
     pub(super) fn stored(&self) -> &[PlannedEntry] {
-        if matches!(self.no_fill, Some(Ending::Oversize)) { &[] } else { &self.entries }
+        if matches!(self.no_fill, Some(Ending::NotStorable)) { &[] } else { &self.entries }
     }
 
     /// Whether the old entry must not be served any more, although nothing replaces it.
@@ -56,14 +56,14 @@ impl Fill {
         };
         let mut inputs = self.inputs();
         let len: usize = draft.body.iter().map(Bytes::len).sum();
-        let is_oversize =
+        let is_not_storable =
             !draft.may_be_stored || draft.live_body.is_some() || len > limits.max_body;
         if inputs.has_too_many() {
             counters.count_too_many_dependencies(&self.target.key, MAX_DEPENDENCIES);
         }
-        let no_fill = match (draft.lifetime.is_shareable(), is_oversize) {
+        let no_fill = match (draft.lifetime.is_shareable(), is_not_storable) {
             (true, false) => None,
-            (true, true) => Some(Ending::Oversize),
+            (true, true) => Some(Ending::NotStorable),
             // A value that is stale on arrival is stored for the sake of its validators.
             (false, false) => Some(Ending::Unshareable),
             (false, true) => {

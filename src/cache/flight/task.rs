@@ -15,7 +15,7 @@ use super::machine::Flight;
 use super::phase::{Permit, Phase, ReadCause};
 use super::waiters::Waiters;
 use crate::cache::limit::{SlotNews, SlotRequest};
-use crate::cache::near::{EntryCopy, FillResult, Freshness, Moment, ReadResult};
+use crate::cache::near::{CopyStatus, EntryCopy, Freshness, Moment, ReadResult};
 use crate::cache::stats;
 use crate::store::{AcquireMode, AcquireReply, Subscription, Validity, Watch};
 
@@ -272,7 +272,7 @@ impl Task {
 
         // A copy that was only a fallback while the store was away can be served again once confirmed.
         let is_back = |known: &EntryCopy| {
-            known.fill == FillResult::Fallback && copy.fill == FillResult::Confirmed
+            known.status == CopyStatus::Fallback && copy.status == CopyStatus::Confirmed
         };
         // If the store takes no writes, the read may return this process's own copy again.
         let is_new = known.is_none_or(|known| !known.is_same_fill(&copy) || is_back(&known));
@@ -309,7 +309,7 @@ impl Task {
         let is_fresh = own.freshness(Instant::now()) == Freshness::Fresh;
         let is_new = known.as_ref().is_none_or(|known| !known.is_same_fill(&own));
         // If the store answered without this copy, it no longer has the entry that it once confirmed.
-        let is_current = own.fill == FillResult::Local || !answered;
+        let is_current = own.status == CopyStatus::Local || !answered;
         (is_fresh && is_new && is_current).then_some(own)
     }
 }

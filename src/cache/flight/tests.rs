@@ -107,12 +107,12 @@ fn each_compute_without_the_lease_names_its_reason() {
     use Event::*;
     let now = Instant::now();
     let contradiction = [CHANGED, Read(Finding::Unchanged), Deadline];
-    let oversize = ended(Outcome::Oversize, LEASE);
+    let not_storable = ended(Outcome::NotStorable, LEASE);
     for (events, reason) in [
         (vec![Replied(Reply::Down)], NoLease::StoreDown),
         (vec![Replied(Reply::Silent)], NoLease::StoreDown),
         (vec![Replied(Reply::ShutDown)], NoLease::ShutDown),
-        (vec![oversize, busy(1)], NoLease::Oversize),
+        (vec![not_storable, busy(1)], NoLease::NotStorable),
         ([&contradiction[..], &contradiction, &contradiction].concat(), NoLease::Contradiction),
     ] {
         check(&[&[SlotGranted], &events[..]].concat(), now, without_lease(reason), &[]);
@@ -187,9 +187,9 @@ fn a_handed_over_value_is_read_only_if_its_record_is_from_during_the_flight() {
 }
 
 #[test]
-fn a_flight_waits_for_the_holder_again_once_an_oversize_record_has_run_out() {
+fn a_flight_waits_for_the_holder_again_once_a_not_storable_record_has_run_out() {
     let now = Instant::now();
-    let events = [Event::SlotGranted, ended(Outcome::Oversize, Duration::ZERO), busy(1)];
+    let events = [Event::SlotGranted, ended(Outcome::NotStorable, Duration::ZERO), busy(1)];
     check(&events, now, Phase::Waiting { next_poll: now + LEASE / 2 }, &[Action::FreeSlot]);
 }
 
@@ -248,7 +248,7 @@ fn random_event(rng: &mut fastrand::Rng, flight: &Flight) -> TestEvent {
     let outcomes = [
         Outcome::Failed(Failure::ERROR),
         Outcome::Unshareable,
-        Outcome::Oversize,
+        Outcome::NotStorable,
         Outcome::Voided,
         HANDED_OVER,
         Outcome::Declined { gone: false },

@@ -68,9 +68,9 @@ pub(crate) enum Freshness {
     Expired,
 }
 
-/// What the store did with the entry.
+/// What the store has said about a copy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum FillResult {
+pub(crate) enum CopyStatus {
     /// The store confirmed that no invalidation covers the entry.
     Confirmed,
     /// The store was unavailable or full, so only this process has the entry.
@@ -108,7 +108,7 @@ impl Clone for CheckedThrough {
 pub(crate) struct EntryCopy {
     pub target: Arc<Target>,
     pub content: Arc<Content>,
-    pub fill: FillResult,
+    pub status: CopyStatus,
     /// No invalidation with a lower sequence number covers the entry. This is when the command
     /// that confirmed the entry was sent or, without such a command, when its compute began.
     pub validated_at: u64,
@@ -167,7 +167,7 @@ impl EntryCopy {
     pub(crate) fn freshness(&self, now: Instant) -> Freshness {
         let Age { known_at, fresh_until, .. } = self.age;
         let is_young = now < fresh_until && known_at < fresh_until;
-        if is_young && !self.marked_stale && self.fill != FillResult::Fallback {
+        if is_young && !self.marked_stale && self.status != CopyStatus::Fallback {
             return Freshness::Fresh;
         }
         self.staleness(now)
@@ -178,7 +178,7 @@ impl EntryCopy {
         let lifetime = &self.head().lifetime;
         if lifetime.must_revalidate && self.has_lapsed(now) {
             Freshness::Expired
-        } else if age < lifetime.servable && self.fill != FillResult::Fallback {
+        } else if age < lifetime.servable && self.status != CopyStatus::Fallback {
             Freshness::Stale
         } else if age < lifetime.on_error {
             Freshness::StaleIfError
@@ -218,7 +218,7 @@ impl EntryCopy {
     /// Whether hearing every invalidation is enough to know that the copy is valid. A stale entry may
     /// have been replaced or removed without one.
     pub(super) fn is_provable(&self, now: Instant) -> bool {
-        self.fill == FillResult::Confirmed
+        self.status == CopyStatus::Confirmed
             && self.content.live_body.is_none()
             && self.freshness(now) == Freshness::Fresh
     }

@@ -22,9 +22,9 @@ use crate::cache::stripe::{STRIPES, stripe};
 use crate::store::Entry;
 
 /// How many keys a thread can have handles for.
-const SLOTS: usize = 32;
+const COUNTERS: usize = 32;
 
-/// A multiple of [`SLOTS`], so that all names of a bucket have the same slot.
+/// A multiple of [`COUNTERS`], so that all names of a bucket have the same counter.
 const BUCKETS: usize = 1024;
 
 /// A key is hot in a thread that hits it this often in one [`PERIOD`]. Tests make most keys hot.
@@ -86,7 +86,7 @@ impl Drop for Handle {
 
 /// Counts one key's hits in one thread.
 #[derive(Default)]
-struct Slot {
+struct HitCounter {
     hash: u64,
     /// The hits in this period.
     hits: u64,
@@ -94,7 +94,7 @@ struct Slot {
     handle: Option<Arc<Handle>>,
 }
 
-impl Slot {
+impl HitCounter {
     /// Starts a period for the key, unless another key is hot and may be about to start its next.
     fn start_period(&mut self, hash: u64, now: Instant) {
         if self.hash != hash {
@@ -111,7 +111,7 @@ impl Slot {
 
 #[derive(Default)]
 #[repr(align(128))]
-struct Stripe(Mutex<[Slot; SLOTS]>);
+struct Stripe(Mutex<[HitCounter; COUNTERS]>);
 
 pub(super) struct HotKeys {
     /// Each is made on its thread's first hit.
@@ -150,21 +150,21 @@ impl HotKeys {
     ) -> Option<Arc<Handle>> {
         let hash = self.hasher.hash_one(name);
         let stripe = stripe();
-        let mut slots = self.stripes[stripe].get_or_init(Box::default).0.lock();
-        let slot = &mut slots[hash as usize % SLOTS];
-        if slot.period_end.is_none_or(|end| now >= end) {
-            slot.start_period(hash, now);
+        let mut counters = self.stripes[stripe].get_or_init(Box::default).0.lock();
+        let counter = &mut counters[hash as usize % COUNTERS];
+        if counter.period_end.is_none_or(|end| now >= end) {
+            counter.start_period(hash, now);
             return None;
         }
-        if slot.hash != hash {
+        if counter.hash != hash {
             return None;
         }
-        slot.hits += 1;
-        if slot.handle.is_none() && slot.hits.is_multiple_of(HOT) {
+        counter.hits += 1;
+        if counter.handle.is_none() && counter.hits.is_multiple_of(HOT) {
             self.holders[bucket(hash)].fetch_or(1 << stripe, SeqCst);
-            slot.handle = self.new_handle(in_map()?);
+            counter.handle = self.new_handle(in_map()?);
         }
-        slot.handle.as_ref().filter(|handle| *handle.copy.target.name == *name).cloned()
+        counter.handle.as_ref().filter(|handle| *handle.copy.target.name == *name).cloned()
     }
 
     #[cold]
@@ -193,14 +193,14 @@ impl HotKeys {
             return;
         }
         for stripe in (0..STRIPES).filter(|stripe| holders & (1 << stripe) != 0) {
-            let Some(slots) = self.stripes[stripe].get() else { continue };
-            let mut slots = slots.0.lock();
-            let slot = &mut slots[index % SLOTS];
-            let is_in_bucket = bucket(slot.hash) == index;
-            let handle = slot.handle.take_if(|_| is_in_bucket);
+            let Some(counters) = self.stripes[stripe].get() else { continue };
+            let mut counters = counters.0.lock();
+            let counter = &mut counters[index % COUNTERS];
+            let is_in_bucket = bucket(counter.hash) == index;
+            let handle = counter.handle.take_if(|_| is_in_bucket);
             self.holders[index].fetch_and(!(1 << stripe), SeqCst);
             // A large value takes long to free, and the stripe's thread must not wait for that.
-            drop(slots);
+            drop(counters);
             drop(handle);
         }
     }

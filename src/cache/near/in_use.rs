@@ -15,7 +15,7 @@ use quick_cache::sync::Cache;
 use tokio::runtime::Handle;
 use tokio::time::Instant;
 
-use super::{EntryCopy, FillResult, NearCache};
+use super::{CopyStatus, EntryCopy, NearCache};
 use crate::store::{Call, Digest, InUse};
 
 /// How many entries a heartbeat names. On a cluster each of them costs a call.
@@ -72,7 +72,7 @@ impl NearCache {
         let key = &copy.target.key;
         if copy.content.was_hit.swap(true, Relaxed)
             || key.variant == key.family
-            || copy.fill != FillResult::Confirmed
+            || copy.status != CopyStatus::Confirmed
         {
             return;
         }
@@ -94,7 +94,7 @@ impl NearCache {
         let in_use = &self.in_use;
         let round = in_use.round.load(Relaxed);
         let last_named = copy.content.named_in_round.swap(round, Relaxed);
-        let is_of_use = in_use.may_touch.load(Relaxed) && copy.fill == FillResult::Confirmed;
+        let is_of_use = in_use.may_touch.load(Relaxed) && copy.status == CopyStatus::Confirmed;
         if last_named == round || !is_of_use {
             return;
         }

@@ -31,7 +31,7 @@ use self::backlog::Backlog;
 pub(crate) use self::backlog::Queued;
 use self::coherence::Coherence;
 use self::copies::Copies;
-pub(crate) use self::copy::{Age, Content, EntryCopy, FillResult, Freshness, LiveBody};
+pub(crate) use self::copy::{Age, Content, CopyStatus, EntryCopy, Freshness, LiveBody};
 use self::failovers::Failovers;
 use self::generation::KnownGeneration;
 use self::heartbeat::Heartbeats;
@@ -99,9 +99,9 @@ impl NearCache {
     ) -> Result<Self, Error> {
         let copies = Copies::new(limits)?;
         let log = Arc::new(InvalidationLog::new());
-        let coherence = Arc::new(Coherence::new(limits.trust()));
+        let coherence = Arc::new(Coherence::new(limits.effective_near_ttl()));
         let history = Arc::new(History::default());
-        let heartbeats = Heartbeats::new(limits.trust());
+        let heartbeats = Heartbeats::new(limits.effective_near_ttl());
         let subscribed = heartbeats.subscribed.clone();
         Ok(Self {
             subscriptions: Subscriptions::new(
@@ -121,7 +121,7 @@ impl NearCache {
             backlog: Backlog::default(),
             store: store.clone(),
             namespace: namespace.clone(),
-            ttl: limits.trust(),
+            ttl: limits.effective_near_ttl(),
             max_lifetime: limits.max_lifetime,
             copies,
             markers: Cache::new(MAX_MARKERS),
@@ -151,7 +151,7 @@ impl NearCache {
     pub(crate) fn insert(self: &Arc<Self>, copy: &Arc<EntryCopy>) {
         let held = self.copies.peek(&copy.target.name);
         let is_older = held.is_some_and(|held| held.validated_at > copy.validated_at);
-        if copy.fill == FillResult::Local || !is_older {
+        if copy.status == CopyStatus::Local || !is_older {
             self.copies.insert(copy);
             self.keep_sweeping();
             self.keep_beating(Some(copy));

@@ -9,7 +9,7 @@ use futures_util::future::{join, try_join};
 use tokio::time::Instant;
 
 use super::generation::Known;
-use super::{Age, Content, EntryCopy, FillResult, Freshness, NearCache};
+use super::{Age, Content, CopyStatus, EntryCopy, Freshness, NearCache};
 use crate::cache::name::Target;
 use crate::store::{
     Call, Dependency, Entry, Found, Generation, Head, Invalidation, StoreError, Validity, id_of,
@@ -69,7 +69,8 @@ impl NearCache {
         };
         // A store that takes no writes does not have what this process has computed since.
         if read.copy.as_ref().is_none_or(|copy| copy.freshness(asked.at) != Freshness::Fresh)
-            && let Some(own) = self.offline_copy(target).filter(|own| own.fill == FillResult::Local)
+            && let Some(own) =
+                self.offline_copy(target).filter(|own| own.status == CopyStatus::Local)
             && !self.is_store_healthy(target, &own.head().tags)
         {
             read.copy = Some(own);
@@ -121,7 +122,7 @@ impl NearCache {
             // The entry is on a live shard, and something that it depends on is on a dead one. The
             // near copy then stands in, unless this entry shows that the copy was replaced.
             let is_current = |held: &Arc<EntryCopy>| {
-                held.fill == FillResult::Local || Arc::ptr_eq(&held.content, &content)
+                held.status == CopyStatus::Local || Arc::ptr_eq(&held.content, &content)
             };
             read.copy = self.offline_copy(target).filter(is_current);
             return Ok(read);
@@ -143,7 +144,7 @@ impl NearCache {
         let mut copy = EntryCopy {
             target: target.clone(),
             content: content.clone(),
-            fill: FillResult::Confirmed,
+            status: CopyStatus::Confirmed,
             validated_at: sent.sequence,
             generation_read_at: generation.asked.sequence,
             had_no_lease: false,

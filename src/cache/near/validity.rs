@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{EntryCopy, FillResult, Moment, NearCache};
+use super::{CopyStatus, EntryCopy, Moment, NearCache};
 use crate::cache::name::Target;
 use crate::store::{Digest, Health, Scope, Validity};
 
@@ -31,7 +31,7 @@ impl NearCache {
         if arrived.sequence < copy.validated_at {
             return Trust::Valid;
         }
-        if copy.fill == FillResult::Refused {
+        if copy.status == CopyStatus::Refused {
             let came_before_compute = arrived.at < copy.trusted_until;
             return if came_before_compute { Trust::Valid } else { Trust::Invalidated };
         }
@@ -65,13 +65,13 @@ impl NearCache {
         }
         let has_gap = self.coherence.has_gap_after(held.validated_at);
         let mut copy = EntryCopy {
-            fill: if has_gap { FillResult::Fallback } else { held.fill },
+            status: if has_gap { CopyStatus::Fallback } else { held.status },
             marked_stale: held.marked_stale || self.log.since_copy(held) == Validity::MarkedStale,
             trusted_until: self.offline_trust(),
             ..held.clone()
         };
         // A copy that the store never confirmed has been in doubt from its start.
-        if held.fill != FillResult::Local {
+        if held.status != CopyStatus::Local {
             let proven_at = self.coherence.proven_at(held.fully_checked_at());
             copy.doubt(held.age.known_at.max(proven_at.unwrap_or(held.age.known_at)));
         }

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::{Event, FailureKind};
 use crate::cache::ending::{Ending, SharedEnding};
-use crate::cache::near::FillResult;
+use crate::cache::near::CopyStatus;
 
 #[derive(Default)]
 pub(crate) struct Findings {
@@ -50,7 +50,9 @@ impl Findings {
             {
                 Some(Event::UnstoredStream)
             }
-            Ending::Value(copy) if copy.fill == FillResult::Refused => Some(Event::UnstoredVoided),
+            Ending::Value(copy) if copy.status == CopyStatus::Refused => {
+                Some(Event::UnstoredVoided)
+            }
             Ending::Value(_) | Ending::Failed(FailureKind::Error | FailureKind::Panic, _) => None,
             Ending::Failed(FailureKind::Timeout, _) => Some(Event::UnstoredTimeout),
             Ending::Failed(FailureKind::Body, _) => Some(Event::UnstoredBroken),
@@ -58,7 +60,7 @@ impl Findings {
             Ending::Failed(FailureKind::Status, _) | Ending::Declined { .. } => {
                 Some(Event::UnstoredRejected)
             }
-            Ending::Unshareable | Ending::Oversize => Some(Event::UnstoredStream),
+            Ending::Unshareable | Ending::NotStorable => Some(Event::UnstoredStream),
             Ending::Voided => Some(Event::UnstoredVoided),
         }
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use redis::Value::{self, Array, BulkString as Text, Int};
 
-use super::client::{Lane, Link};
+use super::client::{Link, Traffic};
 use super::downloads::Downloads;
 use super::script::{Eval, new_record_id, script};
 use super::{dependencies, handover, inspect, invalidations, leases, runs, shares, transfer};
@@ -32,8 +32,12 @@ async fn run_other(link: &Link, call: &Call) -> Result<Reply, StoreError> {
         Call::Read { .. } => return Err(StoreError::odd_reply()),
         Call::Probe => return link.probe().await.map(|()| Reply::Flag(true)),
         Call::ClearOutcome(key) => {
-            link.send(&key.outcome(), Lane::Control, redis::pipe().cmd("DEL").arg(key.outcome()))
-                .await?;
+            link.send(
+                &key.outcome(),
+                Traffic::Control,
+                redis::pipe().cmd("DEL").arg(key.outcome()),
+            )
+            .await?;
             return Ok(Reply::Flag(true));
         }
         Call::Generation { namespace, keep } if keep.is_zero() => {
@@ -116,7 +120,7 @@ async fn run_other(link: &Link, call: &Call) -> Result<Reply, StoreError> {
             Eval::new(script!("unlock"), key.clone()).text(token).bytes(lock_channel(key))
         }
     };
-    let returned = eval.run(link, Lane::Control).await?;
+    let returned = eval.run(link, Traffic::Control).await?;
     let reply = reply(call, returned.value).ok_or_else(StoreError::odd_reply)?;
     let is_failed_unlock = matches!(call, Call::Unlock { .. }) && reply == Reply::Flag(false);
     if is_failed_unlock && returned.was_resent {

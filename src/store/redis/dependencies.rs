@@ -7,7 +7,7 @@ use bytes::Bytes;
 use futures_util::future::{join_all, try_join_all};
 use redis::Value;
 
-use super::client::{Lane, Link};
+use super::client::{Link, Traffic};
 use super::script::{Eval, script};
 use crate::store::{Digest, InUse, Key, Namespace, StoreError};
 
@@ -34,11 +34,12 @@ async fn epochs_of_one_call(
     keep: Duration,
 ) -> Result<Vec<Bytes>, StoreError> {
     let reply = if keep.is_zero() {
-        let replies = link.send(&keys[0], Lane::Values, redis::pipe().cmd("MGET").arg(keys)).await;
+        let replies =
+            link.send(&keys[0], Traffic::Values, redis::pipe().cmd("MGET").arg(keys)).await;
         link.value(replies?.values.pop())?
     } else {
         let eval = Eval::new(script!("epochs"), keys[0].clone()).keys(keys[1..].iter().cloned());
-        eval.time(keep).run(link, Lane::Values).await?.value
+        eval.time(keep).run(link, Traffic::Values).await?.value
     };
     let epoch = |value| match value {
         Value::BulkString(epoch) => Bytes::from(epoch),
@@ -72,7 +73,7 @@ pub(super) async fn touch(link: &Link, all: &[InUse]) -> Result<bool, StoreError
     }
     // A shard that is down must not cancel the calls to the others.
     let mut is_allowed = true;
-    for returned in join_all(scripts.iter().map(|eval| eval.run(link, Lane::Values))).await {
+    for returned in join_all(scripts.iter().map(|eval| eval.run(link, Traffic::Values))).await {
         is_allowed &= returned?.value == Value::Int(1);
     }
     Ok(is_allowed)

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::client::{Lane, Link};
+use super::client::{Link, Traffic};
 use super::script::{Eval, script};
 use super::transfer::{self, PIECE, SMALL};
 use crate::store::{Key, StoreError, Token, Write};
@@ -19,9 +19,9 @@ pub(super) async fn keep_voided(
     let is_uploaded =
         write.encoded.len() > PIECE && transfer::upload(link, &upload, &write.encoded).await?;
     let bytes = if is_uploaded { Bytes::new() } else { write.encoded.clone() };
-    let lane = if bytes.len() > SMALL { Lane::Bulk } else { Lane::Values };
+    let traffic = if bytes.len() > SMALL { Traffic::Bulk } else { Traffic::Values };
     let eval = Eval::new(script!("keep_voided"), key.voided(write.variant).entry());
-    eval.keys([upload]).bytes(bytes).time(write.keep).run(link, lane).await?;
+    eval.keys([upload]).bytes(bytes).time(write.keep).run(link, traffic).await?;
     Ok(())
 }
 

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use redis::{FromRedisValue, InfoDict, RedisResult};
 use tokio::time::Instant;
 
-use super::client::{Lane, Link, Node, within_limit};
+use super::client::{Link, Node, Traffic, within_limit};
 use super::transfer;
 use crate::store::{Diagnosis, Digest, Key, Namespace, StoreError};
 
@@ -96,7 +96,7 @@ pub(super) async fn diagnose(link: &Link, namespace: &Namespace) -> Result<Diagn
     for node in link.primaries().await? {
         let key = node.probe_key();
         let began = Instant::now();
-        node.send(Lane::Values, redis::pipe().cmd("PTTL").arg(&key)).await?;
+        node.send(Traffic::Values, redis::pipe().cmd("PTTL").arg(&key)).await?;
         diagnosis.round_trip = diagnosis.round_trip.max(began.elapsed());
         if let Ok(info) = query::<InfoDict>(link, &node, &redis::cmd("INFO")).await {
             let version = |server| {

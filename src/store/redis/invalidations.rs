@@ -12,7 +12,7 @@ use bytes::Bytes;
 use futures_util::future::try_join_all;
 use redis::Value::{self, Array, Int};
 
-use super::client::{Lane, Link, SLOTS, slot_of};
+use super::client::{Link, SLOTS, Traffic, slot_of};
 use super::script::{Eval, script};
 use super::transfer;
 use crate::store::{
@@ -66,7 +66,7 @@ pub(super) async fn invalidate(
             .keys(records(namespace, *what))
             .bytes([&what.message()[..], old_count.as_bytes()].concat());
     }
-    let made = Made::of(eval.run(link, Lane::Control).await?.value)?;
+    let made = Made::of(eval.run(link, Traffic::Control).await?.value)?;
     if made.invalidations > 0 && link.is_cluster() {
         return count_on_cluster(link, namespace, all.iter().map(|item| item.what).collect()).await;
     }
@@ -134,7 +134,7 @@ pub(super) async fn count_on_cluster(
     for what in all {
         eval = eval.bytes(what.message());
     }
-    Ok(Made::of(eval.run(link, Lane::Control).await?.value)?.count)
+    Ok(Made::of(eval.run(link, Traffic::Control).await?.value)?.count)
 }
 
 /// Returns the value of each counter.
@@ -165,7 +165,7 @@ async fn keep_counter(
         .text(first.0)
         .time(call.keep)
         .text(u8::from(call.extend));
-    let Int(count) = eval.run(link, Lane::Control).await?.value else {
+    let Int(count) = eval.run(link, Traffic::Control).await?.value else {
         return Err(StoreError::odd_reply());
     };
     u64::try_from(count).ok().and_then(Count::checked).ok_or_else(StoreError::odd_reply)

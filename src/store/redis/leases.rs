@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use redis::Value;
 
-use super::client::{Lane, Link};
+use super::client::{Link, Traffic};
 use super::script::{Eval, new_record_id, script};
 use super::transfer::{self, PIECE, SMALL};
 use crate::store::{
@@ -48,7 +48,7 @@ pub(super) async fn acquire(link: &Link, call: &Acquire) -> Result<Value, StoreE
             namespace.writes(),
         ]);
     }
-    Ok(eval.run(link, Lane::Control).await?.value)
+    Ok(eval.run(link, Traffic::Control).await?.value)
 }
 
 pub(super) async fn finish(link: &Link, call: &Finish) -> Result<Value, StoreError> {
@@ -62,10 +62,10 @@ pub(super) async fn finish(link: &Link, call: &Finish) -> Result<Value, StoreErr
         }
         _ => false,
     };
-    let lane = match value {
-        Some(value) if value.encoded.len() > SMALL && !is_uploaded => Lane::Bulk,
-        Some(_) => Lane::Values,
-        None => Lane::Control,
+    let traffic = match value {
+        Some(value) if value.encoded.len() > SMALL && !is_uploaded => Traffic::Bulk,
+        Some(_) => Traffic::Values,
+        None => Traffic::Control,
     };
 
     let (outcome, outcome_keep) = call.outcome.clone().unwrap_or_default();
@@ -97,5 +97,5 @@ pub(super) async fn finish(link: &Link, call: &Finish) -> Result<Value, StoreErr
     if check.is_some() {
         eval = eval.keys([key.namespace.generation()]);
     }
-    Ok(eval.run(link, lane).await?.value)
+    Ok(eval.run(link, traffic).await?.value)
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use redis::Value::{self, Array, BulkString as Text, Int};
 
-use super::client::{Lane, Link};
+use super::client::{Link, Traffic};
 use super::script::{Eval, script};
 use crate::store::{Failover, Namespace, Runs, StoreError};
 
@@ -20,7 +20,7 @@ pub(super) async fn runs(
     if link.is_cluster() {
         eval = eval.text(cluster_run_ids(link).await?.join(" "));
     }
-    let Array(reply) = eval.run(link, Lane::Control).await?.value else {
+    let Array(reply) = eval.run(link, Traffic::Control).await?.value else {
         return Err(StoreError::odd_reply());
     };
     parse(&reply).ok_or_else(StoreError::odd_reply)
@@ -32,7 +32,7 @@ async fn cluster_run_ids(link: &Link) -> Result<Vec<String>, StoreError> {
     let nodes = link.primaries().await?;
     let ask = nodes.iter().map(async |node| {
         let eval = Eval::new(script!("run_id", "own_run_id"), node.probe_key());
-        match eval.run(link, Lane::Control).await.ok()?.value {
+        match eval.run(link, Traffic::Control).await.ok()?.value {
             Text(id) => String::from_utf8(id).ok(),
             _ => None,
         }

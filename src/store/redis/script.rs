@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use redis::Value;
 
-use super::client::{Lane, Link, Replies};
+use super::client::{Link, Replies, Traffic};
 use crate::policy::millis;
 use crate::store::StoreError;
 
@@ -80,11 +80,11 @@ impl Eval {
         self.text(millis(arg))
     }
 
-    pub(super) async fn run(&self, link: &Link, lane: Lane) -> Result<Returned, StoreError> {
-        let mut replies = self.send(link, lane, "EVALSHA", &self.script.hash).await?;
+    pub(super) async fn run(&self, link: &Link, traffic: Traffic) -> Result<Returned, StoreError> {
+        let mut replies = self.send(link, traffic, "EVALSHA", &self.script.hash).await?;
         let mut was_resent = replies.was_resent;
         if is_unknown_script(&replies.values) {
-            replies = Box::pin(self.send(link, lane, "EVAL", self.script.source)).await?;
+            replies = Box::pin(self.send(link, traffic, "EVAL", self.script.source)).await?;
             was_resent |= replies.was_resent;
         }
         let value = link.value(replies.values.pop())?;
@@ -94,7 +94,7 @@ impl Eval {
     async fn send(
         &self,
         link: &Link,
-        lane: Lane,
+        traffic: Traffic,
         name: &str,
         script: &str,
     ) -> Result<Replies, StoreError> {
@@ -103,7 +103,7 @@ impl Eval {
         for arg in &self.args {
             command.arg(&arg[..]);
         }
-        link.send(&self.keys[0], lane, &command).await
+        link.send(&self.keys[0], traffic, &command).await
     }
 }
 

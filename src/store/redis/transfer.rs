@@ -7,7 +7,7 @@ use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use redis::Value;
 
-use super::client::{Lane, Link};
+use super::client::{Link, Traffic};
 use super::downloads::{Download, Downloads};
 use super::script::{Eval, script};
 use crate::store::{Entry, Found, ID_LEN, Key, StoreError, StoreErrorKind, id_of};
@@ -42,7 +42,7 @@ pub(super) async fn read(
     if link.is_known_one_server() {
         commands.arg(key.namespace.generation());
     }
-    let mut values = link.send(&entry, Lane::Values, &commands).await?.values.into_iter();
+    let mut values = link.send(&entry, Traffic::Values, &commands).await?.values.into_iter();
     let Value::Int(left) = link.value(values.next())? else { return Err(StoreError::odd_reply()) };
     let mut stored = bytes(link, values.next())?;
     let Value::Array(records) = link.value(values.next())? else {
@@ -67,7 +67,7 @@ fn time_left(millis: i64) -> Option<Duration> {
 }
 
 pub(super) async fn get(link: &Link, key: &str) -> Result<Bytes, StoreError> {
-    let mut replies = link.send(key, Lane::Values, redis::pipe().cmd("GET").arg(key)).await?;
+    let mut replies = link.send(key, Traffic::Values, redis::pipe().cmd("GET").arg(key)).await?;
     bytes(link, replies.values.pop())
 }
 
@@ -140,7 +140,7 @@ async fn read_piece(link: &Link, entry: &str, offset: usize) -> Result<Piece, St
     let mut commands = redis::pipe();
     commands.cmd("GETRANGE").arg(entry).arg(offset).arg(offset + PIECE - 1);
     commands.cmd("GETRANGE").arg(entry).arg(0).arg(ID_LEN - 1);
-    let mut values = link.send(entry, Lane::Bulk, &commands).await?.values.into_iter();
+    let mut values = link.send(entry, Traffic::Bulk, &commands).await?.values.into_iter();
     Ok(Piece { bytes: bytes(link, values.next())?, entry_id: bytes(link, values.next())? })
 }
 
@@ -151,7 +151,7 @@ pub(super) async fn upload(link: &Link, upload: &str, encoded: &Bytes) -> Result
     let uploaded = upload_parts(link, &parts, upload, encoded).await;
     if uploaded.as_ref().is_err_and(|error| error.kind == StoreErrorKind::Refused) {
         // The parts would expire, but until then they might keep a full Redis from taking small values.
-        let _ = link.send(&parts, Lane::Control, redis::pipe().cmd("UNLINK").arg(&parts)).await;
+        let _ = link.send(&parts, Traffic::Control, redis::pipe().cmd("UNLINK").arg(&parts)).await;
     }
     uploaded
 }
@@ -168,18 +168,18 @@ async fn upload_parts(
         |number: usize| encoded.slice(number * PIECE..encoded.len().min((number + 1) * PIECE));
     let count = encoded.len().div_ceil(PIECE);
 
-    let begun = step("begin").text(encoded.len()).run(link, Lane::Bulk).await?;
+    let begun = step("begin").text(encoded.len()).run(link, Traffic::Bulk).await?;
     if begun.value != Value::Int(1) {
         return Ok(false);
     }
     let send = async |number: usize| {
         let eval = step("piece").text(number).text(number * PIECE).bytes(piece(number));
-        eval.run(link, Lane::Bulk).await
+        eval.run(link, Traffic::Bulk).await
     };
     let mut sent = stream::iter(1..count).map(send).buffer_unordered(PIPELINED);
     while sent.try_next().await?.is_some() {}
     let end = step("end").keys([upload.to_owned()]).text(count).bytes(piece(0));
-    end.run(link, Lane::Bulk).await?;
+    end.run(link, Traffic::Bulk).await?;
     Ok(true)
 }
 

@@ -20,7 +20,7 @@ const START_DELAY: Duration = CALL_TIMEOUT.saturating_mul(4);
 
 const ALL_REASONS: [Permit; 8] = [
     Permit::NoLease(NoLease::StoreDown),
-    Permit::NoLease(NoLease::Oversize),
+    Permit::NoLease(NoLease::NotStorable),
     Permit::NoLease(NoLease::Voided),
     Permit::NoLease(NoLease::Contradiction),
     Permit::NoLease(NoLease::ShutDown),
@@ -159,7 +159,7 @@ impl Facts<'_> {
         match reason {
             Permit::Lease | Permit::Alone(Alone::Disabled) => false,
             Permit::NoLease(NoLease::StoreDown) => was_told(NoticeKind::NoReply),
-            Permit::NoLease(NoLease::Oversize) => {
+            Permit::NoLease(NoLease::NotStorable) => {
                 // While the shard with the tags or the generation is down, no value can be stored.
                 let is_shard_down = self.has_shards() && is_rough;
                 let recently = decided.minus(PASS_FOR + LINGER + WAIT + COMPUTE_TIMEOUT);

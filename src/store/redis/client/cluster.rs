@@ -19,7 +19,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::activity::Activity;
 use super::address::Endpoint;
 use super::dial::{back_off, within_limit};
-use super::node::{Context, Lane, Node, Replies};
+use super::node::{Context, Node, Replies, Traffic};
 use super::slots::{self, SLOTS, Shard, slot_of};
 use super::supervisor::{Locator, Supervisor};
 use crate::store::{Health, StoreError, StoreErrorKind};
@@ -125,11 +125,11 @@ impl Cluster {
     pub(super) async fn send(
         &self,
         key: &str,
-        lane: Lane,
+        traffic: Traffic,
         commands: &Pipeline,
     ) -> Result<Replies, StoreError> {
         let node = self.primary_of(key).await?;
-        let sent = node.send(lane, commands).await;
+        let sent = node.send(traffic, commands).await;
         if sent.as_ref().is_err_and(|error| error.kind == StoreErrorKind::Unanswered) {
             self.reload.notify_one();
         }
@@ -137,7 +137,8 @@ impl Cluster {
         // While a slot moves, each command may be sent to another node than the next.
         for (command, value) in commands.cmd_iter().zip(&mut replies.values) {
             if matches!(value, Value::ServerError(_)) {
-                replies.was_resent |= Box::pin(self.redirect(&node, lane, command, value)).await?;
+                replies.was_resent |=
+                    Box::pin(self.redirect(&node, traffic, command, value)).await?;
             }
         }
         Ok(replies)
@@ -147,7 +148,7 @@ impl Cluster {
     async fn redirect(
         &self,
         home: &Arc<Node>,
-        lane: Lane,
+        traffic: Traffic,
         command: &redis::Cmd,
         value: &mut Value,
     ) -> Result<bool, StoreError> {
@@ -175,7 +176,7 @@ impl Cluster {
                 _ => return Ok(was_resent),
             };
             commands.add_command(command.clone());
-            let mut replies = node.send(lane, &commands).await?;
+            let mut replies = node.send(traffic, &commands).await?;
             was_resent |= replies.was_resent;
             *value = replies.values.pop().ok_or_else(StoreError::odd_reply)?;
         }
@@ -244,7 +245,7 @@ impl Cluster {
         let mut question = redis::pipe();
         question.cmd("CLUSTER").arg("SLOTS");
         if let Some(Primary { node, .. }) = self.healthy_primary()
-            && let Ok(replies) = node.send(Lane::Control, &question).await
+            && let Ok(replies) = node.send(Traffic::Control, &question).await
         {
             return slots::shards(replies.values, &node.name);
         }

@@ -9,7 +9,7 @@ use redis::{Pipeline, RedisError, Value};
 
 use super::address::Topology;
 use super::cluster::Cluster;
-use super::node::{Context, Lane, Node, Replies, State};
+use super::node::{Context, Node, Replies, State, Traffic};
 use super::sentinel::Sentinels;
 use super::slots::is_elsewhere;
 use super::supervisor::{Locator, Supervisor};
@@ -50,18 +50,18 @@ impl Link {
     pub(crate) async fn send(
         &self,
         key: &str,
-        lane: Lane,
+        traffic: Traffic,
         commands: &Pipeline,
     ) -> Result<Replies, StoreError> {
         match &self.route {
             Route::One(Supervisor { node, .. }) => {
-                let replies = node.send(lane, commands).await?;
+                let replies = node.send(traffic, commands).await?;
                 if replies.values.iter().any(is_elsewhere) {
                     return Err(node.leave_cluster_node(key));
                 }
                 Ok(replies)
             }
-            Route::Cluster(cluster) => Box::pin(cluster.send(key, lane, commands)).await,
+            Route::Cluster(cluster) => Box::pin(cluster.send(key, traffic, commands)).await,
         }
     }
 
@@ -81,7 +81,7 @@ impl Link {
     pub(crate) async fn is_one_server(&self) -> Result<bool, StoreError> {
         let Route::One(Supervisor { node, .. }) = &self.route else { return Ok(false) };
         if matches!(*node.state.borrow(), State::Connecting) {
-            node.send(Lane::Control, redis::pipe().cmd("PTTL").arg(node.probe_key())).await?;
+            node.send(Traffic::Control, redis::pipe().cmd("PTTL").arg(node.probe_key())).await?;
         }
         Ok(self.is_known_one_server())
     }
@@ -112,8 +112,9 @@ impl Link {
     /// Runs the probe on every primary, and fails if some keys have none.
     pub(crate) async fn probe(&self) -> Result<(), StoreError> {
         let nodes = self.primaries().await?;
-        let checks =
-            nodes.iter().map(async |node| node.send(Lane::Control, &node.probe_commands()).await);
+        let checks = nodes
+            .iter()
+            .map(async |node| node.send(Traffic::Control, &node.probe_commands()).await);
         try_join_all(checks).await?;
         match &self.route {
             Route::Cluster(cluster) => cluster.check_coverage().await,
@@ -121,7 +122,7 @@ impl Link {
             // This may be a cluster of one shard, which may have gained another since.
             Route::One(_) => {
                 let keys = &self.context.probe.scattered_keys;
-                self.send(&keys[0], Lane::Values, &probe::reads(keys)).await?;
+                self.send(&keys[0], Traffic::Values, &probe::reads(keys)).await?;
                 Ok(())
             }
         }

@@ -31,7 +31,7 @@ pub(super) use self::dial::within_limit;
 use self::health::HealthLog;
 pub(super) use self::link::Link;
 use self::node::Context;
-pub(super) use self::node::{Lane, Node, Replies};
+pub(super) use self::node::{Node, Replies, Traffic};
 pub(super) use self::probe::Probe;
 pub(super) use self::slots::{SLOTS, slot_of};
 pub(crate) use self::tls::{ClientCertificate, Pem, TlsOptions, read_file};

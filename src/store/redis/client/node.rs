@@ -24,9 +24,9 @@ const CALL_TIMEOUTS: u32 = 40;
 /// How many pieces of large values may be on their way to or from one server.
 const MAX_PIECES: usize = 4;
 
-/// Each lane is a connection, so that small calls never queue behind large ones.
+/// Each kind of traffic has a connection, so that small calls never queue behind large ones.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Lane {
+pub(crate) enum Traffic {
     /// Leases, locks and invalidations.
     Control,
     /// Reads and fills of small values.
@@ -225,16 +225,16 @@ impl Node {
     /// A late reply is waited for as long as the server shows signs of life.
     pub(crate) async fn send(
         &self,
-        lane: Lane,
+        traffic: Traffic,
         commands: &Pipeline,
     ) -> Result<Replies, StoreError> {
-        let _piece = if lane == Lane::Bulk { self.pieces.acquire().await.ok() } else { None };
+        let _piece = if traffic == Traffic::Bulk { self.pieces.acquire().await.ok() } else { None };
         let timeout = self.context.timeout;
         let mut used = None;
         let silence = self.activity.silence_despite(timeout, || self.ping.notify_one());
         let is_silent = tokio::select! {
             biased;
-            result = self.exchange(lane, commands, &mut used) => return result,
+            result = self.exchange(traffic, commands, &mut used) => return result,
             silence = tokio::time::timeout(timeout * CALL_TIMEOUTS, silence) => silence.is_ok(),
         };
         let error = self.context.silence_error(StoreErrorKind::Unanswered);
@@ -248,7 +248,7 @@ impl Node {
     /// does to idle ones.
     async fn exchange(
         &self,
-        lane: Lane,
+        traffic: Traffic,
         commands: &Pipeline,
         used: &mut Option<Arc<Connections>>,
     ) -> Result<Replies, StoreError> {
@@ -259,7 +259,7 @@ impl Node {
             let connections =
                 self.connections().await.map_err(|error| StoreError { kind, ..error })?;
             *used = Some(connections.clone());
-            let connection = self.connection(&connections, lane).await;
+            let connection = self.connection(&connections, traffic).await;
             let error = match connection.send_unless_stuck(commands, self.context.timeout).await {
                 Ok(values) => match first_trouble(&values) {
                     None => return Ok(Replies { values, was_resent }),
@@ -268,7 +268,7 @@ impl Node {
                 Err(error) => error,
             };
             if was_resent || Trouble::of(&error) != Trouble::Closed {
-                return Err(self.note_failure(&connections, lane, &error));
+                return Err(self.note_failure(&connections, traffic, &error));
             }
             self.leave(Some(&connections), State::Connecting);
             *used = None;
@@ -280,7 +280,7 @@ impl Node {
     fn note_failure(
         &self,
         connections: &Arc<Connections>,
-        lane: Lane,
+        traffic: Traffic,
         error: &RedisError,
     ) -> StoreError {
         let cause = self.context.cause(error);
@@ -293,7 +293,8 @@ impl Node {
             return failure;
         }
         // A server may be too full for a large value, and still take all the others.
-        if trouble == Trouble::Replica || (trouble == Trouble::NoWrites && lane != Lane::Bulk) {
+        if trouble == Trouble::Replica || (trouble == Trouble::NoWrites && traffic != Traffic::Bulk)
+        {
             self.set_health(Health::Refusing, &cause);
         }
         *self.last_refusal.lock() = cause.clone();
@@ -301,11 +302,15 @@ impl Node {
         StoreError::new(StoreErrorKind::Refused, cause)
     }
 
-    async fn connection<'a>(&self, connections: &'a Connections, lane: Lane) -> &'a Connection {
-        match lane {
-            Lane::Control => &connections.control,
-            Lane::Values => &connections.values,
-            Lane::Bulk => {
+    async fn connection<'a>(
+        &self,
+        connections: &'a Connections,
+        traffic: Traffic,
+    ) -> &'a Connection {
+        match traffic {
+            Traffic::Control => &connections.control,
+            Traffic::Values => &connections.values,
+            Traffic::Bulk => {
                 let dialer = &self.context.dialer;
                 let open = || {
                     Box::pin(within_limit(dialer.data(

@@ -3,7 +3,7 @@
 use redis::Value;
 
 use super::query;
-use crate::store::redis::client::{Lane, Link, Node, within_limit};
+use crate::store::redis::client::{Link, Node, Traffic, within_limit};
 use crate::store::{Digest, Key, Namespace, StoreError, Token, lock_channel};
 
 /// How a command is tried.
@@ -82,7 +82,7 @@ pub(super) async fn missing(
     let mut missing: Vec<String> = query(link, node, &script).await?;
 
     let record = redis::pipe().cmd("PTTL").arg(sample.epoch()).clone();
-    if link.send(&sample.epoch(), Lane::Values, &record).await.is_err() {
+    if link.send(&sample.epoch(), Traffic::Values, &record).await.is_err() {
         missing.push(format!("the keys stampede:1:{}:*", namespace.as_str()));
     }
     let on_cluster = commands(Way::AloneOnCluster).filter(|_| link.is_cluster());
@@ -130,7 +130,7 @@ mod tests {
     use super::{COMMANDS, name_of};
 
     /// What stands in front of a command's name, in Lua and in Rust.
-    const CALLS: [&str; 3] = ["('", "cmd(\"", "lane, \""];
+    const CALLS: [&str; 3] = ["('", "cmd(\"", "traffic, \""];
 
     /// The `redis` crate sends these for the method of that name.
     const METHODS: [(&str, &str); 3] =
