@@ -2,12 +2,11 @@
 
 use std::time::Duration;
 
-use bytes::Bytes;
 use tokio::time::Instant;
 
 use super::{Cache, EntryCopy, Freshness, Name};
 use crate::Error;
-use crate::store::{Call, Digest, Validity, epoch_validity};
+use crate::store::{Digest, Epoch, Validity, epoch_validity};
 
 /// One variant of a key or URL, as [`Cache::inspect`] finds it. It holds no body or credential.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
@@ -66,21 +65,23 @@ impl Cache {
     ) -> Result<Vec<Inspection>, Error> {
         let store = &self.engine.store;
         let resource = name.target(&self.engine.namespace);
-        let mut variants: Vec<Digest> = store.send(Call::Variants(resource.key.clone())).await?;
+        let mut variants = store.variants(resource.key.clone()).await?;
         variants.sort_unstable();
         variants.dedup();
         let key = resource.key.clone();
         let known = self.engine.near.generation(Duration::ZERO, Duration::ZERO).await;
         let generation = known.map(|known| known.generation.epoch_prefix()).unwrap_or_default();
-        let epoch: Bytes =
-            store.send(Call::Epoch { key, keep: Duration::ZERO, generation }).await?;
+        let Epoch(mut epoch) = store.read_epoch(key).await?;
+        // An epoch from before the last clear counts as absent.
+        if !epoch.starts_with(&generation) {
+            epoch.clear();
+        }
 
         let mut found = Vec::new();
         for target in variants.into_iter().map(|variant| resource.sibling(variant)) {
             let copy =
                 self.engine.near.read_store(&target).await?.copy.filter(|copy| is_listed(copy));
-            let lease: Option<(Bytes, String)> =
-                store.send(Call::Holder(target.key.clone())).await?;
+            let lease = store.holder(target.key.clone()).await?;
             let lease =
                 lease.filter(|(held, _)| epoch_validity(held, &epoch) != Validity::Invalidated);
             if copy.is_some() || lease.is_some() {

@@ -19,7 +19,7 @@ use super::stats::{Counters, Event};
 use super::write_notes::WriteNotes;
 use crate::Error;
 use crate::store::{
-    Announcement, Call, Health, Invalidation, Namespace, Outgoing, Scope, Store, StoreError,
+    Announcement, Health, Invalidation, Namespace, Outgoing, Scope, Store, StoreError,
     StoreErrorKind,
 };
 
@@ -174,7 +174,7 @@ impl Invalidator {
         let made: Vec<_> = all.iter().map(|item| item.what).collect();
         self.write_notes.note(&made).await;
         let before = self.near.checkpoint();
-        let count = self.store.send(Call::Invalidate(self.namespace.clone(), all)).await?;
+        let count = self.store.invalidate(self.namespace.clone(), all).await?;
         // This comes after the store's reply, so it also covers the reads that the store answered
         // just before the invalidations.
         for what in &made {

@@ -52,7 +52,7 @@ pub use self::stats::Stats;
 pub(crate) use self::stats::{Event, FailureKind, Findings};
 pub use self::values::Computed;
 use crate::error::{Error, SHORTEST, check_duration};
-use crate::store::{Call, Diagnosis, Digest, Invalidation, Namespace, Store};
+use crate::store::{Diagnosis, Digest, Invalidation, Namespace, Store};
 
 /// A namespace in a [`Store`], with its near cache and its limits.
 ///
@@ -213,7 +213,7 @@ impl Cache {
     /// [`Error::Unavailable`] if Redis lacks something that the cache cannot work without.
     pub async fn diagnose(&self) -> Result<Diagnosis, Error> {
         let Engine { store, namespace, .. } = &*self.engine;
-        let mut diagnosis = store.send(Call::Diagnose(namespace.clone())).await?;
+        let mut diagnosis = store.diagnosis(namespace.clone()).await?;
         limit::diagnose(store, namespace, &mut diagnosis).await;
         Ok(diagnosis)
     }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use tokio::time::sleep;
 
 use super::shared_calls::SharedCalls;
-use crate::store::{Call, Digest, Invalidation, Namespace, Store};
+use crate::store::{Digest, Invalidation, Namespace, Store};
 
 /// Redis runs nothing else during a call, so this bounds a hit's delay.
 const MAX_PER_CALL: usize = 512;
@@ -61,9 +61,7 @@ impl WriteNotes {
     }
 
     async fn send(&self, written: &[Digest]) -> bool {
-        let call =
-            Call::NoteWrites { namespace: self.namespace.clone(), written: written.to_vec() };
-        self.store.ask(call).await.is_ok()
+        self.store.note_writes(self.namespace.clone(), written.to_vec()).await.is_ok()
     }
 }
 

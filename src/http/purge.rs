@@ -6,7 +6,7 @@ use futures_util::future::{join_all, try_join_all};
 use super::Invalidations;
 use super::options::query::QueryRules;
 use super::stored::Stored;
-use crate::store::{Call, Entry, Found, Key, StoreError, Validity};
+use crate::store::{Entry, Extent, Found, Key, StoreError, Validity};
 use crate::{Cache, Error};
 
 /// What an invalidation removes from a resource, and so has to be read before it.
@@ -66,7 +66,7 @@ impl Cache {
                 continue;
             }
             count += usize::from(has_plain_entry);
-            let mut variants: Vec<_> = self.store().send(Call::Variants(key.clone())).await?;
+            let mut variants = self.store().variants(key.clone()).await?;
             variants.sort_unstable();
             variants.dedup();
             variants.retain(|variant| *variant != key.variant);
@@ -80,7 +80,7 @@ impl Cache {
     }
 
     async fn read_entry(&self, key: Key) -> Result<Found, StoreError> {
-        self.store().send(Call::Read { key, id_only: false }).await
+        self.store().read(key, Extent::Whole).await
     }
 }
 

@@ -220,8 +220,7 @@ impl Lock {
         let token = Token::new();
         let sent = Instant::now();
         let mut release = self.store.release_guard(Call::Unlock { key: key.clone(), token });
-        let call = Call::Lock { key: key.clone(), token, length };
-        let fence = match self.store.send::<Result<u64, Duration>>(call).await {
+        let fence = match self.store.lock(key.clone(), token, length).await {
             Ok(Ok(fence)) => fence,
             Ok(Err(lease_left)) => {
                 release.disarm();

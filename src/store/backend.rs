@@ -123,17 +123,19 @@ impl fmt::Display for Token {
     }
 }
 
-/// Most calls run a Lua script of the same name, which says what they do and reply. `Read`,
-/// `ClearOutcome`, `Rule`, `Variants`, `Holder` and `Diagnose` have no script of their name, and
-/// `redis/commands.rs` shows what they send.
+/// [`Store`](super::Store) has a method for each call, whose type says what the call replies. Where a
+/// Lua script has a call's name, that script says what the call does. `redis/commands.rs` shows what
+/// the other calls send.
 #[derive(Clone, Debug)]
 pub(crate) enum Call {
     /// No script, since large values are slow through Lua.
     Read {
         key: Key,
-        id_only: bool,
+        extent: Extent,
     },
-    Epoch {
+    ReadEpoch(Key),
+    /// Starts an epoch if the resource has none in this generation, and makes it last for `keep`.
+    KeepEpoch {
         key: Key,
         keep: Duration,
         generation: Bytes,
@@ -144,13 +146,19 @@ pub(crate) enum Call {
         resources: Vec<Digest>,
         keep: Duration,
     },
-    /// With no time to `keep` it, this is a plain read that starts no record.
-    Generation {
+    ReadGeneration(Namespace),
+    /// Starts the record if there is none, and makes it last for `keep`.
+    KeepGeneration {
         namespace: Namespace,
         keep: Duration,
     },
     Acquire(Acquire),
     Finish(Finish),
+    /// Frees the lease if it holds the token, and changes nothing else.
+    Release {
+        key: Key,
+        token: Token,
+    },
     KeepVoided {
         key: Key,
         token: Token,
@@ -217,6 +225,13 @@ pub(crate) enum Call {
     Diagnose(Namespace),
 }
 
+/// How much of an entry a read returns.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Extent {
+    Id,
+    Whole,
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct Acquire {
     pub key: Key,
@@ -249,9 +264,12 @@ pub(crate) enum AcquireMode {
 pub(crate) struct Finish {
     pub key: Key,
     pub token: Token,
-    /// The epoch that came with the lease. Empty to release it and change nothing else.
+    /// The epoch that came with the lease.
     pub epoch: Bytes,
-    pub writes: Vec<Write>,
+    pub value: Option<Write>,
+    /// The Vary indexes to the value. Several variants rely on each, so its expiry is never brought
+    /// forward.
+    pub indexes: Vec<Write>,
     /// How much longer than its entry the epoch lasts, for the computes that depend on it.
     pub epoch_margin: Duration,
     pub max_variants: usize,
@@ -270,13 +288,14 @@ pub(crate) struct GenerationCheck {
 }
 
 impl Finish {
-    pub(crate) fn release(key: Key, token: Token) -> Self {
-        let epoch = Bytes::new();
+    /// Stores nothing, and removes the key's outcome record.
+    pub(crate) fn without_value(key: Key, token: Token, epoch: Bytes) -> Self {
         Self {
             key,
             token,
             epoch,
-            writes: Vec::new(),
+            value: None,
+            indexes: Vec::new(),
             epoch_margin: Duration::ZERO,
             max_variants: 0,
             remove_entry: false,
@@ -284,10 +303,13 @@ impl Finish {
             generation: None,
         }
     }
+
+    /// The value, and then its indexes.
+    pub(crate) fn writes(&self) -> impl Iterator<Item = &Write> {
+        self.value.iter().chain(&self.indexes)
+    }
 }
 
-/// The first write of a fill is the value. The others are Vary indexes to it, which several
-/// variants rely on, so their expiry is never brought forward.
 #[derive(Clone, Debug)]
 pub(crate) struct Write {
     pub variant: Digest,
@@ -329,8 +351,9 @@ replies! {
     TagPosition(TagPosition),
     /// The fencing number, or how long the present holder has left.
     Locked(Result<u64, Duration>),
-    /// An epoch, a generation or the rule of the limit.
-    Epoch(Bytes),
+    Epoch(Epoch),
+    Generation(Generation),
+    Rule(Bytes),
     Variants(Vec<Digest>),
     /// The epoch of the lease, and the name of the process that holds it.
     Holder(Option<(Bytes, String)>),
@@ -346,6 +369,10 @@ replies! {
     Runs(Runs),
     Flag(bool),
 }
+
+/// A resource's epoch, which is empty if it has none.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Epoch(pub Bytes);
 
 /// What the store knows of its servers' restarts and failovers.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -67,13 +67,10 @@ impl Side {
         let tag = Digest::of([rng.u8(..3)]);
         let old_token = tokens[rng.usize(..5)];
         let lease = self.leases.iter().rev().nth(rng.usize(..3)).cloned();
-        let read_generation =
-            Call::Generation { namespace: namespace.clone(), keep: Duration::ZERO };
-        let generation = Generation(self.store.send(read_generation).await.unwrap());
+        let generation = self.store.read_generation(namespace.clone()).await.unwrap();
         let call = match (rng.u8(..17), lease) {
             (0..3, _) => {
-                let found: Found =
-                    self.store.send(Call::Read { key: key.clone(), id_only: true }).await.unwrap();
+                let found = self.store.read(key.clone(), Extent::Id).await.unwrap();
                 Call::Acquire(Acquire {
                     token,
                     mode: rng
@@ -101,12 +98,12 @@ impl Side {
                 );
                 // Each entry has its own expiry, since that decides which variant makes room.
                 let keep = LONG + Duration::from_secs(1000 * rng.u64(..50) + 5 * step as u64);
-                let writes = Vec::from_iter((rng.u8(..4) > 0).then_some(Write {
+                let value = (rng.u8(..4) > 0).then_some(Write {
                     variant: key.variant,
                     encoded: entry.encoded,
                     keep,
-                }));
-                let outcome = writes.is_empty().then(|| (step.to_string().into(), LONG));
+                });
+                let outcome = value.is_none().then(|| (step.to_string().into(), LONG));
                 let expected = if rng.u8(..8) == 0 { Generation::first() } else { generation };
                 let is_checked = rng.bool() && expected.exists();
                 let finish = Call::Finish(Finish {
@@ -114,7 +111,8 @@ impl Side {
                     key,
                     token,
                     epoch,
-                    writes,
+                    value,
+                    indexes: Vec::new(),
                     epoch_margin: Duration::ZERO,
                     max_variants: 2,
                     remove_entry: false,
@@ -125,6 +123,7 @@ impl Side {
                 }
                 finish
             }
+            (6, Some((key, token, _))) if rng.bool() => Call::Release { key, token },
             (6, Some((key, token, epoch))) => {
                 Call::Renew { key: key.lease(), owner: token.with_epoch(&epoch), length: LONG }
             }
@@ -164,21 +163,20 @@ impl Side {
             (11, _) if rng.u8(..4) == 0 => {
                 Call::SetOutcome { key, record: Bytes::from_static(b"voided"), keep: LONG }
             }
-            (11, _) if rng.bool() => Call::Epoch {
-                key,
-                generation: generation.epoch_prefix(),
-                keep: if rng.bool() { LONG } else { Duration::ZERO },
-            },
+            (11, _) if rng.u8(..4) == 0 => Call::ReadEpoch(key),
+            (11, _) if rng.bool() => {
+                Call::KeepEpoch { key, generation: generation.epoch_prefix(), keep: LONG }
+            }
             (11, _) => {
                 Call::Heartbeat(Heartbeat { namespace, new_counter: 1, keep: LONG, extend: false })
             }
             (12, _) if rng.bool() => match rng.u8(..4) {
                 0 => Call::NoteWrites { namespace, written: vec![tag] },
                 1 => Call::LastWrite { namespace, among: vec![tag, key.resource] },
-                2 => Call::Generation { namespace, keep: LONG },
+                2 => Call::KeepGeneration { namespace, keep: LONG },
                 _ => Call::Epochs { namespace, resources: vec![key.resource, tag], keep: LONG },
             },
-            _ => Call::Read { key, id_only: false },
+            _ => Call::Read { key, extent: Extent::Whole },
         };
         match (self.store.0.backend.call(call.clone()).await.unwrap(), call) {
             (Reply::Acquire(AcquireReply::Won { epoch, tags, .. }), Call::Acquire(call)) => {
@@ -203,7 +201,8 @@ impl Side {
                 "position".to_owned()
             }
             (Reply::Locked(locked), _) => format!("locked {}", locked.is_ok()),
-            (Reply::Epoch(epoch), _) => format!("epoch {}", !epoch.is_empty()),
+            (Reply::Epoch(Epoch(epoch)), _) => format!("epoch {}", !epoch.is_empty()),
+            (Reply::Generation(generation), _) => format!("generation {}", generation.exists()),
             (Reply::Epochs(epochs), _) => {
                 format!("epochs {:?}", Vec::from_iter(epochs.iter().map(Bytes::is_empty)))
             }

@@ -24,7 +24,6 @@ use super::nesting::RunningCompute;
 use super::rejected::Rejected;
 use super::settings::Timeouts;
 use super::stats::Event;
-use crate::store::Call;
 
 /// An origin that keeps changing its `Vary` could lead a caller round in circles.
 pub(super) const MAX_REDIRECTS: u8 = 4;
@@ -256,7 +255,7 @@ impl<'a, J: Job> Caller<'a, J> {
             {
                 near.remove_marker(key.variant);
                 let store = store.clone();
-                tokio::spawn(async move { store.ask(Call::ClearOutcome(key)).await });
+                tokio::spawn(async move { store.clear_outcome(key).await });
             }
             _ => {}
         }

@@ -30,7 +30,9 @@ struct Faults {
 impl Backend for Mute {
     fn call(&self, call: Call) -> BoxFuture<'_, Result<Reply, StoreError>> {
         let Faults { hides_generation, hides_entry } = &*self.faults;
-        if matches!(call, Call::Generation { .. }) && hides_generation.load(SeqCst) {
+        if matches!(call, Call::ReadGeneration(_) | Call::KeepGeneration { .. })
+            && hides_generation.load(SeqCst)
+        {
             return Box::pin(ready(Err(StoreError::new(StoreErrorKind::Refused, "it is busy"))));
         }
         let mut reply = self.state.lock().apply(call);

@@ -17,7 +17,7 @@ use crate::cache::nesting::RunningCompute;
 use crate::cache::stats::Event;
 use crate::cache::{Named, doubt};
 use crate::store::{
-    AcquireMode, Call, Finish, Head, Health, Invalidation, Outcome, Scope, StoreError,
+    AcquireMode, Call, Epoch, Finish, Head, Health, Invalidation, Outcome, Scope, StoreError,
     StoreErrorKind, Token, Validity, Write,
 };
 
@@ -292,7 +292,7 @@ impl Fill {
         let check = head.and_then(|head| near.generation_check(head));
         finish.generation = check.clone();
         let sent = near.log.now();
-        let written = store.send::<Validity>(Call::Finish(finish));
+        let written = store.finish(finish);
         let Some(check) = check else {
             let (written, cleared) = join(written, self.check_cleared(head)).await;
             return Ok(written?.max(cleared));
@@ -318,11 +318,14 @@ impl Fill {
         } else {
             Duration::ZERO
         };
+        let mut writes = plan.stored().iter().map(write);
+        let value = writes.next();
         Finish {
             key: self.target.key.clone(),
             token,
             epoch: baseline.epoch.clone(),
-            writes: plan.stored().iter().map(write).collect(),
+            value,
+            indexes: writes.collect(),
             epoch_margin,
             max_variants: limits.max_variants,
             remove_entry: plan.removes_entry(),
@@ -345,9 +348,8 @@ impl Fill {
             _ => None,
         };
         lease.release.replace(Call::Finish(Finish {
-            epoch: baseline.epoch.clone(),
             outcome: outcome.map(|outcome| self.record(outcome, lease.token)),
-            ..Finish::release(self.target.key.clone(), lease.token)
+            ..Finish::without_value(self.target.key.clone(), lease.token, baseline.epoch.clone())
         }));
         lease.release().await;
     }
@@ -395,13 +397,11 @@ impl Fill {
     async fn check_without_lease(&self, head: &Head) -> Verdict {
         let checked = self.check(head).await;
         let Verdict::Known(checked) = checked else { return checked };
-        let epoch = self.flights.store.send::<Bytes>(Call::Epoch {
-            key: self.target.key.clone(),
-            keep: Duration::ZERO,
-            generation: Bytes::new(),
-        });
+        let epoch = self.flights.store.read_epoch(self.target.key.clone());
         match join(epoch, self.check_cleared(Some(head))).await {
-            (Ok(epoch), cleared) => Verdict::Known(checked.max(head.validity(&epoch)).max(cleared)),
+            (Ok(Epoch(epoch)), cleared) => {
+                Verdict::Known(checked.max(head.validity(&epoch)).max(cleared))
+            }
             (Err(error), _) => Verdict::Failed(error),
         }
     }

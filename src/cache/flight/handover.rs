@@ -14,7 +14,7 @@ use super::fill::Fill;
 use super::plan::Plan;
 use crate::cache::name::Target;
 use crate::cache::near::{Age, Content, CopyStatus, EntryCopy};
-use crate::store::{Call, Digest, Entry, Found, Handover, Outcome, Token, Write};
+use crate::store::{Digest, Entry, Extent, Handover, Outcome, Token, Write};
 
 /// How long the store keeps the value. Readers work out its age from this, so it is part of the format.
 const KEPT: Duration = Duration::from_secs(2);
@@ -35,11 +35,11 @@ impl Fill {
         let linger = self.flights.limits.linger();
         let began = self.valid_as_of().at;
         tokio::spawn(async move {
-            store.send::<bool>(Call::KeepVoided { key: key.clone(), token, write }).await?;
+            store.keep_voided(key.clone(), token, write).await?;
             // Only now is it sure that the value was stored no later than this.
             let handover = Handover { variant, stored_after: began.elapsed() + ROUNDING };
             let record = Outcome::HandedOver(handover).encode(&token, linger);
-            store.send::<bool>(Call::SetOutcome { key, record, keep: linger }).await
+            store.set_outcome(key, record, linger).await
         });
     }
 }
@@ -58,8 +58,8 @@ impl Flights {
         if began_at_latest <= first_arrival {
             return None;
         }
-        let call = Call::Read { key: target.key.voided(handover.variant), id_only: false };
-        let found: Found = self.store.send(call).await.ok()?;
+        let found =
+            self.store.read(target.key.voided(handover.variant), Extent::Whole).await.ok()?;
         let age = KEPT.checked_sub(found.left?)?;
         let began = began_at_latest.checked_sub(age + ROUNDING)?;
         if began <= first_arrival {

@@ -11,7 +11,7 @@ use super::Flights;
 use crate::cache::name::Target;
 use crate::lock::LeaseExpiry;
 use crate::store::{
-    Acquire, AcquireMode, AcquireReply, Call, Finish, Generation, GenerationId, Head, Key,
+    Acquire, AcquireMode, AcquireReply, Call, Epoch, Generation, GenerationId, Head, Key,
     ReleaseGuard, StoreError, TagPosition, Token,
 };
 
@@ -113,14 +113,13 @@ impl Flights {
         let tracked = self.shutdown.holds.token();
         let sent = self.near.log.now();
         let mut release =
-            self.store.release_guard(Call::Finish(Finish::release(key.clone(), *token)));
+            self.store.release_guard(Call::Release { key: key.clone(), token: *token });
 
         // One server gives the tag position with the lease. On a cluster it is on another shard, so
         // when a win is likely, it is asked for in the same round trip.
         let asks_early = is_win_likely && !self.store.is_one_server();
         let early_tags = OptionFuture::from(asks_early.then(|| self.tag_position(*horizon)));
-        let (reply, early_tags) =
-            join(self.store.send(Call::Acquire(call.clone())), early_tags).await;
+        let (reply, early_tags) = join(self.store.acquire(call.clone()), early_tags).await;
         let reply = reply.inspect_err(|error| release.disarm_unless_in_doubt(error))?;
         let AcquireReply::Won { epoch, tags, generation } = reply else {
             release.disarm();
@@ -175,7 +174,7 @@ impl Flights {
     }
 
     async fn tag_position(&self, keep: Duration) -> Option<TagPosition> {
-        self.store.send(Call::TagPosition { namespace: self.namespace.clone(), keep }).await.ok()
+        self.store.tag_position(self.namespace.clone(), keep).await.ok()
     }
 
     async fn canonical_epoch(&self, target: &Target, keep: Duration) -> Option<Bytes> {
@@ -185,7 +184,8 @@ impl Flights {
     /// Returns the resource's epoch, and starts one if there is none.
     pub(crate) async fn epoch(&self, key: &Key, keep: Duration) -> Option<Bytes> {
         let generation = self.generation(Duration::MAX, Duration::ZERO).await?.epoch_prefix();
-        self.store.send(Call::Epoch { key: key.clone(), keep, generation }).await.ok()
+        let Epoch(epoch) = self.store.keep_epoch(key.clone(), keep, generation).await.ok()?;
+        Some(epoch)
     }
 }
 

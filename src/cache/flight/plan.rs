@@ -17,7 +17,7 @@ use crate::cache::near::Content;
 use crate::cache::settings::Limits;
 use crate::error::SHORTEST;
 use crate::policy::Lifetime;
-use crate::store::{Call, Entry, Head, epoch_tag, is_epoch_tag};
+use crate::store::{Entry, Head, epoch_tag, is_epoch_tag};
 
 /// How much later than this process a writer may find that a server is back.
 const RECONNECT_TIME: Duration = Duration::from_secs(2);
@@ -138,9 +138,8 @@ impl Fill {
     async fn replicas_caught_up(&self, head: &Head) -> Option<Instant> {
         let Flights { store, namespace, near, limits, .. } = &*self.flights;
         let lag = limits.replica_lag.filter(|_| self.compute.is_some())?;
-        let call =
-            Call::LastWrite { namespace: namespace.clone(), among: self.target.covered_by(head) };
-        let written = match store.send::<Option<Duration>>(call).await {
+        let written = match store.last_write(namespace.clone(), self.target.covered_by(head)).await
+        {
             Ok(age) => age.and_then(|age| Instant::now().checked_sub(age)),
             // Only a process with a lease stores for others, and cannot risk it.
             Err(_) if self.baseline.is_some() => Some(self.began.at),

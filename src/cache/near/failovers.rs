@@ -12,7 +12,6 @@ use tokio::time::Instant;
 
 use super::NearCache;
 use crate::cache::shared_calls::SharedCalls;
-use crate::store::{Call, Runs};
 
 /// How often the record is read without a new connection. That keeps it from being evicted, and shows
 /// a failover behind a proxy.
@@ -101,13 +100,10 @@ impl NearCache {
     async fn ask_for_runs(&self, keep: Duration) {
         let connects = self.store.connects();
         let sent = Instant::now();
-        let call = Call::Runs {
-            namespace: self.namespace.clone(),
-            known: self.failovers.state.lock().run_ids.clone(),
-            // A little more than is needed, so that the record is seldom extended.
-            keep: keep + keep / 4 + MARGIN,
-        };
-        let reply = self.store.send::<Runs>(call).await;
+        let known = self.failovers.state.lock().run_ids.clone();
+        // A little more than is needed, so that the record is seldom extended.
+        let extension = keep + keep / 4 + MARGIN;
+        let reply = self.store.runs(self.namespace.clone(), known, extension).await;
         let now = Instant::now();
 
         let state = &mut *self.failovers.state.lock();

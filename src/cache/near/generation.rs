@@ -3,12 +3,11 @@
 
 use std::time::Duration;
 
-use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::{Moment, NearCache};
-use crate::store::{Call, Generation, GenerationCheck, Head, Invalidation};
+use crate::store::{Generation, GenerationCheck, Head, Invalidation};
 
 #[derive(Default)]
 pub(super) struct KnownGeneration(Mutex<Option<Known>>);
@@ -37,11 +36,16 @@ impl NearCache {
             return Some(known);
         }
         let asked = self.log.now();
-        let call = Call::Generation { namespace: self.namespace.clone(), keep: extension };
-        let Ok(value) = self.store.send::<Bytes>(call).await else {
-            return self.known_generation();
+        let namespace = self.namespace.clone();
+        let reply = if extension.is_zero() {
+            self.store.read_generation(namespace).await
+        } else {
+            self.store.keep_generation(namespace, extension).await
         };
-        Some(self.note_generation(Generation(value), asked, extension))
+        match reply {
+            Ok(generation) => Some(self.note_generation(generation, asked, extension)),
+            Err(_) => self.known_generation(),
+        }
     }
 
     /// Lets the fill of this entry check the generation and make it last, if the store can do that.

@@ -11,7 +11,7 @@ use super::coherence::{Beat, NoProof};
 use super::upkeep::Upkeep;
 use super::{EntryCopy, NearCache};
 use crate::cache::shared_calls::SharedCalls;
-use crate::store::{Call, Heartbeat, StoreError};
+use crate::store::{Heartbeat, StoreError};
 
 /// With a very short `near_ttl`, heartbeats would cost more than the checks that they save.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(25);
@@ -100,13 +100,13 @@ impl NearCache {
         // Twice the time that is needed, so that the counter is seldom extended.
         let keep = 2 * horizon.kept.saturating_duration_since(sent.at) + COUNTER_MARGIN;
         let extend = horizon.counter < horizon.kept.max(sent.at) + COUNTER_MARGIN / 2;
-        let heartbeat = Call::Heartbeat(Heartbeat {
+        let heartbeat = Heartbeat {
             namespace: self.namespace.clone(),
             new_counter: fastrand::u64(1..1 << 20),
             keep,
             extend,
-        });
-        let counts = self.store.send(heartbeat).await.inspect_err(|error| {
+        };
+        let counts = self.store.heartbeat(heartbeat).await.inspect_err(|error| {
             self.counters.set_has_proof(false);
             self.note_failure(error, before);
         })?;

@@ -16,7 +16,7 @@ use tokio::runtime::Handle;
 use tokio::time::Instant;
 
 use super::{CopyStatus, EntryCopy, NearCache};
-use crate::store::{Call, Digest, InUse};
+use crate::store::{Digest, InUse};
 
 /// How many entries a heartbeat names. On a cluster each of them costs a call.
 const MOST_ON_ONE_SERVER: usize = 128;
@@ -84,9 +84,9 @@ impl NearCache {
         }
         reported.insert(key.variant, entry.id());
         let left = copy.head().lifetime.kept.saturating_sub(copy.age(Instant::now()));
-        let touch = Call::Touch(vec![InUse { key: key.clone(), promote_for: Some(left) }]);
+        let promoted = vec![InUse { key: key.clone(), promote_for: Some(left) }];
         let store = self.store.clone();
-        runtime.spawn(async move { store.ask(touch).await });
+        runtime.spawn(async move { store.touch(promoted).await });
     }
 
     #[cold]
@@ -119,7 +119,7 @@ impl NearCache {
         let store = self.store.clone();
         let may_touch = in_use.may_touch.clone();
         tokio::spawn(async move {
-            if store.ask(Call::Touch(all)).await == Ok(false) {
+            if store.touch(all).await == Ok(false) {
                 may_touch.store(false, Relaxed);
             }
         });

@@ -12,7 +12,7 @@ use super::generation::Known;
 use super::{Age, Content, CopyStatus, EntryCopy, Freshness, NearCache};
 use crate::cache::name::Target;
 use crate::store::{
-    Call, Dependency, Entry, Found, Generation, Head, Invalidation, StoreError, Validity, id_of,
+    Dependency, Entry, Extent, Found, Generation, Head, Invalidation, StoreError, Validity, id_of,
 };
 
 /// A fresh copy beyond this size is confirmed by its id, and not downloaded again.
@@ -176,13 +176,12 @@ impl NearCache {
             let len = held.content.entry.encoded.len();
             len > LARGE && (len > VERY_LARGE || held.freshness(Instant::now()) == Freshness::Fresh)
         });
-        let read =
-            |id_only| self.store.send::<Found>(Call::Read { key: target.key.clone(), id_only });
-        let mut found = read(id_only).await?;
+        let extent = if id_only { Extent::Id } else { Extent::Whole };
+        let mut found = self.store.read(target.key.clone(), extent).await?;
         let held = held.map(|held| held.content.clone());
         let held = held.filter(|held| held.entry.has_id(&found.stored));
         if id_only && held.is_none() && !found.stored.is_empty() {
-            found = read(false).await?;
+            found = self.store.read(target.key.clone(), Extent::Whole).await?;
         }
         let entry_id = id_of(&found.stored);
         let stored = std::mem::take(&mut found.stored);
@@ -242,8 +241,7 @@ impl NearCache {
             return Ok(Vec::new());
         }
         let resources = all.iter().map(|dependency| dependency.resource).collect();
-        let call = Call::Epochs { namespace: self.namespace.clone(), resources, keep };
-        let epochs: Vec<Bytes> = self.store.send(call).await?;
+        let epochs = self.store.epochs(self.namespace.clone(), resources, keep).await?;
         Ok(all.iter().zip(&epochs).map(|(dependency, epoch)| dependency.validity(epoch)).collect())
     }
 
@@ -253,9 +251,7 @@ impl NearCache {
         }
         let namespace = self.namespace.clone();
         let tags = head.tags.clone();
-        self.store
-            .send(Call::CheckTags { namespace, position: head.tag_position, tags, keep })
-            .await
+        self.store.check_tags(namespace, head.tag_position, tags, keep).await
     }
 }
 

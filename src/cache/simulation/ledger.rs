@@ -140,11 +140,14 @@ impl Ledger {
                 let generation = generation.as_ref().unwrap_or(&call.generation);
                 self.note_win(process, call, epoch, &generation.epoch_prefix(), now);
             }
-            (Call::Epoch { key, keep, generation }, _) if !keep.is_zero() => {
+            (Call::KeepEpoch { key, generation, .. }, _) => {
                 self.void_other_generations(key.resource, generation);
             }
             (Call::Finish(call), Reply::Validity(validity)) => {
                 self.note_finish(call, *validity, now);
+            }
+            (Call::Release { key, token }, _) => {
+                self.note_release(key.variant, *token, now);
             }
             (Call::Renew { key, owner, length }, Reply::Flag(true)) => {
                 self.note_renewal(key, owner, *length, now);
@@ -222,25 +225,20 @@ impl Ledger {
     fn note_finish(&mut self, call: &Finish, validity: Validity, now: When) {
         self.owner_checks += 1;
         self.finished.push(call.token);
-        let held = self.held.get(&call.key.variant);
-        let is_owner = held.is_some_and(|held| self.leases[held.lease].token == call.token);
-        if is_owner {
-            self.held.remove(&call.key.variant);
-        }
+        let is_owner = self.note_release(call.key.variant, call.token, now);
         let is_taken = validity != Validity::Invalidated;
         // A repeated call gets the same reply as the first.
         let mut is_repeat = false;
         for lease in self.leases.iter_mut().filter(|lease| lease.token == call.token) {
             is_repeat |= lease.has_finished;
             lease.has_finished |= is_taken;
-            lease.released = lease.released.min(now);
         }
         if is_taken && !is_owner && !is_repeat {
             self.report("a fill was taken without the lease", now);
         }
         if is_taken
             && is_owner
-            && let Some(write) = call.writes.first()
+            && let Some(write) = &call.value
             && let Some(entry) = Entry::decode(write.encoded.clone())
             && let Some(version) = id_of_body(&entry.body)
         {
@@ -248,6 +246,19 @@ impl Ledger {
             let fresh = if is_current { entry.head.lifetime.fresh } else { Duration::ZERO };
             self.fills.push(Fill { version, when: now, fresh });
         }
+    }
+
+    /// Returns whether the token held the lease.
+    fn note_release(&mut self, variant: Digest, token: Token, now: When) -> bool {
+        let held = self.held.get(&variant);
+        let is_owner = held.is_some_and(|held| self.leases[held.lease].token == token);
+        if is_owner {
+            self.held.remove(&variant);
+        }
+        for lease in self.leases.iter_mut().filter(|lease| lease.token == token) {
+            lease.released = lease.released.min(now);
+        }
+        is_owner
     }
 
     fn note_renewal(&mut self, name: &str, owner: &[u8], length: Duration, now: When) {

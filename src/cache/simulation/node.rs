@@ -98,12 +98,15 @@ impl Node {
         self.note(call, NoticeKind::NoReply);
         let kind = match call {
             Call::Read { .. }
-            | Call::Epoch { .. }
+            | Call::ReadEpoch(_)
+            | Call::KeepEpoch { .. }
             | Call::Epochs { .. }
-            | Call::Generation { .. }
+            | Call::ReadGeneration(_)
+            | Call::KeepGeneration { .. }
             | Call::TagPosition { .. }
             | Call::CheckTags { .. }
             | Call::Acquire(_)
+            | Call::Release { .. }
             | Call::Finish(_) => TroubleKind::Blind,
             _ => TroubleKind::Disturbed,
         };

@@ -46,7 +46,8 @@ impl Topology {
     /// Returns `None` for a call that may go to every shard.
     pub(super) fn shard_of_call(self, call: &Call) -> Option<usize> {
         let key = match call {
-            Call::Read { key, .. } | Call::Epoch { key, .. } | Call::ClearOutcome(key) => key,
+            Call::Read { key, .. } | Call::ReadEpoch(key) | Call::KeepEpoch { key, .. } => key,
+            Call::Release { key, .. } | Call::ClearOutcome(key) => key,
             Call::KeepVoided { key, .. } | Call::SetOutcome { key, .. } => key,
             Call::Acquire(call) => &call.key,
             Call::Finish(call) => &call.key,

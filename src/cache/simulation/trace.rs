@@ -60,9 +60,10 @@ fn describe(call: &Call, reply: &Reply) -> String {
         }
         (Call::Acquire(call), _) => format!("{:?} {:?} -> {reply:?}", call.mode, call.key.variant),
         (Call::Finish(call), _) => {
-            let value = call.writes.first().and_then(|write| version(&write.encoded));
+            let value = call.value.as_ref().and_then(|write| version(&write.encoded));
             format!("Finish {:?} {value:?} {:?} -> {reply:?}", call.key.variant, call.outcome)
         }
+        (Call::Release { key, .. }, _) => format!("Release {:?} -> {reply:?}", key.variant),
         (Call::KeepVoided { write, .. }, _) => format!("KeepVoided {:?}", version(&write.encoded)),
         (Call::Renew { .. }, _) => format!("Renew -> {reply:?}"),
         (Call::Heartbeat(_), _) => format!("Heartbeat -> {reply:?}"),

@@ -7,13 +7,13 @@ use bytes::Bytes;
 use super::State;
 use crate::store::{
     Acquire, AcquireMode, AcquireReply, Digest, Finish, Generation, InUse, Invalidation, Key,
-    Namespace, StoreError, StoreErrorKind, Validity, Write, epoch_validity, id_of,
+    Namespace, StoreError, StoreErrorKind, Token, Validity, Write, epoch_validity, id_of,
 };
 
 impl State {
     pub(super) fn acquire(&mut self, call: Acquire) -> AcquireReply {
         let key = &call.key;
-        let generation = self.keep_generation(&key.namespace, Duration::ZERO);
+        let generation = self.generation(&key.namespace);
         let epoch = self.keep_epoch(key, Duration::ZERO, &generation.epoch_prefix());
         let own = call.token.with_epoch(b"");
         let held = self.leases.get(&key.lease()).filter(|(holder, _)| {
@@ -55,9 +55,13 @@ impl State {
         AcquireReply::Won { epoch, tags: Some(tags), generation: Some(generation) }
     }
 
+    pub(super) fn generation(&mut self, namespace: &Namespace) -> Generation {
+        Generation(self.leases.value(&namespace.generation()))
+    }
+
     /// Starts no record unless there is a time to `keep` it.
     pub(super) fn keep_generation(&mut self, namespace: &Namespace, keep: Duration) -> Generation {
-        let mut generation = Generation(self.leases.value(&namespace.generation()));
+        let mut generation = self.generation(namespace);
         if keep.is_zero() {
             return generation;
         }
@@ -94,7 +98,7 @@ impl State {
     /// Whether an earlier run of this very call stored its entry or its outcome.
     fn has_finished(&mut self, call: &Finish) -> bool {
         let key = &call.key;
-        match (call.writes.first(), &call.outcome) {
+        match (&call.value, &call.outcome) {
             (Some(write), _) => {
                 id_of(&self.records.value(&key.sibling(write.variant).entry()))
                     == id_of(&write.encoded)
@@ -109,39 +113,36 @@ impl State {
         let epoch = self.records.value(&key.epoch());
         let mut validity = epoch_validity(&call.epoch, &epoch);
         if let Some(check) = &call.generation {
-            if self.keep_generation(&key.namespace, Duration::ZERO) == check.expected {
+            if self.generation(&key.namespace) == check.expected {
                 self.keep_generation(&key.namespace, check.keep);
             } else {
                 validity = Validity::Invalidated;
             }
         }
-        if !self.leases.value(&key.lease()).starts_with(&call.token.with_epoch(b"")) {
+        if !self.release(key, call.token) {
             return Ok(if self.has_finished(&call) { validity } else { Validity::Invalidated });
         }
-        self.leases.remove(&key.lease());
-        self.announce_release(key);
         if validity == Validity::Invalidated {
             return Ok(validity);
         }
-        if !call.writes.iter().all(|write| self.records.fits(&write.encoded)) {
+        if !call.writes().all(|write| self.records.fits(&write.encoded)) {
             return Err(StoreError::new(
                 StoreErrorKind::Refused,
                 "the value is too large for the store",
             ));
         }
 
-        for (index, write) in call.writes.iter().cloned().enumerate() {
-            let target = key.sibling(write.variant);
-            self.records.set_for_at_least(
-                &key.epoch(),
-                epoch.clone(),
-                write.keep + call.epoch_margin,
-            );
-            if index == 0 {
-                self.records.set(&target.entry(), write.encoded, write.keep);
-            } else {
-                self.records.set_for_at_least(&target.entry(), write.encoded, write.keep);
-            }
+        for write in call.writes() {
+            let keep = write.keep + call.epoch_margin;
+            self.records.set_for_at_least(&key.epoch(), epoch.clone(), keep);
+        }
+        if let Some(value) = &call.value {
+            let entry = key.sibling(value.variant).entry();
+            self.records.set(&entry, value.encoded.clone(), value.keep);
+        }
+        for index in &call.indexes {
+            let entry = key.sibling(index.variant).entry();
+            self.records.set_for_at_least(&entry, index.encoded.clone(), index.keep);
         }
         self.count_variants(&call, &epoch);
         if call.remove_entry {
@@ -152,6 +153,16 @@ impl State {
             None => self.records.remove(&key.outcome()),
         }
         Ok(validity)
+    }
+
+    /// Returns whether the lease held the token.
+    pub(super) fn release(&mut self, key: &Key, token: Token) -> bool {
+        if !self.leases.value(&key.lease()).starts_with(&token.with_epoch(b"")) {
+            return false;
+        }
+        self.leases.remove(&key.lease());
+        self.announce_release(key);
+        true
     }
 
     pub(super) fn announce_release(&mut self, key: &Key) {
@@ -186,7 +197,7 @@ impl State {
     /// Lists the written variants, and makes room for them as `finish.lua` does.
     fn count_variants(&mut self, call: &Finish, epoch: &[u8]) {
         let key = &call.key;
-        let written = call.writes.iter().map(|write| write.variant);
+        let written = call.writes().map(|write| write.variant);
         let written: Vec<_> = written.filter(|variant| *variant != key.family).collect();
         if written.is_empty() {
             return;

@@ -24,8 +24,8 @@ use self::tags::Tags;
 use self::writes::Writes;
 use super::keys::process_name;
 use super::{
-    Backend, Call, Diagnosis, Found, Hub, Key, Namespace, Reply, Runs, StoreError, Token, Validity,
-    lock_channel,
+    Backend, Call, Diagnosis, Epoch, Found, Hub, Key, Namespace, Reply, Runs, StoreError, Token,
+    Validity, lock_channel,
 };
 
 pub(super) struct Memory {
@@ -96,16 +96,18 @@ impl State {
                     left,
                 })
             }
-            Call::Epoch { key, keep, generation } => {
-                Reply::Epoch(self.keep_epoch(&key, keep, &generation))
+            Call::ReadEpoch(key) => Reply::Epoch(Epoch(self.records.value(&key.epoch()))),
+            Call::KeepEpoch { key, keep, generation } => {
+                Reply::Epoch(Epoch(self.keep_epoch(&key, keep, &generation)))
             }
             Call::Epochs { namespace, resources, keep } => {
                 let epoch =
                     |resource| self.extend_epoch(&Key::plain(namespace.clone(), resource), keep);
                 Reply::Epochs(resources.into_iter().map(epoch).collect())
             }
-            Call::Generation { namespace, keep } => {
-                Reply::Epoch(self.keep_generation(&namespace, keep).0)
+            Call::ReadGeneration(namespace) => Reply::Generation(self.generation(&namespace)),
+            Call::KeepGeneration { namespace, keep } => {
+                Reply::Generation(self.keep_generation(&namespace, keep))
             }
             Call::Variants(key) => {
                 let names = self.records.names().chain(self.leases.names());
@@ -121,6 +123,7 @@ impl State {
             Call::Diagnose(_) => Reply::Diagnosis(Diagnosis::default()),
             Call::Acquire(call) => Reply::Acquire(self.acquire(call)),
             Call::Finish(call) => Reply::Validity(self.finish(call)?),
+            Call::Release { key, token } => Reply::Flag(self.release(&key, token)),
             Call::KeepVoided { key, write, .. } => {
                 self.keep_voided(&key, write);
                 Reply::Flag(true)
@@ -179,7 +182,7 @@ impl State {
             }
             Call::Rule(namespace) => {
                 let rule = self.shares.get(&namespace.shares()).map(Shares::rule);
-                Reply::Epoch(rule.unwrap_or_default())
+                Reply::Rule(rule.unwrap_or_default())
             }
             Call::Lock { key, token, length } => Reply::Locked(self.lock(&key, token, length)),
             Call::Unlock { key, token } => Reply::Flag(self.unlock(&key, token)),

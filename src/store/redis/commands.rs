@@ -9,8 +9,8 @@ use super::downloads::Downloads;
 use super::script::{Eval, new_record_id, script};
 use super::{dependencies, handover, inspect, invalidations, leases, runs, shares, transfer};
 use crate::store::{
-    Acquire, AcquireMode, AcquireReply, Call, Generation, Invalidation, MAX_TAG_STAMPS, Reply,
-    StoreError, StoreErrorKind, TagPosition, Token, Validity, WRITE_MEMORY, lock_channel,
+    Acquire, AcquireMode, AcquireReply, Call, Epoch, Generation, Invalidation, MAX_TAG_STAMPS,
+    Reply, StoreError, StoreErrorKind, TagPosition, Token, Validity, WRITE_MEMORY, lock_channel,
 };
 
 pub(super) async fn run(
@@ -19,8 +19,8 @@ pub(super) async fn run(
     call: &Call,
 ) -> Result<Reply, StoreError> {
     match call {
-        Call::Read { key, id_only } => {
-            transfer::read(link, downloads, key, *id_only).await.map(Reply::Found)
+        Call::Read { key, extent } => {
+            transfer::read(link, downloads, key, *extent).await.map(Reply::Found)
         }
         // Boxed, so that the future of a read stays small.
         _ => Box::pin(run_other(link, call)).await,
@@ -40,11 +40,12 @@ async fn run_other(link: &Link, call: &Call) -> Result<Reply, StoreError> {
             .await?;
             return Ok(Reply::Flag(true));
         }
-        Call::Generation { namespace, keep } if keep.is_zero() => {
-            return transfer::get(link, &namespace.generation()).await.map(Reply::Epoch);
+        Call::ReadGeneration(namespace) => {
+            let value = transfer::get(link, &namespace.generation()).await?;
+            return Ok(Reply::Generation(Generation(value)));
         }
-        Call::Generation { namespace, keep } => {
-            Eval::new(script!("generation"), namespace.generation())
+        Call::KeepGeneration { namespace, keep } => {
+            Eval::new(script!("keep_generation"), namespace.generation())
                 .bytes(Generation::first().0)
                 .time(*keep)
         }
@@ -59,7 +60,11 @@ async fn run_other(link: &Link, call: &Call) -> Result<Reply, StoreError> {
         Call::Diagnose(namespace) => {
             return inspect::diagnose(link, namespace).await.map(Reply::Diagnosis);
         }
-        Call::Epoch { key, keep, generation } => Eval::new(script!("epoch"), key.epoch())
+        Call::ReadEpoch(key) => {
+            let value = transfer::get(link, &key.epoch()).await?;
+            return Ok(Reply::Epoch(Epoch(value)));
+        }
+        Call::KeepEpoch { key, keep, generation } => Eval::new(script!("keep_epoch"), key.epoch())
             .text(Token::new())
             .time(*keep)
             .bytes(generation.clone()),
@@ -73,6 +78,7 @@ async fn run_other(link: &Link, call: &Call) -> Result<Reply, StoreError> {
             let returned = leases::finish(link, finish).await?;
             return reply(call, returned).ok_or_else(StoreError::odd_reply);
         }
+        Call::Release { key, token } => leases::release(link, key, *token),
         Call::KeepVoided { key, token, write } => {
             handover::keep_voided(link, key, *token, write).await?;
             return Ok(Reply::Flag(true));
@@ -111,7 +117,7 @@ async fn run_other(link: &Link, call: &Call) -> Result<Reply, StoreError> {
         }
         Call::Exchange(call) => shares::exchange(call),
         Call::Rule(namespace) => {
-            return transfer::get(link, &namespace.rule()).await.map(Reply::Epoch);
+            return transfer::get(link, &namespace.rule()).await.map(Reply::Rule);
         }
         Call::Lock { key, token, length } => {
             Eval::new(script!("lock"), key.clone()).text(token).time(*length)
@@ -149,7 +155,10 @@ fn reply(call: &Call, value: Value) -> Option<Reply> {
             validity(code).map(Reply::Validity)
         }
         (_, Int(flag)) => Some(Reply::Flag(flag == 1)),
-        (_, Text(epoch)) => Some(Reply::Epoch(epoch.into())),
+        (Call::KeepEpoch { .. }, Text(epoch)) => Some(Reply::Epoch(Epoch(epoch.into()))),
+        (Call::KeepGeneration { .. }, Text(value)) => {
+            Some(Reply::Generation(Generation(value.into())))
+        }
         (_, Array(values)) => array_reply(call, &values),
         _ => None,
     }

@@ -1,4 +1,4 @@
-//! The keys and arguments of `acquire.lua` and `finish.lua`.
+//! The keys and arguments of `acquire.lua`, `finish.lua` and `release.lua`.
 
 use bytes::Bytes;
 use redis::Value;
@@ -7,7 +7,7 @@ use super::client::{Link, Traffic};
 use super::script::{Eval, new_record_id, script};
 use super::transfer::{self, PIECE, SMALL};
 use crate::store::{
-    Acquire, AcquireMode, Finish, Generation, Invalidation, MAX_TAG_STAMPS, StoreError,
+    Acquire, AcquireMode, Finish, Generation, Invalidation, Key, MAX_TAG_STAMPS, StoreError, Token,
     WRITE_MEMORY, id_of,
 };
 
@@ -54,7 +54,7 @@ pub(super) async fn acquire(link: &Link, call: &Acquire) -> Result<Value, StoreE
 pub(super) async fn finish(link: &Link, call: &Finish) -> Result<Value, StoreError> {
     let key = &call.key;
     let upload = key.upload(call.token);
-    let value = call.writes.first();
+    let value = call.value.as_ref();
     // A large value is sent ahead of its fill.
     let is_uploaded = match value {
         Some(value) if value.encoded.len() > PIECE => {
@@ -70,7 +70,7 @@ pub(super) async fn finish(link: &Link, call: &Finish) -> Result<Value, StoreErr
 
     let (outcome, outcome_keep) = call.outcome.clone().unwrap_or_default();
     let check = call.generation.as_ref();
-    let mut eval = Eval::new(script!("finish"), key.epoch())
+    let mut eval = Eval::new(script!("releases", "finish"), key.epoch())
         .keys([key.entry(), key.lease(), key.outcome(), key.variants(), upload])
         .text(call.token)
         .bytes(call.epoch.clone())
@@ -84,7 +84,7 @@ pub(super) async fn finish(link: &Link, call: &Finish) -> Result<Value, StoreErr
         .bytes(key.namespace.releases())
         .bytes(key.variant.0.to_vec())
         .text(u8::from(link.is_known_one_server()));
-    for (index, write) in call.writes.iter().enumerate() {
+    for (index, write) in call.writes().enumerate() {
         let bytes: Bytes = if index == 0 && is_uploaded {
             [id_of(&write.encoded), write.encoded.len().to_string().into()].concat().into()
         } else {
@@ -98,4 +98,13 @@ pub(super) async fn finish(link: &Link, call: &Finish) -> Result<Value, StoreErr
         eval = eval.keys([key.namespace.generation()]);
     }
     Ok(eval.run(link, traffic).await?.value)
+}
+
+pub(super) fn release(link: &Link, key: &Key, token: Token) -> Eval {
+    Eval::new(script!("releases", "release"), key.lease())
+        .keys([key.upload(token)])
+        .text(token)
+        .bytes(key.namespace.releases())
+        .bytes(key.variant.0.to_vec())
+        .text(u8::from(link.is_known_one_server()))
 }

@@ -10,7 +10,7 @@ use redis::Value;
 use super::client::{Link, Traffic};
 use super::downloads::{Download, Downloads};
 use super::script::{Eval, script};
-use crate::store::{Entry, Found, ID_LEN, Key, StoreError, StoreErrorKind, id_of};
+use crate::store::{Entry, Extent, Found, ID_LEN, Key, StoreError, StoreErrorKind, id_of};
 
 /// An entry up to this size is read with one command.
 pub(super) const SMALL: usize = 64 << 10;
@@ -30,10 +30,13 @@ pub(super) async fn read(
     link: &Link,
     downloads: &Downloads,
     key: &Key,
-    id_only: bool,
+    extent: Extent,
 ) -> Result<Found, StoreError> {
     let entry = key.entry();
-    let last = if id_only { ID_LEN - 1 } else { SMALL - 1 };
+    let last = match extent {
+        Extent::Id => ID_LEN - 1,
+        Extent::Whole => SMALL - 1,
+    };
     let mut commands = redis::Pipeline::with_capacity(3);
     // The expiry is asked first, so a fill in between can misdate only an entry that is brand new.
     commands.cmd("PTTL").arg(&entry);

@@ -2,10 +2,10 @@
 -- left.
 -- KEYS: the epoch, entry, lease, outcome, variants and upload; one entry for each write; then the
 --       generation, if it is to be checked
--- ARGV: token, epoch ('' to release only), generation ('' not to check it), ms that the generation
+-- ARGV: token, epoch, generation ('' not to check it), ms that the generation
 --       must last or 0, '1' to remove the entry, outcome ('' for none), its ms, max variants, ms that
 --       the epoch outlasts the entry, the channel of all releases, the message for it, '1' on one server;
---       then for each write: its bytes (only the id and the length, if they are in the upload), its
+--       then for each write, the value first: its bytes (only the id and the length, if they are in the upload), its
 --       ms, and its variant ('' if it does not count)
 -- Replies: 0 if the lease was void or lost, 1 if it was good, 2 if it was marked stale
 local keys = {
@@ -156,17 +156,6 @@ local function has_run_before()
   return read('GET', keys.outcome) == call.outcome
 end
 
--- Most releases have no waiter, and one command shows that. A cluster's node knows only its own listeners.
-local function announce_release()
-  local listeners = call.is_one_server and redis.pcall('PUBSUB', 'NUMSUB', keys.lease, call.releases) or {}
-  if listeners[2] ~= 0 then
-    announce(keys.lease, 'released')
-  end
-  if listeners[4] ~= 0 then
-    announce(call.releases, call.message)
-  end
-end
-
 local function fill()
   store()
   count_variants()
@@ -181,7 +170,7 @@ if lease and string.sub(lease, 1, #call.token) == call.token then
     reply = has_succeeded and validity or error_reply(caught)
   end
   redis.call('UNLINK', keys.lease, unpack(obsolete))
-  announce_release()
+  announce_release(keys.lease, call.releases, call.message, call.is_one_server)
 else
   if validity > 0 and not has_run_before() then
     reply = 0

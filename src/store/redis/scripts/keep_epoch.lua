@@ -1,11 +1,9 @@
 -- Returns a resource's epoch, and starts one if there is none.
 -- KEYS: epoch
--- ARGV: token, ms that the epoch must last (0 to write nothing), the namespace's generation
--- Replies: the epoch, or '' if there is none
+-- ARGV: token, ms that the epoch must last, the namespace's generation
+-- Replies: the epoch
 local epoch = unless_cleared(read('GET', KEYS[1]), ARGV[3])
-if ARGV[2] == '0' then
-  return epoch or ''
-elseif id_of(epoch) then
+if id_of(epoch) then
   keep_at_least(KEYS[1], ARGV[2])
 else
   epoch = new_epoch(ARGV[3], ARGV[1])
