@@ -6,9 +6,9 @@ local key = KEYS[1]
 redis.call('SET', key, '', 'PX', 1000)
 local commands = {
   {'TIME'}, {'GET', key}, {'MGET', key}, {'GETRANGE', key, 0, 0}, {'PTTL', key}, {'UNLINK', key},
-  {'ZMSCORE', key, 'a'}, {'ZSCORE', key, 'a'}, {'ZCARD', key}, {'ZRANK', key, 'a'},
+  {'ZMSCORE', key, 'a'}, {'ZSCORE', key, 'a'}, {'ZCARD', key},
   {'ZREVRANGE', key, 0, 0}, {'ZRANGEBYSCORE', key, 0, 0}, {'ZREMRANGEBYSCORE', key, 0, 0},
-  {'ZINTERSTORE', key, 1, key}, {'PEXPIRE', key, 1000}, {'ZREM', key, 'a'}, {'DEL', key},
+  {'PEXPIRE', key, 1000}, {'ZREM', key, 'a'}, {'DEL', key},
   {'ZADD', key, 'LT', 0, 'a'}, {'DEL', key},
 }
 for _, command in ipairs(commands) do
