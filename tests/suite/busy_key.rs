@@ -84,7 +84,8 @@ async fn a_voided_value_is_handed_over_on_a_cluster() {
 async fn a_voided_response_reaches_only_requests_for_its_variant(world: World) {
     let language =
         |request: &Parts| request.headers["accept-language"].to_str().unwrap().to_owned();
-    let site = world.site(move |_, request| ([("vary", "accept-language")], language(request)));
+    let site =
+        world.trusting_site(move |_, request| ([("vary", "accept-language")], language(request)));
     let languages = ["de", "fr", "en", "it", "es"];
     let herd =
         site.held(10, |index| site.at(index, "/").header("accept-language", languages[index % 5]));
