@@ -9,8 +9,8 @@ use futures_util::future::BoxFuture;
 
 use super::keys::PROCESS_ID;
 use super::{
-    Count, Counts, Diagnosis, Digest, Exchange, Generation, Heartbeat, Hub, Invalidation, Key,
-    Namespace, Outgoing, Share, TagPosition, Validity,
+    Count, Diagnosis, Digest, Exchange, Generation, Heartbeat, Hub, Invalidation, Key, Namespace,
+    Outgoing, Share, TagPosition, Validity,
 };
 use crate::Error;
 
@@ -23,16 +23,6 @@ pub(crate) const WRITE_MEMORY: Duration = Duration::from_secs(3600);
 
 pub(crate) trait Backend: Send + Sync + 'static {
     fn call(&self, call: Call) -> BoxFuture<'_, Result<Reply, StoreError>>;
-
-    /// Whether it pays to hold the call back for [`call_merged`](Self::call_merged).
-    fn can_merge(&self, _: &Call) -> bool {
-        false
-    }
-
-    /// Makes calls of one kind and one namespace together. Each succeeds or fails by itself.
-    fn call_merged<'a>(&'a self, calls: Vec<&'a Call>) -> BoxFuture<'a, Vec<MergedReply>> {
-        Box::pin(std::future::ready(vec![None; calls.len()]))
-    }
 
     fn hub(&self) -> &Arc<Hub>;
 
@@ -50,9 +40,6 @@ pub(crate) trait Backend: Send + Sync + 'static {
         Health::Healthy
     }
 }
-
-/// `None` if the call was not made, and has to be sent alone.
-pub(crate) type MergedReply = Option<Result<Reply, StoreError>>;
 
 /// The part of a store that a question about its health is for. In a cluster, each shard has its own.
 #[derive(Clone, Copy)]
@@ -136,15 +123,19 @@ impl fmt::Display for Token {
     }
 }
 
-/// The Lua script of the same name says what each call does and replies.
+/// [`Store`](super::Store) has a method for each call, whose type says what the call replies. Where a
+/// Lua script has a call's name, that script says what the call does. `redis/commands.rs` shows what
+/// the other calls send.
 #[derive(Clone, Debug)]
 pub(crate) enum Call {
     /// No script, since large values are slow through Lua.
     Read {
         key: Key,
-        id_only: bool,
+        extent: Extent,
     },
-    Epoch {
+    ReadEpoch(Key),
+    /// Starts an epoch if the resource has none in this generation, and makes it last for `keep`.
+    KeepEpoch {
         key: Key,
         keep: Duration,
         generation: Bytes,
@@ -155,13 +146,19 @@ pub(crate) enum Call {
         resources: Vec<Digest>,
         keep: Duration,
     },
-    /// With no time to `keep` it, this is a plain read that starts no record.
-    Generation {
+    ReadGeneration(Namespace),
+    /// Starts the record if there is none, and makes it last for `keep`.
+    KeepGeneration {
         namespace: Namespace,
         keep: Duration,
     },
     Acquire(Acquire),
     Finish(Finish),
+    /// Frees the lease if it holds the token, and changes nothing else.
+    Release {
+        key: Key,
+        token: Token,
+    },
     KeepVoided {
         key: Key,
         token: Token,
@@ -228,6 +225,13 @@ pub(crate) enum Call {
     Diagnose(Namespace),
 }
 
+/// How much of an entry a read returns.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Extent {
+    Id,
+    Whole,
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct Acquire {
     pub key: Key,
@@ -260,9 +264,12 @@ pub(crate) enum AcquireMode {
 pub(crate) struct Finish {
     pub key: Key,
     pub token: Token,
-    /// The epoch that came with the lease. Empty to release it and change nothing else.
+    /// The epoch that came with the lease.
     pub epoch: Bytes,
-    pub writes: Vec<Write>,
+    pub value: Option<Write>,
+    /// The Vary indexes to the value. Several variants rely on each, so its expiry is never brought
+    /// forward.
+    pub indexes: Vec<Write>,
     /// How much longer than its entry the epoch lasts, for the computes that depend on it.
     pub epoch_margin: Duration,
     pub max_variants: usize,
@@ -281,13 +288,14 @@ pub(crate) struct GenerationCheck {
 }
 
 impl Finish {
-    pub(crate) fn release(key: Key, token: Token) -> Self {
-        let epoch = Bytes::new();
+    /// Stores nothing, and removes the key's outcome record.
+    pub(crate) fn without_value(key: Key, token: Token, epoch: Bytes) -> Self {
         Self {
             key,
             token,
             epoch,
-            writes: Vec::new(),
+            value: None,
+            indexes: Vec::new(),
             epoch_margin: Duration::ZERO,
             max_variants: 0,
             remove_entry: false,
@@ -295,10 +303,13 @@ impl Finish {
             generation: None,
         }
     }
+
+    /// The value, and then its indexes.
+    pub(crate) fn writes(&self) -> impl Iterator<Item = &Write> {
+        self.value.iter().chain(&self.indexes)
+    }
 }
 
-/// The first write of a fill is the value. The others are Vary indexes to it, which several
-/// variants rely on, so their expiry is never brought forward.
 #[derive(Clone, Debug)]
 pub(crate) struct Write {
     pub variant: Digest,
@@ -340,8 +351,9 @@ replies! {
     TagPosition(TagPosition),
     /// The fencing number, or how long the present holder has left.
     Locked(Result<u64, Duration>),
-    /// An epoch, a generation or the rule of the limit.
-    Epoch(Bytes),
+    Epoch(Epoch),
+    Generation(Generation),
+    Rule(Bytes),
     Variants(Vec<Digest>),
     /// The epoch of the lease, and the name of the process that holds it.
     Holder(Option<(Bytes, String)>),
@@ -349,13 +361,18 @@ replies! {
     Validity(Validity),
     /// The count after a call's invalidations, if the store keeps one and has made them all.
     Count(Option<Count>),
-    Counts(Counts),
+    /// The value of each counter. Behind a proxy that spreads keys over shards, there is none.
+    Counts(Vec<Count>),
     Epochs(Vec<Bytes>),
     /// How long ago a write was, if there was one.
     Age(Option<Duration>),
     Runs(Runs),
     Flag(bool),
 }
+
+/// A resource's epoch, which is empty if it has none.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Epoch(pub Bytes);
 
 /// What the store knows of its servers' restarts and failovers.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -17,7 +17,7 @@ use crate::cache::near::Content;
 use crate::cache::settings::Limits;
 use crate::error::SHORTEST;
 use crate::policy::Lifetime;
-use crate::store::{Call, Entry, Head, epoch_tag, is_epoch_tag};
+use crate::store::{Entry, Head, epoch_tag, is_epoch_tag};
 
 /// How much later than this process a writer may find that a server is back.
 const RECONNECT_TIME: Duration = Duration::from_secs(2);
@@ -37,7 +37,7 @@ pub(super) struct PlannedEntry {
 impl Plan {
     /// The entries that go to the store and the near cache.
     pub(super) fn stored(&self) -> &[PlannedEntry] {
-        if matches!(self.no_fill, Some(Ending::Oversize)) { &[] } else { &self.entries }
+        if matches!(self.no_fill, Some(Ending::NotStorable)) { &[] } else { &self.entries }
     }
 
     /// Whether the old entry must not be served any more, although nothing replaces it.
@@ -56,14 +56,14 @@ impl Fill {
         };
         let mut inputs = self.inputs();
         let len: usize = draft.body.iter().map(Bytes::len).sum();
-        let is_oversize =
+        let is_not_storable =
             !draft.may_be_stored || draft.live_body.is_some() || len > limits.max_body;
         if inputs.has_too_many() {
             counters.count_too_many_dependencies(&self.target.key, MAX_DEPENDENCIES);
         }
-        let no_fill = match (draft.lifetime.is_shareable(), is_oversize) {
+        let no_fill = match (draft.lifetime.is_shareable(), is_not_storable) {
             (true, false) => None,
-            (true, true) => Some(Ending::Oversize),
+            (true, true) => Some(Ending::NotStorable),
             // A value that is stale on arrival is stored for the sake of its validators.
             (false, false) => Some(Ending::Unshareable),
             (false, true) => {
@@ -138,9 +138,8 @@ impl Fill {
     async fn replicas_caught_up(&self, head: &Head) -> Option<Instant> {
         let Flights { store, namespace, near, limits, .. } = &*self.flights;
         let lag = limits.replica_lag.filter(|_| self.compute.is_some())?;
-        let call =
-            Call::LastWrite { namespace: namespace.clone(), among: self.target.covered_by(head) };
-        let written = match store.send::<Option<Duration>>(call).await {
+        let written = match store.last_write(namespace.clone(), self.target.covered_by(head)).await
+        {
             Ok(age) => age.and_then(|age| Instant::now().checked_sub(age)),
             // Only a process with a lease stores for others, and cannot risk it.
             Err(_) if self.baseline.is_some() => Some(self.began.at),

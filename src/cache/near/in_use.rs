@@ -15,8 +15,8 @@ use quick_cache::sync::Cache;
 use tokio::runtime::Handle;
 use tokio::time::Instant;
 
-use super::{EntryCopy, FillResult, NearCache};
-use crate::store::{Call, Digest, InUse};
+use super::{CopyStatus, EntryCopy, NearCache};
+use crate::store::{Digest, InUse};
 
 /// How many entries a heartbeat names. On a cluster each of them costs a call.
 const MOST_ON_ONE_SERVER: usize = 128;
@@ -72,7 +72,7 @@ impl NearCache {
         let key = &copy.target.key;
         if copy.content.was_hit.swap(true, Relaxed)
             || key.variant == key.family
-            || copy.fill != FillResult::Confirmed
+            || copy.status != CopyStatus::Confirmed
         {
             return;
         }
@@ -84,9 +84,9 @@ impl NearCache {
         }
         reported.insert(key.variant, entry.id());
         let left = copy.head().lifetime.kept.saturating_sub(copy.age(Instant::now()));
-        let touch = Call::Touch(vec![InUse { key: key.clone(), promote_for: Some(left) }]);
+        let promoted = vec![InUse { key: key.clone(), promote_for: Some(left) }];
         let store = self.store.clone();
-        runtime.spawn(async move { store.ask(touch).await });
+        runtime.spawn(async move { store.touch(promoted).await });
     }
 
     #[cold]
@@ -94,7 +94,7 @@ impl NearCache {
         let in_use = &self.in_use;
         let round = in_use.round.load(Relaxed);
         let last_named = copy.content.named_in_round.swap(round, Relaxed);
-        let is_of_use = in_use.may_touch.load(Relaxed) && copy.fill == FillResult::Confirmed;
+        let is_of_use = in_use.may_touch.load(Relaxed) && copy.status == CopyStatus::Confirmed;
         if last_named == round || !is_of_use {
             return;
         }
@@ -119,7 +119,7 @@ impl NearCache {
         let store = self.store.clone();
         let may_touch = in_use.may_touch.clone();
         tokio::spawn(async move {
-            if store.ask(Call::Touch(all)).await == Ok(false) {
+            if store.touch(all).await == Ok(false) {
                 may_touch.store(false, Relaxed);
             }
         });

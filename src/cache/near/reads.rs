@@ -9,11 +9,10 @@ use futures_util::future::{join, try_join};
 use tokio::time::Instant;
 
 use super::generation::Known;
-use super::{Age, Content, EntryCopy, FillResult, Freshness, NearCache};
+use super::{Age, Content, CopyStatus, EntryCopy, Freshness, NearCache};
 use crate::cache::name::Target;
 use crate::store::{
-    Call, Dependency, Entry, Found, Generation, Head, Invalidation, Member, NextCall, StoreError,
-    Validity, id_of,
+    Dependency, Entry, Extent, Found, Generation, Head, Invalidation, StoreError, Validity, id_of,
 };
 
 /// A fresh copy beyond this size is confirmed by its id, and not downloaded again.
@@ -53,11 +52,10 @@ impl NearCache {
         let near = self.clone();
         let variant = target.key.variant;
         let target = target.clone();
-        let next_call = NextCall::of_this_task();
         let read = move |_| {
             let near = near.clone();
             let target = target.clone();
-            Member::scope(next_call.take(), async move { near.read(&target).await })
+            async move { near.read(&target).await }
         };
         self.reads.call(variant, (), read).await.unwrap_or_default()
     }
@@ -71,16 +69,11 @@ impl NearCache {
         };
         // A store that takes no writes does not have what this process has computed since.
         if read.copy.as_ref().is_none_or(|copy| copy.freshness(asked.at) != Freshness::Fresh)
-            && let Some(own) = self.offline_copy(target).filter(|own| own.fill == FillResult::Local)
+            && let Some(own) =
+                self.offline_copy(target).filter(|own| own.status == CopyStatus::Local)
             && !self.is_store_healthy(target, &own.head().tags)
         {
             read.copy = Some(own);
-        }
-        if read.copy.is_none()
-            && let Some(held) = self.unconfirmed_copy(&target.name)
-            && held.validated_at < asked.sequence
-        {
-            read.copy = Box::pin(self.keep_if_evicted(&held)).await;
         }
         match &read.copy {
             Some(copy) => self.insert(copy),
@@ -129,7 +122,7 @@ impl NearCache {
             // The entry is on a live shard, and something that it depends on is on a dead one. The
             // near copy then stands in, unless this entry shows that the copy was replaced.
             let is_current = |held: &Arc<EntryCopy>| {
-                held.fill == FillResult::Local || Arc::ptr_eq(&held.content, &content)
+                held.status == CopyStatus::Local || Arc::ptr_eq(&held.content, &content)
             };
             read.copy = self.offline_copy(target).filter(is_current);
             return Ok(read);
@@ -151,7 +144,7 @@ impl NearCache {
         let mut copy = EntryCopy {
             target: target.clone(),
             content: content.clone(),
-            fill: FillResult::Confirmed,
+            status: CopyStatus::Confirmed,
             validated_at: sent.sequence,
             generation_read_at: generation.asked.sequence,
             had_no_lease: false,
@@ -183,13 +176,12 @@ impl NearCache {
             let len = held.content.entry.encoded.len();
             len > LARGE && (len > VERY_LARGE || held.freshness(Instant::now()) == Freshness::Fresh)
         });
-        let read =
-            |id_only| self.store.send::<Found>(Call::Read { key: target.key.clone(), id_only });
-        let mut found = read(id_only).await?;
+        let extent = if id_only { Extent::Id } else { Extent::Whole };
+        let mut found = self.store.read(target.key.clone(), extent).await?;
         let held = held.map(|held| held.content.clone());
         let held = held.filter(|held| held.entry.has_id(&found.stored));
         if id_only && held.is_none() && !found.stored.is_empty() {
-            found = read(false).await?;
+            found = self.store.read(target.key.clone(), Extent::Whole).await?;
         }
         let entry_id = id_of(&found.stored);
         let stored = std::mem::take(&mut found.stored);
@@ -249,8 +241,7 @@ impl NearCache {
             return Ok(Vec::new());
         }
         let resources = all.iter().map(|dependency| dependency.resource).collect();
-        let call = Call::Epochs { namespace: self.namespace.clone(), resources, keep };
-        let epochs: Vec<Bytes> = self.store.send(call).await?;
+        let epochs = self.store.epochs(self.namespace.clone(), resources, keep).await?;
         Ok(all.iter().zip(&epochs).map(|(dependency, epoch)| dependency.validity(epoch)).collect())
     }
 
@@ -260,9 +251,7 @@ impl NearCache {
         }
         let namespace = self.namespace.clone();
         let tags = head.tags.clone();
-        self.store
-            .send(Call::CheckTags { namespace, position: head.tag_position, tags, keep })
-            .await
+        self.store.check_tags(namespace, head.tag_position, tags, keep).await
     }
 }
 

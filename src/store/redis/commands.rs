@@ -4,15 +4,13 @@ use std::time::Duration;
 
 use redis::Value::{self, Array, BulkString as Text, Int};
 
-use super::client::{Lane, Link};
+use super::client::{Link, Traffic};
 use super::downloads::Downloads;
-use super::script::{Eval, script};
-use super::{
-    dependencies, handover, inspect, invalidations, leases, merged, runs, shares, transfer,
-};
+use super::script::{Eval, new_record_id, script};
+use super::{dependencies, handover, inspect, invalidations, leases, runs, shares, transfer};
 use crate::store::{
-    Acquire, AcquireMode, AcquireReply, Call, Generation, Invalidation, MAX_TAG_STAMPS, Reply,
-    StoreError, StoreErrorKind, TagPosition, Token, Validity, WRITE_MEMORY, lock_channel,
+    Acquire, AcquireMode, AcquireReply, Call, Epoch, Generation, Invalidation, MAX_TAG_STAMPS,
+    Reply, StoreError, StoreErrorKind, TagPosition, Token, Validity, WRITE_MEMORY, lock_channel,
 };
 
 pub(super) async fn run(
@@ -21,8 +19,8 @@ pub(super) async fn run(
     call: &Call,
 ) -> Result<Reply, StoreError> {
     match call {
-        Call::Read { key, id_only } => {
-            transfer::read(link, downloads, key, *id_only).await.map(Reply::Found)
+        Call::Read { key, extent } => {
+            transfer::read(link, downloads, key, *extent).await.map(Reply::Found)
         }
         // Boxed, so that the future of a read stays small.
         _ => Box::pin(run_other(link, call)).await,
@@ -34,15 +32,20 @@ async fn run_other(link: &Link, call: &Call) -> Result<Reply, StoreError> {
         Call::Read { .. } => return Err(StoreError::odd_reply()),
         Call::Probe => return link.probe().await.map(|()| Reply::Flag(true)),
         Call::ClearOutcome(key) => {
-            link.send(&key.outcome(), Lane::Control, redis::pipe().cmd("DEL").arg(key.outcome()))
-                .await?;
+            link.send(
+                &key.outcome(),
+                Traffic::Control,
+                redis::pipe().cmd("DEL").arg(key.outcome()),
+            )
+            .await?;
             return Ok(Reply::Flag(true));
         }
-        Call::Generation { namespace, keep } if keep.is_zero() => {
-            return transfer::get(link, &namespace.generation()).await.map(Reply::Epoch);
+        Call::ReadGeneration(namespace) => {
+            let value = transfer::get(link, &namespace.generation()).await?;
+            return Ok(Reply::Generation(Generation(value)));
         }
-        Call::Generation { namespace, keep } => {
-            Eval::new(script!("generation"), namespace.generation())
+        Call::KeepGeneration { namespace, keep } => {
+            Eval::new(script!("keep_generation"), namespace.generation())
                 .bytes(Generation::first().0)
                 .time(*keep)
         }
@@ -57,20 +60,25 @@ async fn run_other(link: &Link, call: &Call) -> Result<Reply, StoreError> {
         Call::Diagnose(namespace) => {
             return inspect::diagnose(link, namespace).await.map(Reply::Diagnosis);
         }
-        Call::Epoch { key, keep, generation } => Eval::new(script!("epoch"), key.epoch())
+        Call::ReadEpoch(key) => {
+            let value = transfer::get(link, &key.epoch()).await?;
+            return Ok(Reply::Epoch(Epoch(value)));
+        }
+        Call::KeepEpoch { key, keep, generation } => Eval::new(script!("keep_epoch"), key.epoch())
             .text(Token::new())
             .time(*keep)
             .bytes(generation.clone()),
         Call::Acquire(acquire) => {
-            let eval = leases::acquire(link, &[acquire]).await?;
-            let reply = merged::run_alone(link, Lane::Control, eval, call).await?;
+            let returned = leases::acquire(link, acquire).await?;
+            let reply = reply(call, returned).ok_or_else(StoreError::odd_reply)?;
             count_if_forced(link, acquire).await?;
             return Ok(reply);
         }
         Call::Finish(finish) => {
-            let fill = leases::Fill::prepare(link, finish).await?;
-            return merged::run_alone(link, fill.lane(), leases::finish(link, &[fill]), call).await;
+            let returned = leases::finish(link, finish).await?;
+            return reply(call, returned).ok_or_else(StoreError::odd_reply);
         }
+        Call::Release { key, token } => leases::release(link, key, *token),
         Call::KeepVoided { key, token, write } => {
             handover::keep_voided(link, key, *token, write).await?;
             return Ok(Reply::Flag(true));
@@ -100,13 +108,16 @@ async fn run_other(link: &Link, call: &Call) -> Result<Reply, StoreError> {
         Call::TagPosition { namespace, keep } => {
             Eval::new(script!("tag_position"), namespace.tags()).text(new_record_id()).time(*keep)
         }
-        Call::CheckTags { .. } => {
-            return merged::run_alone(link, Lane::Control, merged::check_tags(&[call])?, call)
-                .await;
+        Call::CheckTags { namespace, position, tags, keep } => {
+            Eval::new(script!("check_tags"), namespace.tags())
+                .text(position.record)
+                .text(position.sequence)
+                .time(*keep)
+                .texts(tags)
         }
         Call::Exchange(call) => shares::exchange(call),
         Call::Rule(namespace) => {
-            return transfer::get(link, &namespace.rule()).await.map(Reply::Epoch);
+            return transfer::get(link, &namespace.rule()).await.map(Reply::Rule);
         }
         Call::Lock { key, token, length } => {
             Eval::new(script!("lock"), key.clone()).text(token).time(*length)
@@ -115,7 +126,7 @@ async fn run_other(link: &Link, call: &Call) -> Result<Reply, StoreError> {
             Eval::new(script!("unlock"), key.clone()).text(token).bytes(lock_channel(key))
         }
     };
-    let returned = eval.run(link, Lane::Control).await?;
+    let returned = eval.run(link, Traffic::Control).await?;
     let reply = reply(call, returned.value).ok_or_else(StoreError::odd_reply)?;
     let is_failed_unlock = matches!(call, Call::Unlock { .. }) && reply == Reply::Flag(false);
     if is_failed_unlock && returned.was_resent {
@@ -137,19 +148,17 @@ async fn count_if_forced(link: &Link, call: &Acquire) -> Result<(), StoreError> 
     Ok(())
 }
 
-/// Lua's numbers are exact up to 53 bits.
-pub(super) fn new_record_id() -> u64 {
-    (uuid::Uuid::new_v4().as_u64_pair().1 & ((1 << 52) - 1)) + 1
-}
-
 /// Returns `None` for a reply of a form that the call never has.
-pub(super) fn reply(call: &Call, value: Value) -> Option<Reply> {
+fn reply(call: &Call, value: Value) -> Option<Reply> {
     match (call, value) {
         (Call::Finish(_) | Call::CheckTags { .. }, Int(code)) => {
             validity(code).map(Reply::Validity)
         }
         (_, Int(flag)) => Some(Reply::Flag(flag == 1)),
-        (_, Text(epoch)) => Some(Reply::Epoch(epoch.into())),
+        (Call::KeepEpoch { .. }, Text(epoch)) => Some(Reply::Epoch(Epoch(epoch.into()))),
+        (Call::KeepGeneration { .. }, Text(value)) => {
+            Some(Reply::Generation(Generation(value.into())))
+        }
         (_, Array(values)) => array_reply(call, &values),
         _ => None,
     }

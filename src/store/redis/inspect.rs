@@ -8,7 +8,7 @@ use bytes::Bytes;
 use redis::{FromRedisValue, InfoDict, RedisResult};
 use tokio::time::Instant;
 
-use super::client::{Lane, Link, Node, within_limit};
+use super::client::{Link, Node, Traffic, within_limit};
 use super::transfer;
 use crate::store::{Diagnosis, Digest, Key, Namespace, StoreError};
 
@@ -72,7 +72,7 @@ async fn process_name(
     token: &str,
 ) -> Result<Option<String>, StoreError> {
     let id = token.get(28..).filter(|id| id.bytes().all(|byte| byte.is_ascii_hexdigit()));
-    let prefix = namespace.heartbeat_prefix(id.unwrap_or_default());
+    let prefix = namespace.presence_prefix(id.unwrap_or_default());
     let mut command = redis::cmd("PUBSUB");
     command.arg("CHANNELS").arg(format!("{prefix}*"));
     for node in link.primaries().await? {
@@ -96,7 +96,7 @@ pub(super) async fn diagnose(link: &Link, namespace: &Namespace) -> Result<Diagn
     for node in link.primaries().await? {
         let key = node.probe_key();
         let began = Instant::now();
-        node.send(Lane::Values, redis::pipe().cmd("PTTL").arg(&key)).await?;
+        node.send(Traffic::Values, redis::pipe().cmd("PTTL").arg(&key)).await?;
         diagnosis.round_trip = diagnosis.round_trip.max(began.elapsed());
         if let Ok(info) = query::<InfoDict>(link, &node, &redis::cmd("INFO")).await {
             let version = |server| {

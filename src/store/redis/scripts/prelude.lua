@@ -30,6 +30,12 @@ local function read(...)
   return reply
 end
 
+-- Turns what `pcall` has caught into a reply that begins with Redis's own code, such as OOM or
+-- READONLY. The client learns of the server's health from that code.
+local function error_reply(caught)
+  return redis.error_reply(type(caught) == 'table' and caught.err or caught)
+end
+
 -- An epoch is `id:revision`.
 local function id_of(epoch)
   return epoch and string.match(epoch, '^(%x+%-%d+):%d+$')
@@ -77,20 +83,19 @@ local function announce_with_count(channel, counter, messages)
   return count
 end
 
--- Publishes invalidations, and returns their count or 0. Released processes expect a message for
--- each on `single_channel`. Today's listen on both channels, so the numbers of listeners show whether
--- those messages are needed. A cluster's node has no counter here, and knows only its own listeners.
+-- Publishes invalidations, and returns their count or 0. On a cluster and behind a sharding proxy the
+-- script cannot reach a counter, so each invalidation goes out alone on `single_channel`.
 local function announce_invalidations(single_channel, channel, counter, messages)
   if #messages == 0 then
     return 0
   end
-  local listeners = counter and redis.pcall('PUBSUB', 'NUMSUB', single_channel, channel)
-  if not listeners or listeners.err or listeners[2] > listeners[4] then
-    for _, message in ipairs(messages) do
-      announce(single_channel, message)
-    end
+  if counter then
+    return announce_with_count(channel, counter, messages)
   end
-  return counter and announce_with_count(channel, counter, messages) or 0
+  for _, message in ipairs(messages) do
+    announce(single_channel, message)
+  end
+  return 0
 end
 
 -- Returns the generation, whose record has the value `found`. Starts the record if need be.
