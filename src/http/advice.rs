@@ -230,8 +230,9 @@ fn warning(cause: Cause, names: &[String]) -> String {
     let first = names.first().map_or("", String::as_str);
     match cause {
         Cause::Cookie => format!(
-            "many requests bypass the cache because of the cookies {names:?}; for those that never \
-             change the answer add `.ignore_cookies({names:?})`, and for a session {PER_USER}"
+            "many requests bypass the cache because of the cookies {names:?}; for a session \
+             {PER_USER}, and only for those that never change the answer add \
+             `.ignore_cookies({names:?})`"
         ),
         Cause::Credential => format!(
             "many requests bypass the cache because of the headers {names:?}; {PER_USER}, or add \
@@ -242,9 +243,9 @@ fn warning(cause: Cause, names: &[String]) -> String {
              those that never change the answer add `.ignore_headers({names:?})`"
         ),
         Cause::Extension => format!(
-            "many requests bypass the cache because of extensions of the types {names:?}; for each \
-             that never changes the answer add `.ignore_extension::<{first}>()` or its like, and for \
-             a user add `.per_user(|user: &{first}| user.id)`"
+            "many requests bypass the cache because of extensions of the types {names:?}; for a \
+             user add `.per_user(|user: &{first}| user.id)`, for a tenant `per_tenant`, and only for \
+             a type that never changes the answer `.ignore_extension::<{first}>()` or its like"
         ),
         Cause::Router => format!(
             "many requests bypass the cache because the layer cannot read their whole URL beside \

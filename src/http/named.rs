@@ -45,9 +45,10 @@ pub(super) fn in_header<B>(layer: &OuterLayer, response: &Response<B>) -> Vec<Na
         );
         layer.options.engine.counters.count(Event::FailedInvalidation);
     }
-    let named =
-        |name| Named::tag(Invalidation::Tag(Digest::of(name)), &String::from_utf8_lossy(name));
-    names.iter().map(|name| named(name)).collect()
+    let named = |name: Vec<u8>| {
+        Named::tag(Invalidation::Tag(Digest::of(&name)), &String::from_utf8_lossy(&name))
+    };
+    names.into_iter().map(named).collect()
 }
 
 pub(super) fn locations<B>(layer: &OuterLayer, response: &Response<B>) -> Vec<Named> {

@@ -9,8 +9,8 @@ use tokio::runtime::Handle;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    Acquire, AcquireReply, Call, Count, Diagnosis, Digest, Epoch, Extent, Finish, Found,
-    Generation, Heartbeat, InUse, Key, Namespace, Outgoing, Reply, Runs, Store, StoreError,
+    Acquire, AcquireReply, Call, Count, Diagnosis, Digest, Epoch, Exchange, Extent, Finish, Found,
+    Generation, Heartbeat, InUse, Key, Namespace, Outgoing, Reply, Runs, Share, Store, StoreError,
     StoreErrorKind, TagPosition, Token, Validity, Write,
 };
 
@@ -42,6 +42,14 @@ impl Store {
 
     pub(crate) async fn read(&self, key: Key, extent: Extent) -> Result<Found, StoreError> {
         self.send(Call::Read { key, extent }).await
+    }
+
+    pub(crate) async fn exchange(&self, exchange: Exchange) -> Result<Share, StoreError> {
+        self.send(Call::Exchange(Box::new(exchange))).await
+    }
+
+    pub(crate) async fn rule(&self, namespace: Namespace) -> Result<Bytes, StoreError> {
+        self.send(Call::Rule(namespace)).await
     }
 
     pub(crate) async fn read_epoch(&self, key: Key) -> Result<Epoch, StoreError> {

@@ -87,8 +87,8 @@ async fn check_names_what_is_missing() {
     let manual = include_str!("../../docs/operations.md");
     let user = manual.lines().find(|line| line.starts_with("ACL SETUSER ")).unwrap();
     let commands = user.split(' ').filter_map(|rule| rule.strip_prefix('+'));
-    // Only other databases need SELECT, and only earlier releases EXISTS.
-    let commands = commands.filter(|command| !["select", "exists", "info"].contains(command));
+    // Only other databases need SELECT, and a lack of INFO is only a warning.
+    let commands = commands.filter(|command| !["select", "info"].contains(command));
     let mut rules: Vec<_> = commands.map(|command| (format!("-{command}"), command)).collect();
     rules.push(("-scan".to_owned(), "scan"));
     rules.push(("resetchannels".to_owned(), "channel"));

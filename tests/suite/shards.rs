@@ -148,7 +148,7 @@ async fn a_store_outlives_the_only_node_in_its_url_and_logs_each_change_once() {
     })
     .await;
     exercise(&stores, "after").await;
-    let lines = [log.lines_with("WARN"), log.lines_with("works again")];
+    let lines = [log.lines_with("WARN message=redis"), log.lines_with("works again")];
     assert_eq!(lines.each_ref().map(Vec::len), [2, 2], "{lines:?}");
 }
 

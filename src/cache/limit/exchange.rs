@@ -15,7 +15,7 @@ use tokio::time::sleep_until;
 
 use super::admission::Sent;
 use super::queue::Queue;
-use crate::store::{Call, Exchange, Namespace, Share, Store, Token};
+use crate::store::{Exchange, Namespace, Share, Store, Token};
 
 pub(super) const TURN: Duration = Duration::from_millis(500);
 
@@ -113,7 +113,7 @@ impl Exchanger {
             turn: TURN,
             adaptive: sent.adaptive.take(),
         };
-        self.store.send(Call::Exchange(Box::new(exchange))).await.ok()
+        self.store.exchange(exchange).await.ok()
     }
 
     pub(super) async fn leave(&self) {

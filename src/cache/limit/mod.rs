@@ -25,7 +25,6 @@ mod tests;
 
 use std::sync::Arc;
 
-use bytes::Bytes;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -41,7 +40,7 @@ pub(crate) use self::source::{
 };
 use super::settings::Limits;
 use super::stats::Stats;
-use crate::store::{Call, Diagnosis, Namespace, Store};
+use crate::store::{Diagnosis, Namespace, Store};
 
 #[derive(Clone, Default)]
 pub(crate) struct Shutdown {
@@ -119,7 +118,7 @@ impl Limiter {
 /// Adds the fleet's adaptive limit, if it has one, whatever the settings of this process are.
 pub(super) async fn diagnose(store: &Store, namespace: &Namespace, diagnosis: &mut Diagnosis) {
     // `missing` already says why a key cannot be read.
-    let stored: Bytes = store.send(Call::Rule(namespace.clone())).await.unwrap_or_default();
+    let stored = store.rule(namespace.clone()).await.unwrap_or_default();
     let Some(rule) = adaptive::decode_rule(&stored) else { return };
     diagnosis.recompute_limit = Some(rule.limit());
     let usual = rule.usual_durations().map(|(route, duration)| (route.to_owned(), duration));

@@ -24,7 +24,6 @@ const COMMANDS: &[(Way, &str)] = &[
     (Way::InScript, "GET key"),
     (Way::InScript, "GETRANGE key 0 0"),
     (Way::InScript, "INCR key"),
-    (Way::InScript, "INFO server"),
     (Way::InScript, "MGET key"),
     (Way::InScript, "PEXPIRE key 1000"),
     (Way::InScript, "PTTL key"),
@@ -54,6 +53,7 @@ const COMMANDS: &[(Way, &str)] = &[
     (Way::Already, "CLUSTER SLOTS"),
     (Way::Already, "EVAL"),
     (Way::Already, "EVALSHA"),
+    (Way::Already, "INFO"),
     (Way::Already, "SELECT"),
     (Way::Already, "SENTINEL GET-MASTER-ADDR-BY-NAME"),
 ];
