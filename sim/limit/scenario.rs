@@ -118,6 +118,12 @@ fn signed_in(per_second: f64, cost: fn(Duration, f64) -> Cost) -> Route {
     Route { name: "account", kind: Kind::Uncached, ..cold(per_second, cost) }
 }
 
+/// Splits a route's traffic over so many.
+fn many_routes(count: usize, all: Route) -> Vec<Route> {
+    let per_second = all.per_second / count as f64;
+    (0..count).map(|number| Route { name: number.to_string().leak(), per_second, ..all }).collect()
+}
+
 fn takes<const MILLIS: u64>(_: Duration, _: f64) -> Cost {
     Cost::Work(ms(MILLIS))
 }
@@ -145,11 +151,10 @@ pub(crate) fn overloads() -> Vec<Scenario> {
     let small = [pages(300.0, takes::<50>)];
     let rare = [cold(250.0, takes::<100>)];
     let some_fail = |_, draw| if draw < 0.1 { Cost::Fail(ms(50)) } else { Cost::Work(ms(50)) };
-    let many_routes =
-        ["a", "b", "c", "d", "e", "f", "g", "h", "i", "j", "k", "l", "m", "n", "o", "p"];
-    let many_routes = many_routes.map(|name| Route { name, ..cold(20.0, takes::<50>) });
     vec![
-        new("many routes", |_| 4, &many_routes),
+        new("many routes", |_| 4, &many_routes(16, cold(320.0, takes::<50>))),
+        new("many more routes", |_| 4, &many_routes(50, cold(320.0, takes::<50>))),
+        new("many slow routes", |_| 32, &many_routes(16, signed_in(200.0, two_speeds::<100, 500>))),
         new("small", |_| 4, &small),
         new("crawler", |_| 4, &crawl),
         new("reports", |_| 8, &reports),
@@ -200,12 +205,11 @@ pub(crate) fn sound_origins() -> Vec<Scenario> {
     let polls = Route { burst: 300, ..signed_in(0.0, |_, _| Cost::Wait(secs(8))) };
     let hanging = Route { name: "hanging", ..cold(30.0, |_, _| Cost::Wait(Duration::MAX)) };
     let some_fail = |_, draw| if draw < 0.1 { Cost::Fail(ms(500)) } else { Cost::Work(ms(500)) };
-    let file = signed_in(400.0, |_, _| Cost::Wait(Duration::ZERO));
-    let mut beside_files =
-        ["a", "b", "c", "d", "e", "f"].map(|name| Route { name, ..file }).to_vec();
+    let mut beside_files = many_routes(6, signed_in(2400.0, |_, _| Cost::Wait(Duration::ZERO)));
     beside_files.push(cold(60.0, takes::<500>));
     vec![
         Scenario { processes: 1, length: secs(10), ..new("beside many files", &beside_files) },
+        new("many sound routes", &many_routes(40, cold(200.0, two_speeds::<5, 300>))),
         patient("two speeds", two_speeds::<2, 1000>),
         patient("spread", |_, draw| Cost::Work(ms(2).mul_f64(1000_f64.powf(draw)))),
         patient("few slow", |_, draw| Cost::Work(ms(if draw < 0.9 { 5 } else { 1000 }))),

@@ -24,7 +24,8 @@ const EXTRA_SLOTS: f64 = 0.25;
 /// Stands between a lane's name and a batch's size.
 const BATCH_MARK: &str = " (up to ";
 
-const LONGEST_BACK_OFF: Duration = Duration::from_secs(2);
+/// For each lane that waits.
+const LONGEST_BACK_OFF: Duration = Duration::from_secs(1);
 
 /// How a request has ended at the origin.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -87,12 +88,11 @@ impl<T> Admission<T> {
     /// Takes the next request out of the queue, if it may run. Returns it with its id.
     pub(super) fn pop(&mut self, now: Duration) -> Option<(T, u64)> {
         let waiting_lanes = self.order.lanes.values().filter(|it| !it.waiting.is_empty()).count();
-        let extra_share = EXTRA_SLOTS / waiting_lanes.max(2) as f64;
         let may_start = |lane: &Lane<T>, priority| {
             let may_borrow = lane.kind.is_value() && priority == Priority::Read;
             (!lane.kind.is_compute() || self.computes.has_room(self.compute_slots(), may_borrow))
                 && (self.requests.has_room(self.request_slots(lane.kind), may_borrow)
-                    || (priority != Priority::Refresh && self.is_starved(lane, extra_share, now)))
+                    || (priority != Priority::Refresh && self.is_starved(lane, waiting_lanes, now)))
         };
         let next = self.order.next(may_start);
         let started = next.and_then(|place| self.start_queued(&place, now));
@@ -144,15 +144,16 @@ impl<T> Admission<T> {
 
     /// Slow requests, or those that hang, may hold all of a share. So a lane that gets no slot starts
     /// a request now and then anyway.
-    fn is_starved(&self, lane: &Lane<T>, extra_share: f64, now: Duration) -> bool {
+    fn is_starved(&self, lane: &Lane<T>, waiting_lanes: usize, now: Duration) -> bool {
         let Some((share, _)) = &self.adaptive else { return false };
-        let extra_slots = share.limit as f64 * extra_share;
-        let pause =
-            lane.mean.unwrap_or(LEAST_PATIENCE).mul_f64(share.processes as f64 / extra_slots);
+        let lanes = waiting_lanes.max(2) as u32;
+        let extra_slots = share.limit as f64 * EXTRA_SLOTS / f64::from(lanes);
+        let mean = lane.mean.unwrap_or(LEAST_PATIENCE);
+        let pause = mean.mul_f64(share.processes as f64 / extra_slots);
         // Its requests may be stuck in an overload, so it backs off while they are silent.
         let silence = lane.last_turn.saturating_sub(lane.silent_since);
         let back_off =
-            if lane.running > 0 { silence.min(LONGEST_BACK_OFF) } else { Duration::ZERO };
+            if lane.running > 0 { silence.min(LONGEST_BACK_OFF * lanes) } else { Duration::ZERO };
         share.is_short && now >= lane.last_turn + pause.max(back_off)
     }
 

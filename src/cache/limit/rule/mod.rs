@@ -138,7 +138,9 @@ impl Rule {
         let Slowdown { likely, sure: slowdown } = self.usual.slowdown(round);
         let is_quick = likely <= BUSY || (slowdown <= 1.0 && likely <= OVERLOADED);
         let is_overloaded = slowdown > OVERLOADED || self.usual.fails_less_than(round);
-        self.usual.learn_new(round);
+        if likely <= OVERLOADED {
+            self.usual.learn_new(round);
+        }
         if is_overloaded && self.floor_alone.is_some() {
             return used * AIM / slowdown.max(OVERLOADED);
         }
@@ -173,6 +175,7 @@ impl Rule {
 
     fn after_probe(&mut self, probe: &Probe, before: &Round, round: &Round) -> f64 {
         self.rounds_since_probe = 0;
+        self.usual.learn_new(round);
         let with_less_load = Usual::of(round);
         let relief = with_less_load.slowdown(before);
         let fails_less = with_less_load.fails_less_than(before);

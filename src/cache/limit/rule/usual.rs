@@ -110,7 +110,9 @@ impl Usual {
         let mut lower_bounds = 0.0;
         let mut pairs = 0.0;
         let mut requests = 0.0_f64;
+        let mut usual_ones = 0.0;
         for (name, route) in routes.filter(|(name, _)| self.durations(name).next().is_some()) {
+            usual_ones += self.durations(name).count() as f64;
             for request in &route.requests {
                 let took = padded(request.took.unwrap_or(request.age).as_secs_f64());
                 for sample in self.samples(name) {
@@ -128,7 +130,7 @@ impl Usual {
                 requests += 1.0;
             }
         }
-        let doubt = DOUBT * pairs * (1.0 / requests + requests / pairs).sqrt();
+        let doubt = DOUBT * pairs * (1.0 / requests + 1.0 / usual_ones).sqrt();
         Slowdown {
             likely: nth(&mut bounds, lower_bounds),
             sure: nth(&mut bounds, lower_bounds - doubt),
