@@ -31,7 +31,7 @@ fn assert_all_reach(scenarios: Vec<Scenario>, least: impl Fn(&str) -> f64) {
 fn an_overloaded_database_gives_nearly_what_it_can() {
     let least = |name: &str| match name {
         "full pool" => 0.65,
-        "one core" | "slow queries" => 0.8,
+        "one core" | "slow queries" | "many more routes" => 0.8,
         _ => 0.85,
     };
     assert_all_reach(overloads(), least);

@@ -183,16 +183,20 @@ async fn a_value_in_a_spawned_task_borrows_its_pages_slot(world: World) {
 }
 
 async fn a_value_that_is_not_cached_borrows_its_requests_slot(world: World) {
-    let load = async |cache: &Cache, gate: Gate| {
-        let compute = async move || Ok::<_, ()>(Computed::unshared(gate.pass().await));
+    let load = async |cache: &Cache| {
+        let compute = async || Ok::<_, ()>(Computed::unshared(7));
         cache.get_or_compute_with("balance", compute).await.unwrap().to_string()
     };
     let settings = |cache| adaptive(cache).wait(BRIEF).pass_for(HOUR);
     let site = world.routed(settings, |cache, gate| {
         let values = cache.clone();
-        Router::new().fallback(async move || load(&values, gate).await).layer(Site::layer(cache))
+        let account = async move || {
+            gate.pass().await;
+            load(&values).await
+        };
+        Router::new().fallback(account).layer(Site::layer(cache))
     });
-    load(&site.caches[0], Gate::default()).await;
+    load(&site.caches[0]).await;
     site.gate.close();
     let herd = Herd::of(FIRST_LIMIT, |user| signed_in(&site, user));
     site.gate.reached(FIRST_LIMIT).await;

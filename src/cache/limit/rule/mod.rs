@@ -135,7 +135,11 @@ impl Rule {
 
     fn after_round(&mut self, round: &Round) -> f64 {
         let used = round.demand.min(self.limit);
-        let Slowdown { likely, sure: slowdown } = self.usual.slowdown(round);
+        let Slowdown { mut likely, sure: slowdown } = self.usual.slowdown(round);
+        // Where routes are many, a round may miss all that are known. It must not pass for a quick one.
+        if likely == 0.0 && !self.is_new() && round.routes.len() > START {
+            likely = 2.0 * OVERLOADED;
+        }
         let is_quick = likely <= BUSY || (slowdown <= 1.0 && likely <= OVERLOADED);
         let is_overloaded = slowdown > OVERLOADED || self.usual.fails_less_than(round);
         if likely <= OVERLOADED {
