@@ -68,7 +68,7 @@ pub(super) fn own_url(layer: &OuterLayer) -> Vec<Named> {
         name_for_tool(&base, rules)
     });
     let named = |what| name.as_ref().map_or(Named::from(what), |name| Named::url(what, name));
-    url.as_url().resources(rules).into_iter().map(Invalidation::Resource).map(named).collect()
+    url.as_url().resources(rules).map(Invalidation::Resource).map(named).collect()
 }
 
 /// The URL that a response's own are relative to.
