@@ -65,8 +65,11 @@ impl Name {
         let start = self.len;
         self.len += PART_HEADER + len;
         if self.len > self.buffer.len() {
-            let mut larger = vec![0; self.len.max(FIRST_ALLOCATION).next_power_of_two()];
-            larger[..start].copy_from_slice(&self.buffer[..start]);
+            // glibc has no quick path for a zeroed allocation.
+            let size = self.len.max(FIRST_ALLOCATION).next_power_of_two();
+            let mut larger = Vec::with_capacity(size);
+            larger.extend_from_slice(&self.buffer[..start]);
+            larger.resize(size, 0);
             self.buffer = SmallVec::from_vec(larger);
         }
         let (header, room) = self.buffer[start..self.len].split_at_mut(PART_HEADER);
