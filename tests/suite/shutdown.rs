@@ -110,3 +110,21 @@ async fn shutdown_waits_for_the_invalidations_that_other_tasks_have_begun() {
     distant.shutdown(PATIENCE).await;
     assert_eq!(redis.keys("*:entry:*"), [""; 0]);
 }
+
+#[tokio::test]
+async fn a_shutdown_waits_for_a_write_whose_client_has_left() {
+    let cache = Cache::new(&tower_stampede::Store::memory(), "test").unwrap();
+    let gate = Gate::closed();
+    let held = gate.clone();
+    let write = async move || held.pass().await.to_string();
+    let service = axum::Router::new().fallback(write).layer(Site::layer(&cache));
+    let request = http::Request::put("http://shop.example/item").body(String::new()).unwrap();
+    tokio::select! {
+        _ = tower::ServiceExt::oneshot(service, request) => panic!("the gate is closed"),
+        () = gate.reached(1) => {}
+    }
+    let mut shutdown = std::pin::pin!(cache.shutdown(HOUR));
+    assert!(tokio::time::timeout(BRIEF, &mut shutdown).await.is_err());
+    gate.open();
+    soon(shutdown).await;
+}

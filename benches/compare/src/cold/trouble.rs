@@ -25,7 +25,7 @@ pub enum Trouble {
 }
 
 pub enum Stores {
-    One { redis: Redis, relay: Option<Relay> },
+    One { redis: Box<Redis>, relay: Option<Relay> },
     Cluster(Cluster),
 }
 
@@ -34,7 +34,7 @@ impl Stores {
         if trouble == Some(Trouble::SlotMoves) {
             return Self::Cluster(Cluster::start().await);
         }
-        let redis = Redis::start().await;
+        let redis = Box::new(Redis::start().await);
         let relay = (!distance.is_zero()).then(|| Relay::to(redis.port, distance, 1000));
         Self::One { redis, relay }
     }
