@@ -72,10 +72,10 @@ async fn a_near_hit_allocates_four_times_at_most_and_copies_no_body() {
                 continue;
             };
             let data = response.unwrap().frame().await.unwrap().unwrap().into_data().unwrap();
-            // The first hit parses the stored head.
+            // The first hit parses the stored head, and tells the store that its variant is in use.
             let allocations = ALLOCATIONS.get() - before;
             assert!(round == 1 || allocations <= 4, "{allocations} with {header}");
-            assert_eq!(tasks(), tasks_before);
+            assert!(round == 1 || tasks() == tasks_before);
             places.push(data.as_ptr());
             tokio::time::advance(Duration::from_secs(10)).await;
         }

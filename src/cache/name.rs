@@ -27,7 +27,7 @@ pub(crate) struct Name {
 const PART_HEADER: usize = 6;
 
 /// Most names fit into this many bytes, and need no allocation.
-const INLINE: usize = 104;
+const INLINE: usize = 96;
 
 /// A longer name gets this much at once, which is enough for a browser's headers.
 const FIRST_ALLOCATION: usize = 512;

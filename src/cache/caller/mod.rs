@@ -36,8 +36,8 @@ pub(super) struct Caller<'a, J: Job> {
     job: Arc<SharedJob<J>>,
     target: Arc<Target>,
     arrived: Moment,
-    /// The key's epoch from before the last compute that this caller waited for.
-    awaited_epoch: Option<Bytes>,
+    /// The key's epoch from before the last compute that this caller waited for. The box keeps waiters small.
+    awaited_epoch: Option<Box<Bytes>>,
     /// The copy to serve is from the [memo](super::memo).
     has_recalled: bool,
     rejected: Rejected,
@@ -196,7 +196,7 @@ impl<'a, J: Job> Caller<'a, J> {
             }
         };
         if !matches!(error, FetchError::Cycle) {
-            Box::pin(self.note_absence(self.awaited_epoch.clone())).await;
+            Box::pin(self.note_absence(self.awaited_epoch.as_deref().cloned())).await;
         }
         self.note_own_inputs();
         match error {

@@ -38,7 +38,7 @@ impl<J: Job> Caller<'_, J> {
             counters.time(Timer::Wait, began.elapsed());
         }
         let stale = waiter.stale();
-        self.awaited_epoch = waiter.epoch();
+        self.awaited_epoch = waiter.epoch().map(Box::new);
         drop(waiter);
         Box::pin(self.after_flight(waited, stale, began.elapsed())).await
     }
@@ -154,7 +154,7 @@ impl<J: Job> Caller<'_, J> {
             }
         };
         if !has_entry {
-            self.note_absence(self.awaited_epoch.clone()).await;
+            self.note_absence(self.awaited_epoch.as_deref().cloned()).await;
         }
         self.finish(Event::Computed, unstored)
     }
