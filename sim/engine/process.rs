@@ -43,6 +43,7 @@ impl Process {
         let cache = node.world.scenario.configure(builder, node.process).build().unwrap();
         let policy = Policy::fresh_for(Duration::ZERO);
         let layer = StampedeLayer::new(&cache, policy).status_extension(true);
+        let layer = layer.trust_vary(node.world.scenario.trust_vary);
         Self { node, cache, layer }
     }
 

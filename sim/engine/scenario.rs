@@ -80,6 +80,8 @@ pub(super) struct Scenario {
     pub max_recomputes: Option<usize>,
     pub max_local_computes: Option<usize>,
     pub adaptive_recomputes: bool,
+    /// Otherwise the language is in the key, and `Vary` selects nothing.
+    pub trust_vary: bool,
     pub soft_timeout: Option<Duration>,
     pub pass_after_wait: bool,
     pub track_dependencies: bool,
@@ -116,6 +118,7 @@ impl Scenario {
             max_recomputes: chance(25).then(|| fastrand::usize(1..3)),
             max_local_computes: chance(10).then(|| fastrand::usize(1..3)),
             adaptive_recomputes: chance(25),
+            trust_vary: chance(50),
             soft_timeout: chance(15).then(|| up_to(QUICK_COMPUTE)),
             pass_after_wait: chance(10),
             track_dependencies: chance(70),
