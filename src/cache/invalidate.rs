@@ -139,9 +139,9 @@ impl Invalidator {
         // All are guarded before the first is sent.
         let (lists, singles): (Vec<_>, Vec<_>) =
             calls.into_iter().map(|call| self.guard(call)).partition(|call| call.all.len() > 1);
-        let (of_lists, of_singles) =
-            join(send_each(lists, MAX_UNDER_WAY / MAX_PER_CALL), send_each(singles, MAX_UNDER_WAY))
-                .await;
+        let send_lists = send_each(lists, MAX_UNDER_WAY / MAX_PER_CALL);
+        let send_singles = send_each(singles, MAX_UNDER_WAY);
+        let (of_lists, of_singles) = join(send_lists, send_singles).await;
         Ok(of_lists.and(of_singles)?)
     }
 
