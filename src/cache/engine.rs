@@ -15,7 +15,7 @@ use super::limit::{Route, Shutdown};
 use super::name::Target;
 use super::near::NearCache;
 use super::nesting::CacheIdentity;
-use super::settings::Limits;
+use super::settings::Config;
 use super::stats::Counters;
 use crate::Error;
 use crate::store::{Namespace, Store};
@@ -26,7 +26,7 @@ const RELEASE_TIME: Duration = Duration::from_millis(250);
 #[derive(Clone)]
 pub(crate) struct Engine {
     pub namespace: Namespace,
-    pub limits: Limits,
+    pub config: Config,
     pub counters: Arc<Counters>,
     pub invalidator: Arc<Invalidator>,
     pub(super) identity: Arc<CacheIdentity>,
@@ -38,21 +38,21 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    pub(super) fn new(store: Store, namespace: Namespace, limits: Limits) -> Result<Self, Error> {
+    pub(super) fn new(store: Store, namespace: Namespace, config: Config) -> Result<Self, Error> {
         let counters = Arc::new(Counters::new(&namespace));
-        let near = Arc::new(NearCache::new(&store, &namespace, &limits, &counters)?);
+        let near = Arc::new(NearCache::new(&store, &namespace, &config, &counters)?);
         let invalidator = Invalidator::new(&store, &namespace, &near, &counters);
-        let flights = Flights::new(&store, &namespace, &limits, &near, &counters, &invalidator);
+        let flights = Flights::new(&store, &namespace, &config, &near, &counters, &invalidator);
         let identity = Arc::new(CacheIdentity {
             id: Arc::as_ptr(&flights).addr(),
             namespace: namespace.clone(),
             store: store.clone(),
-            tracks_dependencies: limits.track_dependencies,
+            tracks_dependencies: config.track_dependencies,
         });
         Ok(Self {
             identity,
             namespace,
-            limits,
+            config,
             counters,
             invalidator,
             names: Arc::default(),

@@ -25,7 +25,7 @@ impl Engine {
     pub(crate) fn near_hit(&self, name: &[u8], now: Instant) -> Option<NearHit> {
         let copy = self.near.valid_hit(name, now)?;
         let is_servable = copy.freshness(now) <= Freshness::Stale
-            && (self.limits.serve_marked_stale || !copy.is_outdated(now));
+            && (self.config.serve_marked_stale || !copy.is_outdated(now));
         (is_servable && !RunningCompute::is_running()).then_some(copy)
     }
 
@@ -48,7 +48,7 @@ impl Engine {
         is_index: fn(&EntryCopy) -> bool,
         mut read: impl FnMut(&Arc<EntryCopy>, Source) -> Read<T>,
     ) -> Option<T> {
-        if !self.limits.enabled {
+        if !self.config.enabled {
             return None;
         }
         let marked_stale = self.marked_stale();
@@ -161,7 +161,7 @@ impl Engine {
         running: &RunningCompute,
         target: &Target,
     ) -> Option<Bytes> {
-        let horizon = self.limits.horizon(running.longest_timeout);
+        let horizon = self.config.horizon(running.longest_timeout);
         Box::pin(self.flights.epoch(&target.key, horizon)).await
     }
 
@@ -188,7 +188,7 @@ impl Engine {
 
     /// What the cache's settings make of a copy that is marked stale.
     pub(super) fn marked_stale(&self) -> MarkedStale {
-        if self.limits.serve_marked_stale { MarkedStale::Served } else { MarkedStale::Fallback }
+        if self.config.serve_marked_stale { MarkedStale::Served } else { MarkedStale::Fallback }
     }
 
     pub(super) fn context(

@@ -48,7 +48,7 @@ pub(crate) use self::named::Named;
 pub(crate) use self::near::{EntryCopy, Freshness, NearHit};
 use self::nesting::RunningCompute;
 pub use self::settings::{CacheBuilder, Settings};
-pub(crate) use self::settings::{Limits, Timeouts};
+pub(crate) use self::settings::{Config, Timeouts};
 pub use self::stats::Stats;
 pub(crate) use self::stats::{Event, FailureKind, Findings};
 pub use self::values::Computed;
@@ -80,7 +80,7 @@ impl Cache {
         CacheBuilder {
             store: store.clone(),
             namespace: namespace.to_owned(),
-            limits: Limits::default(),
+            config: Config::default(),
         }
     }
 
@@ -246,7 +246,7 @@ impl Cache {
 impl CacheBuilder {
     /// Replaces all settings with those from your configuration.
     pub fn settings(self, settings: Settings) -> Self {
-        Self { limits: settings.0, ..self }
+        Self { config: settings.0, ..self }
     }
 
     /// Checks the settings and builds the cache.
@@ -255,9 +255,9 @@ impl CacheBuilder {
     ///
     /// [`Error::Invalid`] names the setting that cannot work.
     pub fn build(self) -> Result<Cache, Error> {
-        self.limits.check()?;
-        let engine = Engine::new(self.store, Namespace::new(&self.namespace)?, self.limits)?;
-        Ok(Cache { timeouts: engine.limits.timeouts(), engine: Arc::new(engine) })
+        self.config.check()?;
+        let engine = Engine::new(self.store, Namespace::new(&self.namespace)?, self.config)?;
+        Ok(Cache { timeouts: engine.config.timeouts(), engine: Arc::new(engine) })
     }
 }
 

@@ -15,7 +15,7 @@ impl Engine {
     pub(crate) async fn may_revalidate(&self, copy: &EntryCopy) -> bool {
         let head = copy.head();
         // The entry may have been built from values that it does not name.
-        let has_unknown_inputs = self.limits.track_dependencies && !head.tracks_dependencies;
+        let has_unknown_inputs = self.config.track_dependencies && !head.tracks_dependencies;
         if head.is_provisional || has_unknown_inputs || copy.lapses_at().is_some() {
             return false;
         }

@@ -24,14 +24,14 @@ const LARGEST_BODY: usize = 256 << 20;
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(try_from = "Limits")]
-pub struct Settings(pub(super) Limits);
+#[serde(try_from = "Config")]
+pub struct Settings(pub(super) Config);
 
-impl TryFrom<Limits> for Settings {
+impl TryFrom<Config> for Settings {
     type Error = Error;
 
-    fn try_from(limits: Limits) -> Result<Self, Error> {
-        limits.check().map(|()| Self(limits))
+    fn try_from(config: Config) -> Result<Self, Error> {
+        config.check().map(|()| Self(config))
     }
 }
 
@@ -49,7 +49,7 @@ pub(crate) struct Timeouts {
 pub struct CacheBuilder {
     pub(super) store: Store,
     pub(super) namespace: String,
-    pub(super) limits: Limits,
+    pub(super) config: Config,
 }
 
 /// Defines each setting's field, default, serde reader and builder method from one line.
@@ -57,13 +57,13 @@ macro_rules! settings {
     ($($(#[$doc:meta])+ $name:ident($argument:ty) $reader:literal by $read:path => $type:ty = $default:expr;)+) => {
         #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
         #[serde(default, deny_unknown_fields)]
-        pub(crate) struct Limits {
+        pub(crate) struct Config {
             $(#[serde(deserialize_with = $reader)] pub $name: $type,)+
         }
 
         field_readers! { $($read => $type: $name;)+ }
 
-        impl Default for Limits {
+        impl Default for Config {
             fn default() -> Self {
                 Self { $($name: $default,)+ }
             }
@@ -72,7 +72,7 @@ macro_rules! settings {
         impl CacheBuilder {$(
             $(#[$doc])+
             pub fn $name(mut self, $name: $argument) -> Self {
-                self.limits.$name = $name.into();
+                self.config.$name = $name.into();
                 self
             }
         )+}
@@ -202,7 +202,7 @@ settings! {
     replica_lag(Duration) "replica_lag" by time => Option<Duration> = None;
 }
 
-impl Limits {
+impl Config {
     pub(super) fn check(&self) -> Result<(), Error> {
         for (name, value, least) in [
             ("lease", self.lease, 3 * SHORTEST),

@@ -15,7 +15,7 @@ pub(crate) const WRITE_WAIT: Duration = Duration::from_millis(200);
 
 impl Engine {
     pub(crate) fn counts_all_requests(&self) -> bool {
-        self.limits.adaptive_recomputes && self.limits.enabled
+        self.config.adaptive_recomputes && self.config.enabled
     }
 
     /// A request that a compute of this cache makes is a part of that compute.
@@ -36,7 +36,7 @@ impl Engine {
         }
         let limiter = &self.flights.limiter;
         let need = Need { priority: Priority::Read, kind: kind.uncached(), route, waiters: None };
-        let is_full = || limiter.queued_uncached_reads() > self.limits.max_waiters;
+        let is_full = || limiter.queued_uncached_reads() > self.config.max_waiters;
         let give_up = async |is_long| {
             if !is_full() {
                 join(is_long, sleep_until(deadline)).await;
@@ -51,7 +51,7 @@ impl Engine {
                 slot = ticket.slot() => Some(slot),
                 () = give_up(is_long) => None,
             };
-            if slot.is_none() && !self.limits.pass_after_wait {
+            if slot.is_none() && !self.config.pass_after_wait {
                 return Err(FetchError::Refused);
             }
             slot = slot.or_else(|| ticket.force());

@@ -50,7 +50,7 @@ pub(super) async fn read<S: Inner<B>, B>(
         Ok(slot) => hold(slot, &layer, ResponseFuture::passing(inner, request, pass)).await,
         Err(error) => {
             pass.reason = Event::Refused;
-            Ok(status::of_error(error, Protocol::of(request.headers()), &engine.limits))
+            Ok(status::of_error(error, Protocol::of(request.headers()), &engine.config))
         }
     }
 }

@@ -68,7 +68,7 @@ pub(super) fn from_copy<B: Body<Error: Into<BoxError>> + Send + 'static>(
     let live_body = copy.content.live_body.as_ref().and_then(|live| live.downcast_ref());
     let mut response = Response::new(match live_body {
         Some(reader) => ResponseBody::streaming(Reader::clone(reader)),
-        None => body.send(&options.engine.limits),
+        None => body.send(&options.engine.config),
     });
     *response.status_mut() = head.status;
     *response.headers_mut() = headers;
@@ -126,7 +126,7 @@ fn cut_to_range<B: Body<Error: Into<BoxError>> + Send + 'static>(
     } else {
         *response.status_mut() = StatusCode::PARTIAL_CONTENT;
         *response.body_mut() = match stored {
-            Some(body) => body.send_range(range.clone(), &options.engine.limits),
+            Some(body) => body.send_range(range.clone(), &options.engine.config),
             None => std::mem::take(response.body_mut()).cut(range.clone()),
         };
         response.headers_mut().remove(TRAILER);

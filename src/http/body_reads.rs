@@ -25,7 +25,7 @@ type BodyKey = dyn Fn(&Parts, &Bytes) -> Option<Digest> + Send + Sync;
 struct BodyRules {
     is_candidate: Arc<IsCandidate>,
     key: Option<Arc<BodyKey>>,
-    limits: BodyLimits,
+    config: BodyLimits,
 }
 
 impl StampedeLayer {
@@ -47,8 +47,8 @@ impl StampedeLayer {
         self,
         is_read: impl Fn(&Parts) -> bool + Send + Sync + 'static,
     ) -> BodyReadLayer {
-        let limits = BodyLimits { size: 256 << 10, time: Duration::from_secs(5) };
-        let rules = BodyRules { is_candidate: Arc::new(is_read), key: None, limits };
+        let config = BodyLimits { size: 256 << 10, time: Duration::from_secs(5) };
+        let rules = BodyRules { is_candidate: Arc::new(is_read), key: None, config };
         BodyReadLayer { layer: self, rules: Arc::new(rules) }
     }
 }
@@ -80,7 +80,7 @@ impl BodyReadLayer {
     /// A process buffers at most 64 MiB of bodies over 16 KiB. A request that finds no room within
     /// `time` passes through too.
     pub fn max_request_body(mut self, bytes: usize, time: Duration) -> Self {
-        Arc::make_mut(&mut self.rules).limits = BodyLimits { size: bytes, time };
+        Arc::make_mut(&mut self.rules).config = BodyLimits { size: bytes, time };
         self
     }
 }
@@ -164,7 +164,7 @@ impl BodyRules {
         room: Room,
         effect: SharedEffect,
     ) -> RequestBody {
-        let whole = match body.buffer(self.limits, room).await {
+        let whole = match body.buffer(self.config, room).await {
             Ok(whole) => whole,
             Err(Unbuffered::Broken) => {
                 effect.set(Effect::OnlyNamed);

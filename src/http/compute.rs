@@ -176,7 +176,7 @@ impl Compute {
             // The body goes into the new entry before it goes to a client.
             ResponseBody::whole(body, head.trailers)
         } else {
-            WholeBody::new(body, head.trailers).send(&engine.limits)
+            WholeBody::new(body, head.trailers).send(&engine.config)
         };
         if let Some(policy) = head.policy {
             response.extensions_mut().get_or_insert(policy);
@@ -254,7 +254,7 @@ impl Compute {
         let is_head = asked.method == Method::HEAD;
         let body = self.without_body_if_head(head, body, &asked);
         let fresh_until =
-            Instant::now() + storable.lifetime.fresh.min(options.engine.limits.max_lifetime);
+            Instant::now() + storable.lifetime.fresh.min(options.engine.config.max_lifetime);
         self.key.select(&storable.vary, &asked.headers, options);
         let mut entry = PendingEntry::new(options, &self.key, head, storable, context, findings);
         if !self.input.is_shared {
@@ -282,7 +282,7 @@ impl Compute {
         let promised = fields::content_length(&head.headers)
             .filter(|_| !is_head && head.status != StatusCode::NO_CONTENT);
         let is_too_large =
-            promised.unwrap_or(body.size_hint().lower()) > options.engine.limits.max_body as u64;
+            promised.unwrap_or(body.size_hint().lower()) > options.engine.config.max_body as u64;
         let mut body: BoxBody = Box::pin(body);
         if let Some(watch) = asked.watch {
             body = match entry.watch(watch, body) {

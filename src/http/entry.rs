@@ -137,7 +137,7 @@ impl PendingEntry {
         options: &Options,
     ) -> (OwnBody<B>, Output) {
         let (mut pump, own) =
-            Pump::new(body, promised, &options.engine.limits, options.timeouts.compute);
+            Pump::new(body, promised, &options.engine.config, options.timeouts.compute);
         let collected = if self.waits_for_etag {
             Some(self.collect(&mut pump).await)
         } else if self.needs_etag && (promised.is_some() || own.len.is_some()) {
@@ -150,7 +150,7 @@ impl PendingEntry {
         let ending = match collected {
             Some(Collected::Whole(chunks, trailers)) if chunks.len() <= 1 => {
                 let data = chunks.first().cloned().unwrap_or_default();
-                let body = WholeBody::new(data, trailers.clone()).send(&options.engine.limits);
+                let body = WholeBody::new(data, trailers.clone()).send(&options.engine.config);
                 return (own_body(body), self.judge(chunks, trailers).into());
             }
             collected => collected.and_then(|collected| self.ending(collected)),

@@ -75,7 +75,7 @@ pub(super) enum Mismatch {
 /// Whether the request may join a flight if it misses. A flight fetches the whole body, so a range
 /// that begins beyond what can be stored is left to the service.
 fn may_compute(request: &HeaderMap, options: &Options) -> bool {
-    first_byte_wanted(request).is_some_and(|first| first <= options.engine.limits.max_body)
+    first_byte_wanted(request).is_some_and(|first| first <= options.engine.config.max_body)
         && !has_directive(request, "only-if-cached")
 }
 
@@ -114,7 +114,7 @@ impl<S: Inner<B>, B: Send + 'static> PendingRequest<S, B> {
             let rest = match fetched.await {
                 Ok(Progress::Done(answer)) => return answer,
                 Ok(Progress::TakenOver(rest)) => rest,
-                Err(error) => return Ok(status::of_error(error, protocol, &engine.limits)),
+                Err(error) => return Ok(status::of_error(error, protocol, &engine.config)),
             };
             rest.await
         }
@@ -148,7 +148,7 @@ impl<S: Inner<B>, B: Send + 'static> PendingRequest<S, B> {
             return Ok(status::failure(
                 Failure::TIMEOUT,
                 protocol,
-                &engine.limits,
+                &engine.config,
                 status::NOT_CACHED,
             ));
         }

@@ -92,11 +92,11 @@ impl RequestBody {
     /// Takes the whole body out. If that fails, `self` still has all of it.
     pub(super) async fn buffer(
         &mut self,
-        limits: BodyLimits,
+        config: BodyLimits,
         room: Room,
     ) -> Result<BufferedBody, Unbuffered> {
         let mut buffer = Buffer::default();
-        let result = self.read_into(&mut buffer, limits, room).await;
+        let result = self.read_into(&mut buffer, config, room).await;
         buffer.shrink();
         let read = BufferedBody(Arc::new(buffer));
         if let Err(why) = result {
@@ -114,24 +114,24 @@ impl RequestBody {
     async fn read_into(
         &mut self,
         buffer: &mut Buffer,
-        limits: BodyLimits,
+        config: BodyLimits,
         room: Room,
     ) -> Result<(), Unbuffered> {
-        let mut time_left = limits.time;
+        let mut time_left = config.time;
         while let Some(rest) = &mut self.rest {
             let hint = rest.size_hint();
             let total = |more: u64| {
                 usize::try_from(more).unwrap_or(usize::MAX).saturating_add(buffer.data.len())
             };
             let least = total(hint.lower());
-            let most = total(hint.upper().unwrap_or(u64::MAX)).min(limits.size);
-            if least > limits.size {
+            let most = total(hint.upper().unwrap_or(u64::MAX)).min(config.size);
+            if least > config.size {
                 return Err(Unbuffered::BeyondLimits);
             }
             // All the room is taken at once. Bodies that each had a part could block each other.
             if least > ALWAYS_BUFFERED && room == Room::Needed && buffer.room.is_none() {
                 let permits = ROOM.acquire_many(most.min(MAX_BUFFERED) as u32);
-                let Ok(Ok(permits)) = timeout(limits.time, permits).await else {
+                let Ok(Ok(permits)) = timeout(config.time, permits).await else {
                     return Err(Unbuffered::NoRoom);
                 };
                 buffer.room = Some(permits);

@@ -5,7 +5,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
 
 use super::ResponseBody;
 use super::rules::grpc::{self, GRPC_STATUS, PUSHBACK};
-use crate::cache::{Event, FetchError, Limits};
+use crate::cache::{Config, Event, FetchError};
 use crate::store::Failure;
 
 pub(super) const CACHE_STATUS: HeaderName = http::header::CACHE_STATUS;
@@ -153,13 +153,13 @@ impl Protocol {
 pub(super) fn of_error<B>(
     error: FetchError,
     protocol: Protocol,
-    limits: &Limits,
+    config: &Config,
 ) -> Response<ResponseBody<B>> {
     match error {
-        FetchError::HolderFailed(theirs) => failure(theirs, protocol, limits, COLLAPSED),
-        FetchError::TimedOut => failure(Failure::TIMEOUT, protocol, limits, TIMED_OUT),
-        FetchError::Refused => failure(Failure::of_status(503), protocol, limits, REFUSED),
-        FetchError::Cycle => failure(Failure::of_status(508), protocol, limits, CYCLE),
+        FetchError::HolderFailed(theirs) => failure(theirs, protocol, config, COLLAPSED),
+        FetchError::TimedOut => failure(Failure::TIMEOUT, protocol, config, TIMED_OUT),
+        FetchError::Refused => failure(Failure::of_status(503), protocol, config, REFUSED),
+        FetchError::Cycle => failure(Failure::of_status(508), protocol, config, CYCLE),
     }
 }
 
@@ -168,11 +168,11 @@ pub(super) fn of_error<B>(
 pub(super) fn failure<B>(
     failure: Failure,
     protocol: Protocol,
-    limits: &Limits,
+    config: &Config,
     status: HeaderValue,
 ) -> Response<ResponseBody<B>> {
     let seconds = match failure.retry_after {
-        0 => limits.retry_after.as_millis().div_ceil(1000).max(1) as u64,
+        0 => config.retry_after.as_millis().div_ceil(1000).max(1) as u64,
         stated => stated.into(),
     };
     let mut response = Response::new(ResponseBody::empty());

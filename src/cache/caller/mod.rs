@@ -113,11 +113,11 @@ impl<'a, J: Job> Caller<'a, J> {
 
     /// Looks at the near cache and the store, and joins the key's flight if neither has the value.
     pub(super) async fn next_step(&mut self) -> Step {
-        let Engine { near, flights, limits, .. } = self.engine;
+        let Engine { near, flights, config, .. } = self.engine;
         let variant = self.target.key.variant;
         let parent = self.job.context.parent.clone();
         let parent = parent.as_deref();
-        if !limits.enabled {
+        if !config.enabled {
             return Step::Compute(Alone::Disabled, None);
         }
         if parent.is_some_and(|parent| parent.computes(self.engine.id(), variant)) {

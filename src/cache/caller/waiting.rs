@@ -21,7 +21,7 @@ impl<J: Job> Caller<'_, J> {
     /// Waits in a flight. Returns `None` if the caller has to start again. Thousands may wait, so
     /// all that is not waiting is boxed.
     pub(super) async fn take_part(&mut self, waiter: Waiter) -> Option<Fetched<J>> {
-        let Engine { limits, counters, .. } = self.engine;
+        let Engine { config, counters, .. } = self.engine;
         let began = Instant::now();
         let mut waited = self.wait(&waiter, self.job.context.timeouts.soft).await;
         self.has_waited = true;
@@ -33,7 +33,7 @@ impl<J: Job> Caller<'_, J> {
             }
             waited = Box::pin(self.wait(&waiter, None)).await;
         }
-        let was_admitted = waiter.waiting_in_process <= limits.max_waiters;
+        let was_admitted = waiter.waiting_in_process <= config.max_waiters;
         if was_admitted && !matches!(waited, Waited::AsHolder(_)) {
             counters.time(Timer::Wait, began.elapsed());
         }
@@ -48,18 +48,18 @@ impl<J: Job> Caller<'_, J> {
         waiter: &Waiter,
         soft_timeout: Option<Duration>,
     ) -> impl Future<Output = Waited> {
-        let Engine { near, limits, .. } = self.engine;
+        let Engine { near, config, .. } = self.engine;
         let arrived = self.arrived;
         let wait = self.job.context.timeouts.wait;
         let deadlines = Deadlines {
             hard: arrived.at + wait,
             // It counts from the flight's start, so later callers of a slow compute do not wait at all.
             soft: soft_timeout.map(|soft| waiter.flight_started().min(arrived.at) + soft),
-            stall: (wait / 2).min(limits.lease).max(SHORTEST_STALL),
+            stall: (wait / 2).min(config.lease).max(SHORTEST_STALL),
         };
         // Flights that only ask the store do not let `wait` run out, but they cannot go on for ever.
         let is_going_round = self.has_waited && Instant::now() >= deadlines.hard + STORE_ALLOWANCE;
-        let is_one_too_many = waiter.waiting_in_process > limits.max_waiters;
+        let is_one_too_many = waiter.waiting_in_process > config.max_waiters;
         if (is_going_round || is_one_too_many) && waiter.leave() {
             return Either::Left(ready(Waited::TimedOut));
         }
@@ -72,7 +72,7 @@ impl<J: Job> Caller<'_, J> {
         stale: Option<Arc<EntryCopy>>,
         time: Duration,
     ) -> Option<Fetched<J>> {
-        let Engine { near, limits, .. } = self.engine;
+        let Engine { near, config, .. } = self.engine;
         let error = match waited {
             Waited::AsHolder(ending) => return Some(self.finish_as_holder(ending, stale).await),
             Waited::AsWaiter(ending) => match ending? {
@@ -102,7 +102,7 @@ impl<J: Job> Caller<'_, J> {
             },
             Waited::TimedOut | Waited::SoftTimedOut => {
                 // A queued flight hears of a fill only by message, which may have been lost.
-                if time > limits.poll
+                if time > config.poll
                     && let Some(copy) = near.read_shared(&self.target).await.copy
                     && let Some(source) = self.servable(&copy, Source::Flight)
                 {
@@ -114,7 +114,7 @@ impl<J: Job> Caller<'_, J> {
         if let Some(output) = self.fallback(stale, error, Whose::Others).await {
             return Some(Ok(output));
         }
-        if matches!(error, FetchError::Refused) && limits.pass_after_wait {
+        if matches!(error, FetchError::Refused) && config.pass_after_wait {
             return Some(self.compute_alone(Alone::PassAfterWait, None).await);
         }
         Some(Err(error))

@@ -131,7 +131,7 @@ impl Fill {
 
     /// Remembers what the ending means for the key's next callers in this process.
     fn mark(&self, ending: &SharedEnding, is_recorded: bool) {
-        let Flights { near, limits, .. } = &*self.flights;
+        let Flights { near, config, .. } = &*self.flights;
         let variant = self.target.key.variant;
         match ending {
             // The compute has waited for newer inputs and got none, so another would get none either.
@@ -140,7 +140,7 @@ impl Fill {
                     && copy.head().is_provisional
                     && self.has_waited_for_inputs() =>
             {
-                near.set_marker(variant, Marker::BackOff, limits.retry_after);
+                near.set_marker(variant, Marker::BackOff, config.retry_after);
             }
             Ending::Value(_) => near.remove_marker(variant),
             // Another process can clear the store's record, so the store is soon asked again.
@@ -148,19 +148,19 @@ impl Fill {
                 near.set_marker(
                     variant,
                     Marker::HitForPass,
-                    limits.pass_for.min(limits.effective_near_ttl()),
+                    config.pass_for.min(config.effective_near_ttl()),
                 );
             }
-            Ending::Unshareable => near.set_marker(variant, Marker::HitForPass, limits.pass_for),
+            Ending::Unshareable => near.set_marker(variant, Marker::HitForPass, config.pass_for),
             Ending::Failed(..) | Ending::NotStorable => {
-                near.set_marker(variant, Marker::BackOff, limits.retry_after);
+                near.set_marker(variant, Marker::BackOff, config.retry_after);
             }
             Ending::Declined { .. } | Ending::Voided => {}
         }
     }
 
     fn has_waited_for_inputs(&self) -> bool {
-        !self.flights.limits.serve_marked_stale
+        !self.flights.config.serve_marked_stale
             || self.compute.as_ref().is_some_and(|compute| compute.is_refresh)
     }
 
@@ -195,20 +195,20 @@ impl Fill {
     }
 
     async fn is_outdated_in_store(&self, head: &Head) -> bool {
-        let Flights { near, limits, .. } = &*self.flights;
+        let Flights { near, config, .. } = &*self.flights;
         match self.check_without_lease(head).await {
             Verdict::Known(validity) => validity != Validity::Current,
             // The store works but cannot tell, so the value is trusted only as long as a near copy.
             Verdict::NoBaseline => {
                 near.is_store_healthy(&self.target, &head.tags)
-                    && self.valid_as_of().at.elapsed() >= limits.effective_near_ttl()
+                    && self.valid_as_of().at.elapsed() >= config.effective_near_ttl()
             }
             Verdict::Failed(_) => false,
         }
     }
 
     fn copy(&self, entry: &PlannedEntry, verdict: &Verdict, sent: Moment) -> Arc<EntryCopy> {
-        let Flights { near, limits, .. } = &*self.flights;
+        let Flights { near, config, .. } = &*self.flights;
         let PlannedEntry { target, content } = entry;
         let head = &content.entry.head;
         let began = self.valid_as_of();
@@ -235,12 +235,12 @@ impl Fill {
             Verdict::Known(_) => {
                 copy.status = CopyStatus::Confirmed;
                 copy.validated_at = sent.sequence;
-                copy.trusted_until = sent.at + limits.effective_near_ttl();
+                copy.trusted_until = sent.at + config.effective_near_ttl();
             }
             // The store came back during the compute, and may have taken an invalidation that
             // this process did not hear.
             Verdict::NoBaseline if near.is_store_healthy(target, &head.tags) => {
-                copy.trusted_until = began.at + limits.effective_near_ttl();
+                copy.trusted_until = began.at + config.effective_near_ttl();
             }
             Verdict::NoBaseline | Verdict::Failed(_) => {}
         }
@@ -311,10 +311,10 @@ impl Fill {
             keep: content.entry.head.lifetime.kept,
         };
         let outcome = plan.no_fill.as_ref().and_then(Ending::outcome);
-        let limits = &self.flights.limits;
-        let epoch_margin = if limits.track_dependencies {
+        let config = &self.flights.config;
+        let epoch_margin = if config.track_dependencies {
             let longest = self.compute.as_ref().map(|compute| compute.longest_timeout);
-            limits.horizon(limits.compute_timeout.max(longest.unwrap_or_default()))
+            config.horizon(config.compute_timeout.max(longest.unwrap_or_default()))
         } else {
             Duration::ZERO
         };
@@ -327,7 +327,7 @@ impl Fill {
             value,
             indexes: writes.collect(),
             epoch_margin,
-            max_variants: limits.max_variants,
+            max_variants: config.max_variants,
             remove_entry: plan.removes_entry(),
             outcome: outcome.map(|outcome| self.record(outcome, token)),
             generation: None,
@@ -356,19 +356,19 @@ impl Fill {
 
     /// Returns the outcome's record, and how long the store keeps it.
     fn record(&self, outcome: Outcome, token: Token) -> (Bytes, Duration) {
-        let limits = &self.flights.limits;
+        let config = &self.flights.config;
         let applies_for = match outcome {
-            Outcome::Failed(_) => limits.retry_after,
-            Outcome::Unshareable | Outcome::NotStorable => limits.pass_for,
+            Outcome::Failed(_) => config.retry_after,
+            Outcome::Unshareable | Outcome::NotStorable => config.pass_for,
             Outcome::Declined { .. } | Outcome::Voided | Outcome::HandedOver(_) => Duration::ZERO,
         };
-        (outcome.encode(&token, limits.linger()), applies_for + limits.linger())
+        (outcome.encode(&token, config.linger()), applies_for + config.linger())
     }
 
     /// Checks for the invalidations that do not void a lease: those of tags, of dependencies and of
     /// the canonical URL, and those that the store has yet to take.
     async fn check(&self, head: &Head) -> Verdict {
-        let Flights { near, limits, .. } = &*self.flights;
+        let Flights { near, config, .. } = &*self.flights;
         let target = &self.target;
         if !self.baseline.as_ref().is_some_and(|baseline| baseline.covers(target, head)) {
             return Verdict::NoBaseline;
@@ -378,7 +378,7 @@ impl Fill {
         if unsent == Validity::Invalidated {
             return Verdict::Known(unsent);
         }
-        match near.check_dependencies(target, head, head.lifetime.kept + limits.lease).await {
+        match near.check_dependencies(target, head, head.lifetime.kept + config.lease).await {
             Ok(Validity::Invalidated) if heard != Validity::Invalidated => {
                 near.forget_ended_dependencies(head).await;
                 Verdict::Known(Validity::Invalidated)

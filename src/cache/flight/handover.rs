@@ -32,7 +32,7 @@ impl Fill {
         let variant = Digest::of(token.to_string());
         let write = Write { variant, encoded: own.content.entry.encoded.clone(), keep: KEPT };
         let store = self.flights.store.clone();
-        let linger = self.flights.limits.linger();
+        let linger = self.flights.config.linger();
         let began = self.valid_as_of().at;
         tokio::spawn(async move {
             store.keep_voided(key.clone(), token, write).await?;

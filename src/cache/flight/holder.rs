@@ -115,7 +115,7 @@ impl Holder {
             stage: Stage::Running(task),
             origin_idle: None,
         }));
-        Event::Started { longest_hold: self.flights.limits.longest_hold(timeout) }
+        Event::Started { longest_hold: self.flights.config.longest_hold(timeout) }
     }
 
     /// The origin must not be asked to revalidate a copy that an invalidation has just ended.
@@ -204,7 +204,7 @@ impl Holder {
         let variant = target.key.variant;
         let fill = Fill { flights: self.flights.clone(), target, baseline, began, compute: nested };
         let filled = fill.finish(self.lease.take(), ending).await;
-        if let Some(reason) = findings.why_unstored(&filled.ending, self.flights.limits.max_body) {
+        if let Some(reason) = findings.why_unstored(&filled.ending, self.flights.config.max_body) {
             counters.count_unstored(reason, &route);
         }
         if filled.has_removed_entry && replaces.is_some() {

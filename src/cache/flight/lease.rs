@@ -67,7 +67,7 @@ impl Flights {
         seen: Seen,
         compute_timeout: Duration,
     ) -> Result<Attempt, StoreError> {
-        let horizon = self.limits.horizon(compute_timeout);
+        let horizon = self.config.horizon(compute_timeout);
         let mut call = Acquire {
             key: target.key.clone(),
             // Each attempt has a new token, because of this race:
@@ -78,7 +78,7 @@ impl Flights {
             mode,
             seen_entry: seen.entry_id,
             seen_outcome: seen.outcome,
-            lease: self.limits.lease,
+            lease: self.config.lease,
             horizon,
             generation: Generation::default(),
             // `set` reads nothing first, and must not guess.
@@ -146,7 +146,7 @@ impl Flights {
     fn keep_renewing(&self, key: &Key, owner: Bytes, taken: Instant) -> AbortOnDropHandle<()> {
         let store = self.store.clone();
         let lease = key.lease();
-        let length = self.limits.lease;
+        let length = self.config.lease;
         AbortOnDropHandle::new(tokio::spawn(async move {
             let renew = |length| Call::Renew { key: lease.clone(), owner: owner.clone(), length };
             LeaseExpiry::left_to_store().keep_renewing(&store, taken, length, None, renew).await;
@@ -159,7 +159,7 @@ impl Flights {
         target: &Target,
         compute_timeout: Duration,
     ) -> Option<Baseline> {
-        let keep = self.limits.horizon(compute_timeout);
+        let keep = self.config.horizon(compute_timeout);
         let generation = self.generation(Duration::MAX, keep).await?.id();
         let (epoch, tags, canonical_epoch) = tokio::join!(
             self.epoch(&target.key, keep),
@@ -205,7 +205,7 @@ mod tests {
     async fn the_late_release_of_an_attempt_does_not_free_the_lease_of_the_next() {
         let engine = Cache::new(&Store::memory(), "test").unwrap().engine;
         let target = Name::of_value("key").target(&engine.namespace);
-        let length = engine.limits.lease;
+        let length = engine.config.lease;
         let attempt = async || {
             engine
                 .flights

@@ -11,7 +11,7 @@ use super::phase::{NoLease, Permit, Phase, ReadCause};
 use crate::cache::ending::Ending;
 use crate::cache::limit::Priority;
 use crate::cache::near::Marker;
-use crate::cache::settings::Limits;
+use crate::cache::settings::Config;
 use crate::store::{Outcome, Validity, epoch_validity};
 
 /// A slow store must not fail a request, so `wait` does not cover calls to the store. But calls that
@@ -36,7 +36,7 @@ pub(super) struct Flight {
     slot: SlotState,
     demand: Option<Demand>,
     seen: Seen,
-    limits: Limits,
+    config: Config,
     /// A refresh has no caller whose `wait` could run out, so it gives up at this time.
     refresh_deadline: Instant,
 }
@@ -81,14 +81,14 @@ struct OtherHolder {
 type Actions<V> = Vec<Action<V>>;
 
 impl Flight {
-    pub(super) fn new(limits: &Limits, demand: Demand, now: Instant) -> Self {
+    pub(super) fn new(config: &Config, demand: Demand, now: Instant) -> Self {
         Self {
             phase: Phase::Queued,
             slot: SlotState::Requested,
             demand: Some(demand),
             seen: Seen::default(),
-            limits: limits.clone(),
-            refresh_deadline: now + limits.wait.max(limits.lease),
+            config: config.clone(),
+            refresh_deadline: now + config.wait.max(config.lease),
         }
     }
 
@@ -230,7 +230,7 @@ impl Flight {
                 self.on_outcome(&FoundOutcome { outcome, is_new, applies_for, has_fallback }, now)
             }
             Reply::Silent if self.may_outwait_silence(now) => {
-                self.let_go(Phase::Pausing { until: now + self.limits.poll.min(SILENCE_PAUSE) })
+                self.let_go(Phase::Pausing { until: now + self.config.poll.min(SILENCE_PAUSE) })
             }
             Reply::Silent | Reply::Down => self.compute_without_lease(NoLease::StoreDown, now),
         }
@@ -257,22 +257,22 @@ impl Flight {
         }
         // At the poll, half of the lease is still left. That carries the flight through a pause of
         // the store. The extra millisecond lands past an expiry that the store has rounded down.
-        let slow_poll = asked + (self.limits.poll * SLOW_POLL_FACTOR).min(left / 2);
+        let slow_poll = asked + (self.config.poll * SLOW_POLL_FACTOR).min(left / 2);
         let expiry = now + left + Duration::from_millis(1);
-        let next_poll = slow_poll.max(now + self.limits.poll).min(expiry);
+        let next_poll = slow_poll.max(now + self.config.poll).min(expiry);
         self.let_go(Phase::Waiting { next_poll })
     }
 
     fn on_outcome<V>(&mut self, found: &FoundOutcome, now: Instant) -> Actions<V> {
         let FoundOutcome { outcome, is_new, applies_for, has_fallback } = *found;
         let still_applies = !applies_for.is_zero();
-        let limits = &self.limits;
+        let config = &self.config;
         let mark = match outcome {
             Outcome::Unshareable if is_new || still_applies => {
-                Some(Action::Mark(Marker::HitForPass, applies_for.min(limits.effective_near_ttl())))
+                Some(Action::Mark(Marker::HitForPass, applies_for.min(config.effective_near_ttl())))
             }
             Outcome::Failed(_) if is_new || (has_fallback && still_applies) => {
-                Some(Action::Mark(Marker::BackOff, applies_for.min(limits.retry_after)))
+                Some(Action::Mark(Marker::BackOff, applies_for.min(config.retry_after)))
             }
             Outcome::Declined { .. } if is_new => None,
             Outcome::Voided if is_new => {
@@ -286,8 +286,8 @@ impl Flight {
             Outcome::NotStorable => {
                 self.seen.is_not_storable = is_new || still_applies;
                 // A refresh would only be dropped again, so refreshes are spaced as after a failure.
-                let age = limits.pass_for.saturating_sub(applies_for);
-                let pause = limits.retry_after.saturating_sub(age);
+                let age = config.pass_for.saturating_sub(applies_for);
+                let pause = config.retry_after.saturating_sub(age);
                 if !self.is_refresh() || pause.is_zero() {
                     return self.acquire(now);
                 }

@@ -39,7 +39,7 @@ use super::job::MarkedStale;
 use super::limit::{Limiter, Shutdown};
 use super::name::Target;
 use super::near::{EntryCopy, Moment, NearCache, ReadResult};
-use super::settings::Limits;
+use super::settings::Config;
 use super::stats::Counters;
 use crate::store::{Digest, Namespace, Store, Subscription, Validity};
 
@@ -53,7 +53,7 @@ pub(crate) struct Flights {
     pub shutdown: Shutdown,
     store: Store,
     namespace: Namespace,
-    limits: Limits,
+    config: Config,
     near: Arc<NearCache>,
     counters: Arc<Counters>,
     invalidator: Arc<Invalidator>,
@@ -84,18 +84,18 @@ impl Flights {
     pub(super) fn new(
         store: &Store,
         namespace: &Namespace,
-        limits: &Limits,
+        config: &Config,
         near: &Arc<NearCache>,
         counters: &Arc<Counters>,
         invalidator: &Arc<Invalidator>,
     ) -> Arc<Self> {
         let shutdown = Shutdown::default();
         Arc::new(Self {
-            limiter: Limiter::new(store, namespace, limits),
+            limiter: Limiter::new(store, namespace, config),
             shutdown,
             store: store.clone(),
             namespace: namespace.clone(),
-            limits: limits.clone(),
+            config: config.clone(),
             near: near.clone(),
             counters: counters.clone(),
             invalidator: invalidator.clone(),

@@ -14,7 +14,7 @@ use crate::cache::inputs::{Inputs, MAX_DEPENDENCIES};
 use crate::cache::job::Draft;
 use crate::cache::name::Target;
 use crate::cache::near::Content;
-use crate::cache::settings::Limits;
+use crate::cache::settings::Config;
 use crate::error::SHORTEST;
 use crate::policy::Lifetime;
 use crate::store::{Entry, Head, epoch_tag, is_epoch_tag};
@@ -49,7 +49,7 @@ impl Plan {
 
 impl Fill {
     pub(super) async fn plan(&self, ending: Ending, has_lease: bool) -> Plan {
-        let Flights { near, limits, counters, .. } = &*self.flights;
+        let Flights { near, config, counters, .. } = &*self.flights;
         let draft = match ending.into_value() {
             Ok(draft) => draft,
             Err(ending) => return Plan { entries: Vec::new(), no_fill: Some(ending) },
@@ -57,7 +57,7 @@ impl Fill {
         let mut inputs = self.inputs();
         let len: usize = draft.body.iter().map(Bytes::len).sum();
         let is_not_storable =
-            !draft.may_be_stored || draft.live_body.is_some() || len > limits.max_body;
+            !draft.may_be_stored || draft.live_body.is_some() || len > config.max_body;
         if inputs.has_too_many() {
             counters.count_too_many_dependencies(&self.target.key, MAX_DEPENDENCIES);
         }
@@ -80,7 +80,7 @@ impl Fill {
             doubt::write_into(&mut head, doubt::end_for_new_value());
         }
         if let Some(caught_up) = self.replicas_caught_up(&head).await {
-            limit_freshness(&mut head, caught_up, limits);
+            limit_freshness(&mut head, caught_up, config);
         }
         Plan { entries: self.entries(head, *draft), no_fill }
     }
@@ -90,10 +90,10 @@ impl Fill {
     }
 
     pub(super) fn head(&self, draft: &Draft, mut inputs: Inputs) -> Head {
-        let limits = &self.flights.limits;
+        let config = &self.flights.config;
         let baseline = self.baseline.clone().unwrap_or_default();
         let compute_time = self.began.at.elapsed().max(Duration::from_millis(1));
-        let lifetime = draft.lifetime.capped(limits.max_lifetime);
+        let lifetime = draft.lifetime.capped(config.max_lifetime);
         let age =
             draft.ended.map_or(Duration::ZERO, |ended| ended.elapsed().min(lifetime.fresh / 2));
         if inputs.has_too_many() {
@@ -109,7 +109,7 @@ impl Fill {
         tags.extend(baseline.canonical_epoch.as_deref().map(epoch_tag));
         let mut head = Head {
             epoch: baseline.epoch,
-            lifetime: lifetime.aged(age).kept_at_least(limits.linger().min(limits.max_lifetime)),
+            lifetime: lifetime.aged(age).kept_at_least(config.linger().min(config.max_lifetime)),
             compute_time: if draft.early_refresh { compute_time } else { Duration::ZERO },
             tag_position: baseline.tags.unwrap_or_default(),
             tags: tags.into_iter().collect(),
@@ -117,7 +117,7 @@ impl Fill {
             generation: baseline.generation,
             is_provisional: false,
             is_in_doubt: false,
-            tracks_dependencies: limits.track_dependencies,
+            tracks_dependencies: config.track_dependencies,
             meta: draft.meta.clone(),
         };
         if inputs.doubts.is_outdated {
@@ -125,7 +125,7 @@ impl Fill {
             head.lifetime.fresh = Duration::ZERO;
             head.is_provisional = true;
         } else if let Some(until) = inputs.doubts.fresh_until {
-            limit_freshness(&mut head, until, limits);
+            limit_freshness(&mut head, until, config);
         }
         if let Some(end) = inputs.doubts.lapses_at {
             doubt::write_into(&mut head, end);
@@ -136,8 +136,8 @@ impl Fill {
     /// With `replica_lag`, returns when the replicas will have the last write to this entry, if the
     /// compute began before that.
     async fn replicas_caught_up(&self, head: &Head) -> Option<Instant> {
-        let Flights { store, namespace, near, limits, .. } = &*self.flights;
-        let lag = limits.replica_lag.filter(|_| self.compute.is_some())?;
+        let Flights { store, namespace, near, config, .. } = &*self.flights;
+        let lag = config.replica_lag.filter(|_| self.compute.is_some())?;
         let written = match store.last_write(namespace.clone(), self.target.covered_by(head)).await
         {
             Ok(age) => age.and_then(|age| Instant::now().checked_sub(age)),
@@ -172,10 +172,10 @@ impl Fill {
 }
 
 /// Ends the entry's freshness by `until`. Its stale windows then follow as usual.
-fn limit_freshness(head: &mut Head, until: Instant, limits: &Limits) {
+fn limit_freshness(head: &mut Head, until: Instant, config: &Config) {
     // With no time at all, the value could not be shared with its waiters.
     let left = until.saturating_duration_since(Instant::now()).max(SHORTEST);
     let surplus = head.lifetime.fresh.saturating_sub(left);
-    head.lifetime = head.lifetime.aged(surplus).kept_at_least(limits.linger());
+    head.lifetime = head.lifetime.aged(surplus).kept_at_least(config.linger());
     head.is_provisional = true;
 }

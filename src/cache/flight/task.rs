@@ -58,7 +58,7 @@ impl Task {
             listening: Listening::Nothing,
             flights: flights.clone(),
             waiters: waiters.clone(),
-            machine: Flight::new(&flights.limits, job.demand, waiters.started.at),
+            machine: Flight::new(&flights.config, job.demand, waiters.started.at),
             slot: SlotRequest::new(turns, job.source, waiters.need(job.demand.priority)),
             holder: Holder::new(flights, waiters),
             last_read,
@@ -186,7 +186,7 @@ impl Task {
     }
 
     async fn wait_for_release(&mut self) -> TaskEvent {
-        let Flights { store, limits, near, .. } = &*self.flights;
+        let Flights { store, config, near, .. } = &*self.flights;
         let target = &self.waiters.target;
         if !matches!(self.listening, Listening::Lease(_)) {
             self.listening = Listening::Lease(store.hub().watch(target.key.lease()));
@@ -195,7 +195,7 @@ impl Task {
         loop {
             tokio::select! {
                 biased;
-                was_woken = watch.message_or_poll(limits.poll, limits.poll * 2) => {
+                was_woken = watch.message_or_poll(config.poll, config.poll * 2) => {
                     if watch.take_message() {
                         return Event::LeaseReleased;
                     }
@@ -255,7 +255,7 @@ impl Task {
 
     fn compute_timeout(&self) -> Duration {
         let of_job = self.machine.demand().map(|demand| demand.timeouts.compute);
-        of_job.unwrap_or(self.flights.limits.compute_timeout)
+        of_job.unwrap_or(self.flights.config.compute_timeout)
     }
 
     async fn read(&mut self) -> TaskEvent {

@@ -11,7 +11,7 @@ use super::phase::{NoLease, Permit, Phase, ReadCause};
 use crate::cache::ending::Ending;
 use crate::cache::limit::Priority;
 use crate::cache::near::Marker;
-use crate::cache::settings::Limits;
+use crate::cache::settings::Config;
 use crate::cache::stats::FailureKind;
 use crate::store::{Digest, Failure, Handover, Outcome, Token};
 
@@ -28,7 +28,7 @@ const VALUE: Action<()> = Action::Answer(Some(Ending::Value(())));
 const START_AGAIN: Action<()> = Action::Answer(None);
 
 fn demand(priority: Priority) -> Demand {
-    Demand { priority, timeouts: Limits::default().timeouts() }
+    Demand { priority, timeouts: Config::default().timeouts() }
 }
 
 fn busy(epoch: u8) -> TestEvent {
@@ -42,7 +42,7 @@ fn ended(outcome: Outcome, applies_for: Duration) -> TestEvent {
 
 /// Returns the flight after those events, all at the time `now`, and the actions of the last.
 fn after(priority: Priority, events: &[TestEvent], now: Instant) -> (Flight, Vec<Action<()>>) {
-    let mut flight = Flight::new(&Limits::default(), demand(priority), now);
+    let mut flight = Flight::new(&Config::default(), demand(priority), now);
     let mut actions = Vec::new();
     for event in events {
         actions = flight.handle(event.clone(), now);
@@ -124,7 +124,7 @@ fn each_compute_without_the_lease_names_its_reason() {
 fn only_a_long_run_of_voided_computes_that_leave_no_value_ends_the_wait_for_others() {
     use Event::*;
     let now = Instant::now();
-    let half_of_wait = Limits::default().wait / 2;
+    let half_of_wait = Config::default().wait / 2;
     let fill = [LeaseReleased, Read(Finding::NewValue)];
     let handover = [LeaseInDoubt, ended(HANDED_OVER, Duration::ZERO), Read(Finding::Unchanged)];
     for (between, waited, goes_alone) in [
@@ -209,7 +209,7 @@ fn the_lease_and_the_slot_go_back_when_nothing_needs_them() {
 #[test]
 fn a_flight_is_a_refresh_again_when_its_last_waiter_has_left() {
     let now = Instant::now();
-    let give_up = now + Limits::default().wait;
+    let give_up = now + Config::default().wait;
     let joined = Event::Demand(Some(demand(Priority::Read)));
     let (mut flight, _) = after(Priority::Refresh, &[joined], now);
     assert_eq!(flight.deadline(), None);
@@ -333,7 +333,7 @@ fn from_any_events_a_flight_ends_answers_once_and_gives_everything_back() {
     for seed in 0..20_000 {
         let rng = &mut fastrand::Rng::with_seed(seed);
         let mut now = Instant::now();
-        let mut flight = Flight::new(&Limits::default(), demand(Priority::Read), now);
+        let mut flight = Flight::new(&Config::default(), demand(Priority::Read), now);
         let mut held = Holdings::default();
         for _ in 0..rng.usize(..120) {
             now += Duration::from_millis(rng.u64(..500));

@@ -38,7 +38,7 @@ pub(crate) use self::route::Route;
 pub(crate) use self::source::{
     HeldSlot, ParentSlot, Precedence, SlotNews, SlotRequest, SlotSource,
 };
-use super::settings::Limits;
+use super::settings::Config;
 use super::stats::Stats;
 use crate::store::{Diagnosis, Namespace, Store};
 
@@ -59,13 +59,13 @@ pub(crate) struct Limiter {
 }
 
 impl Limiter {
-    pub(super) fn new(store: &Store, namespace: &Namespace, limits: &Limits) -> Self {
-        let queue = Queue::new(namespace, limits);
-        let has_shares = limits.adaptive_recomputes || limits.max_recomputes.is_some();
+    pub(super) fn new(store: &Store, namespace: &Namespace, config: &Config) -> Self {
+        let queue = Queue::new(namespace, config);
+        let has_shares = config.adaptive_recomputes || config.max_recomputes.is_some();
         Self {
-            exchanger: has_shares.then(|| Exchanger::new(store, namespace, limits.lease, &queue)),
+            exchanger: has_shares.then(|| Exchanger::new(store, namespace, config.lease, &queue)),
             queue,
-            max_local_computes: limits.max_local_computes,
+            max_local_computes: config.max_local_computes,
         }
     }
 

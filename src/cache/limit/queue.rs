@@ -12,7 +12,7 @@ use super::lanes::Lanes;
 use super::meter::Meter;
 use super::order::{Kind, Place, Priority};
 use super::route::Route;
-use crate::cache::settings::Limits;
+use crate::cache::settings::Config;
 use crate::store::Namespace;
 
 /// A queued request is sent the id of its slot.
@@ -48,12 +48,12 @@ struct State {
 }
 
 impl Queue {
-    pub(super) fn new(namespace: &Namespace, limits: &Limits) -> Arc<Self> {
+    pub(super) fn new(namespace: &Namespace, config: &Config) -> Arc<Self> {
         let admission = Admission::new(&Bounds {
-            max_local_computes: limits.max_local_computes,
-            max_recomputes: limits.max_recomputes,
-            is_adaptive: limits.adaptive_recomputes,
-            lease: limits.lease,
+            max_local_computes: config.max_local_computes,
+            max_recomputes: config.max_recomputes,
+            is_adaptive: config.adaptive_recomputes,
+            lease: config.lease,
         });
         let meter = Meter::new(namespace);
         meter.set(admission.limit(), 0, false);

@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use super::EntryCopy;
 use super::hot_keys::{HotKeys, NearHit};
 use crate::Error;
-use crate::cache::settings::Limits;
+use crate::cache::settings::Config;
 use crate::store::Digest;
 
 /// What a copy costs beside its bytes: its structures, its place in the map, the allocator's share.
@@ -73,14 +73,14 @@ pub(super) struct Copies {
 }
 
 impl Copies {
-    pub(super) fn new(limits: &Limits) -> Result<Self, Error> {
-        let for_hot_keys = limits.near_size / HOT_KEYS_DIVISOR;
+    pub(super) fn new(config: &Config) -> Result<Self, Error> {
+        let for_hot_keys = config.near_size / HOT_KEYS_DIVISOR;
         // An entry has to fit in one shard, and the shards come in powers of two.
-        let shards = 1 << (limits.near_size / (2 * limits.max_body)).clamp(1, 64).ilog2();
+        let shards = 1 << (config.near_size / (2 * config.max_body)).clamp(1, 64).ilog2();
         let options = OptionsBuilder::new()
             .shards(shards)
-            .weight_capacity((limits.near_size - for_hot_keys) as u64)
-            .estimated_items_capacity((limits.near_size / 4096).clamp(64 * shards, 1 << 20))
+            .weight_capacity((config.near_size - for_hot_keys) as u64)
+            .estimated_items_capacity((config.near_size / 4096).clamp(64 * shards, 1 << 20))
             .build()
             .map_err(|error| Error::invalid("near_size", error))?;
         Ok(Self {

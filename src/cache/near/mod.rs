@@ -45,7 +45,7 @@ pub(crate) use self::reads::ReadResult;
 use self::subscriptions::Subscriptions;
 use self::upkeep::Upkeep;
 pub(crate) use self::validity::Trust;
-use super::settings::Limits;
+use super::settings::Config;
 use super::shared_calls::SharedCalls;
 use super::stats::Counters;
 use crate::Error;
@@ -94,14 +94,14 @@ impl NearCache {
     pub(super) fn new(
         store: &Store,
         namespace: &Namespace,
-        limits: &Limits,
+        config: &Config,
         counters: &Arc<Counters>,
     ) -> Result<Self, Error> {
-        let copies = Copies::new(limits)?;
+        let copies = Copies::new(config)?;
         let log = Arc::new(InvalidationLog::new());
-        let coherence = Arc::new(Coherence::new(limits.effective_near_ttl()));
+        let coherence = Arc::new(Coherence::new(config.effective_near_ttl()));
         let history = Arc::new(History::default());
-        let heartbeats = Heartbeats::new(limits.effective_near_ttl());
+        let heartbeats = Heartbeats::new(config.effective_near_ttl());
         let subscribed = heartbeats.subscribed.clone();
         Ok(Self {
             subscriptions: Subscriptions::new(
@@ -121,8 +121,8 @@ impl NearCache {
             backlog: Backlog::default(),
             store: store.clone(),
             namespace: namespace.clone(),
-            ttl: limits.effective_near_ttl(),
-            max_lifetime: limits.max_lifetime,
+            ttl: config.effective_near_ttl(),
+            max_lifetime: config.max_lifetime,
             copies,
             markers: Cache::new(MAX_MARKERS),
             reads: SharedCalls::default(),

@@ -143,7 +143,7 @@ impl<T, E> Batch<T, E> {
         // A flight has the slot already, but a key that the caller computes for itself has not.
         let claim = self.slot.claim();
         let engine = &self.cache.engine;
-        if engine.limits.enabled {
+        if engine.config.enabled {
             let need = Need {
                 priority: Priority::Read,
                 kind: Kind::Value,
@@ -258,7 +258,7 @@ where
             if is_first {
                 let engine = &batch.cache.engine;
                 let route = engine.route_of(&input.target);
-                if input.is_shared || !engine.limits.enabled {
+                if input.is_shared || !engine.config.enabled {
                     batch.load_together(route).await;
                 } else {
                     batch.clone().load_in_own_task(route).await;

@@ -108,7 +108,7 @@ impl<T: Serialize + DeserializeOwned + 'static> Computed<T> {
 
 pub(super) fn check_size(draft: &Draft, engine: &Engine) -> Result<(), Error> {
     match draft.body.iter().map(Bytes::len).sum::<usize>() {
-        len if len > engine.limits.max_body => {
+        len if len > engine.config.max_body => {
             Err(Error::invalid("value", format!("{len} bytes are over `max_body`")))
         }
         _ => Ok(()),

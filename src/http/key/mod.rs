@@ -41,7 +41,7 @@ impl RequestKey {
         options: &Options,
         parts: &PartValues,
     ) -> Result<Self, Event> {
-        if !options.engine.limits.enabled {
+        if !options.engine.config.enabled {
             return Err(Event::BypassDisabled);
         }
         let own = View { options, parts };

@@ -16,7 +16,7 @@ use tower::BoxError;
 
 use super::buffer::{Buffer, CHUNK_OVERHEAD, MAX_IN_MEMORY, Reader, ReaderRange, State};
 use super::spill::{self, MAX_FRAME_SIZE, SpillFile};
-use crate::cache::Limits;
+use crate::cache::Config;
 use crate::http::body::BoxBody;
 use crate::http::rules::fields::copy_values;
 
@@ -93,7 +93,7 @@ impl Pump {
     pub(crate) fn new(
         body: BoxBody,
         promised: Option<u64>,
-        limits: &Limits,
+        config: &Config,
         stall_limit: Duration,
     ) -> (Self, Reader) {
         let buffer = Arc::new(Buffer::default());
@@ -103,8 +103,8 @@ impl Pump {
             body: Some(body),
             buffer,
             promised,
-            max_body: limits.max_body,
-            max_body_time: limits.max_body_time,
+            max_body: config.max_body,
+            max_body_time: config.max_body_time,
             stall_limit,
             began,
             last_frame: watch::Sender::new(began),

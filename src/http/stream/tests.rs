@@ -17,7 +17,7 @@ use tower::BoxError;
 use super::spill::{ON_DISK, SpillFile};
 use super::whole::PINNED;
 use super::{Collected, Pump, Reader, WholeBody};
-use crate::cache::Limits;
+use crate::cache::Config;
 
 const MIB: u64 = 1 << 20;
 const GIB: u64 = 1 << 30;
@@ -42,7 +42,7 @@ async fn oversize(chunk: Bytes, len: u64) -> (Pump, Reader) {
     let count = len as usize / chunk.len();
     let frames = stream::repeat(chunk).take(count).map(|chunk| Ok(Frame::data(chunk)));
     let body = Box::pin(StreamBody::new(frames));
-    let (mut pump, reader) = Pump::new(body, None, &Limits::default(), Duration::MAX);
+    let (mut pump, reader) = Pump::new(body, None, &Config::default(), Duration::MAX);
     assert!(matches!(pump.collect().await, Collected::Oversize));
     (pump, reader)
 }
@@ -107,7 +107,7 @@ fn with_the_disk_full_stalled_clients_do_not_cost_a_wait_each() {
         let [fast, stalled @ ..] = share(40 * MIB, offsets).await;
         let began = Instant::now();
         assert_eq!(fast.finish(AT_ONCE).await, Some(40 * MIB));
-        assert!(began.elapsed() < 3 * Limits::default().max_body_time, "{:?}", began.elapsed());
+        assert!(began.elapsed() < 3 * Config::default().max_body_time, "{:?}", began.elapsed());
         for client in stalled {
             assert_eq!(client.finish(AT_ONCE).await, None);
         }
@@ -194,7 +194,7 @@ fn small_frames_and_trailers_keep_no_read_buffer_alive() {
         let trailers = [(http::header::ETAG, value)].into_iter().collect();
         let frames = [Frame::data(read_buffer.slice(..50)), Frame::trailers(trailers)];
         let body = Box::pin(StreamBody::new(stream::iter(frames.map(Ok))));
-        let (mut pump, _reader) = Pump::new(body, None, &Limits::default(), Duration::MAX);
+        let (mut pump, _reader) = Pump::new(body, None, &Config::default(), Duration::MAX);
         let collected = pump.collect().await;
         assert!(matches!(collected, Collected::Whole(_, Some(_))));
         assert!(read_buffer.is_unique() && text.is_unique());
@@ -205,14 +205,14 @@ fn small_frames_and_trailers_keep_no_read_buffer_alive() {
 fn beyond_the_limit_on_pinned_bodies_a_large_one_moves_to_a_file() {
     type Sent = crate::ResponseBody<Empty<Bytes>>;
     with_on_disk(0, async {
-        let limits = &Limits::default();
+        let config = &Config::default();
         let filler = Bytes::from(vec![0; 128 << 20]);
-        let stalled: Sent = WholeBody::new(filler, None).send(limits);
+        let stalled: Sent = WholeBody::new(filler, None).send(config);
 
         let data: Bytes = (0..MIB).map(|index| (index % 251) as u8).collect();
         let body = WholeBody::new(data.clone(), None);
-        let mut whole: Sent = body.send(limits);
-        let part: Sent = body.send_range(1000..300_000, limits);
+        let mut whole: Sent = body.send(config);
+        let part: Sent = body.send_range(1000..300_000, config);
         let first = whole.frame().await.unwrap().unwrap().into_data().unwrap();
         sleep(Duration::from_secs(2)).await;
         assert_eq!(ON_DISK.load(Relaxed), 0, "the near cache still has the body");

@@ -14,7 +14,7 @@ use tokio::runtime::Handle;
 
 use super::buffer::{Buffer, MAX_IN_MEMORY, Reader};
 use super::pump::Pump;
-use crate::cache::Limits;
+use crate::cache::Config;
 use crate::http::ResponseBody;
 
 /// Beyond this many pinned bytes, new clients of a large body get it in small copies, so that the
@@ -66,8 +66,8 @@ impl WholeBody {
         self.data.len()
     }
 
-    pub(crate) fn send<B>(&self, limits: &Limits) -> ResponseBody<B> {
-        let Some(buffer) = self.surplus_buffer(limits) else {
+    pub(crate) fn send<B>(&self, config: &Config) -> ResponseBody<B> {
+        let Some(buffer) = self.surplus_buffer(config) else {
             return ResponseBody::whole(self.data.clone(), self.trailers.clone());
         };
         // With a known length, HTTP/1.1 would not be chunked and could carry no trailers.
@@ -75,8 +75,8 @@ impl WholeBody {
         ResponseBody::streaming(Reader::new(buffer, 0, len))
     }
 
-    pub(crate) fn send_range<B>(&self, range: Range<usize>, limits: &Limits) -> ResponseBody<B> {
-        match self.surplus_buffer(limits) {
+    pub(crate) fn send_range<B>(&self, range: Range<usize>, config: &Config) -> ResponseBody<B> {
+        match self.surplus_buffer(config) {
             Some(buffer) => ResponseBody::streaming(Reader::of_range(
                 buffer,
                 range.start as u64..range.end as u64,
@@ -86,7 +86,7 @@ impl WholeBody {
     }
 
     /// Returns `None` if a client may have the body itself.
-    fn surplus_buffer(&self, limits: &Limits) -> Option<&Arc<Buffer>> {
+    fn surplus_buffer(&self, config: &Config) -> Option<&Arc<Buffer>> {
         if self.pinned.is_none() || PINNED.load(Relaxed) < MAX_PINNED {
             return None;
         }
@@ -96,7 +96,7 @@ impl WholeBody {
             state.push(self.data.clone());
             state.trailers = self.trailers.as_deref().cloned();
             state.end = Some(Ok(()));
-            Surplus { buffer: Arc::new(buffer), max_body_time: limits.max_body_time }
+            Surplus { buffer: Arc::new(buffer), max_body_time: config.max_body_time }
         });
         Some(&surplus.buffer)
     }
