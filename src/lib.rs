@@ -55,15 +55,31 @@
 #![warn(missing_docs, missing_debug_implementations, unreachable_pub)]
 
 mod cache;
+mod coherence;
+mod config;
+mod engine;
 mod error;
 #[cfg(feature = "metrics")]
 mod gauge;
 mod http;
+mod limit;
 mod lock;
+mod near;
 mod policy;
+mod redis;
+mod route;
+mod shared_calls;
+#[cfg(test)]
+#[path = "../sim/engine/mod.rs"]
+mod simulation;
+mod stats;
 mod store;
+mod stripe;
+mod upkeep;
+mod values;
 
-pub use crate::cache::{Cache, CacheBuilder, Computed, EntryState, Inspection, Settings, Stats};
+pub use crate::cache::{Cache, EntryState, Inspection};
+pub use crate::config::{CacheBuilder, Settings};
 pub use crate::error::{ComputeError, Error};
 pub use crate::http::{
     BodyRead, BodyReadLayer, CacheStatus, Credentials, Invalidations, RequestBody, ResponseBody,
@@ -71,7 +87,10 @@ pub use crate::http::{
 };
 pub use crate::lock::{Lock, LockGuard};
 pub use crate::policy::Policy;
-pub use crate::store::{Diagnosis, Login, Store, StoreBuilder};
+pub use crate::redis::Login;
+pub use crate::stats::Stats;
+pub use crate::store::{Diagnosis, Store, StoreBuilder};
+pub use crate::values::Computed;
 
 /// The manual. These modules hold no code, and exist only in the documentation.
 #[cfg(any(doc, doctest))]

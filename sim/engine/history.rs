@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::item::{Item, Scope};
-use crate::cache::flight::Permit;
+use crate::engine::Permit;
 use crate::store::Digest;
 
 /// The step orders events of the same millisecond.

@@ -1,7 +1,6 @@
 //! The things that the simulated service caches, and what each is built from.
 
-use crate::cache::Name;
-use crate::store::Digest;
+use crate::store::{Digest, Name};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Item {

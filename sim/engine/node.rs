@@ -10,9 +10,9 @@ use super::history::{Notice, NoticeKind, TroubleKind};
 use super::scenario::{CALL_TIMEOUT, LATENCY, LEASE, Theme, chance, up_to};
 use super::shards::Topology;
 use super::world::World;
+use crate::redis::Hub;
 use crate::store::{
-    AcquireReply, Backend, Call, Health, Hub, Invalidation, Reply, Scope, StoreError,
-    StoreErrorKind,
+    AcquireReply, Backend, Call, Health, Invalidation, Reply, Scope, StoreError, StoreErrorKind,
 };
 
 /// The longest that the network holds a call back.

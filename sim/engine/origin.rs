@@ -18,8 +18,9 @@ use super::process::{Caller, Process};
 use super::scenario::{
     COMPUTE_TIMEOUT, MAX_BODY, MAX_BODY_TIME, QUICK_COMPUTE, Scenario, chance, ms, one_of, up_to,
 };
-use crate::cache::nesting::RunningCompute;
-use crate::{Computed, Policy, Tags};
+use crate::engine::RunningCompute;
+use crate::values::Computed;
+use crate::{Policy, Tags};
 
 pub(super) type PageBody = UnsyncBoxBody<Bytes, io::Error>;
 

@@ -15,7 +15,8 @@ use super::ledger::{Failover, Ledger};
 use super::scenario::{LEASE, MESSAGE_DELAY, PROCESSES, Scenario, chance, ms, up_to};
 use super::shards::{Message, Shards};
 use super::trace::Trace;
-use crate::store::{Announcement, Call, Hub, Reply, StoreError};
+use crate::redis::Hub;
+use crate::store::{Announcement, Call, Reply, StoreError};
 
 pub(super) struct World {
     pub scenario: Scenario,

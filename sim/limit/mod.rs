@@ -16,7 +16,7 @@ use super::admission::{Admission, Answer, Bounds, Pool, Sent};
 use super::exchange::TURN;
 use super::order::{Kind, Place, Priority};
 use super::share::Standing;
-use crate::cache::uncached::WRITE_WAIT;
+use crate::engine::WRITE_WAIT;
 use crate::store::memory::Shares;
 use crate::store::{Exchange, Namespace, Share, Token};
 

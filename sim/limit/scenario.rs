@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use super::Kind;
+use crate::limit::order::Kind;
 
 const UNBOUNDED: usize = 1 << 30;
 

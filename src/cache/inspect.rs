@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{Cache, EntryCopy, Freshness, Name};
-use crate::Error;
-use crate::store::{Digest, Epoch, Validity, epoch_validity};
+use super::Cache;
+use crate::coherence::{EntryCopy, Freshness};
+use crate::error::Error;
+use crate::store::{Digest, Epoch, Name, Validity, epoch_validity};
 
 /// One variant of a key or URL, as [`Cache::inspect`] finds it. It holds no body or credential.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]

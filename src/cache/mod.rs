@@ -2,57 +2,21 @@
 //!
 //! `docs/internals.md` describes the way of a miss through [`fetch`], a [`caller`] and a [`flight`].
 
-mod caller;
-mod compute;
-mod doubt;
-mod ending;
-mod engine;
-mod fetch;
-mod flight;
-mod inputs;
 mod inspect;
-mod invalidate;
-mod job;
-mod limit;
-mod memo;
-mod name;
-mod named;
-mod near;
-mod nesting;
-mod rejected;
-mod revalidation;
-mod settings;
-mod shared_calls;
-#[cfg(test)]
-#[path = "../../sim/engine/mod.rs"]
-mod simulation;
-mod stats;
-mod stripe;
-mod uncached;
-mod values;
-mod write_notes;
 
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub(crate) use self::ending::Ending;
-pub(crate) use self::engine::Engine;
 pub use self::inspect::{EntryState, Inspection};
-pub(crate) use self::job::{
-    Audience, ComputeInput, Draft, FetchError, Job, Output, Read, Source, Stream, Unstored,
-};
-pub(crate) use self::limit::{Answer as OriginAnswer, Kind, Route, Slot};
-pub(crate) use self::name::{Name, Target};
-pub(crate) use self::named::Named;
-pub(crate) use self::near::{EntryCopy, Freshness, NearHit};
-use self::nesting::RunningCompute;
-pub use self::settings::{CacheBuilder, Settings};
-pub(crate) use self::settings::{Config, Timeouts};
-pub use self::stats::Stats;
-pub(crate) use self::stats::{Event, FailureKind, Findings};
-pub use self::values::Computed;
+use crate::coherence::Named;
+use crate::config::{CacheBuilder, Config, Settings, Timeouts};
+use crate::engine::Engine;
+use crate::engine::RunningCompute;
 use crate::error::{Error, SHORTEST, check_duration};
+use crate::limit;
+use crate::stats::Stats;
+use crate::store::Name;
 use crate::store::{Diagnosis, Digest, Invalidation, Namespace, Store};
 
 /// A namespace in a [`Store`], with its near cache and its limits.

@@ -9,7 +9,7 @@ use http::{Request, Response};
 use http_body::Body;
 use tokio::time::Instant;
 
-use super::ResponseFuture;
+use super::future::ResponseFuture;
 use super::inner::{Answer, Inner};
 use super::key::nesting::OuterLayer;
 use super::key::url::{original_uri, route_pattern};
@@ -18,7 +18,9 @@ use super::pass::Pass;
 use super::rules::grpc::is_grpc;
 use super::rules::outcome_if_unstored;
 use super::status::{self, Protocol};
-use crate::cache::{Event, Kind, OriginAnswer, Route, Slot};
+use crate::limit::{Answer as OriginAnswer, Kind, Slot};
+use crate::route::Route;
+use crate::stats::Event;
 use crate::store::Outcome;
 
 /// A request's body of this size arrives with its head, or just after it.

@@ -10,14 +10,15 @@ use http_body::Body;
 use tokio::time::Instant;
 use tower::BoxError;
 
-use super::ResponseBody;
+use super::body::ResponseBody;
 use super::options::Options;
 use super::rules::conditional::{fails_if_match, has_conditions, is_not_modified, range};
 use super::rules::fields::content_length;
 use super::status;
 use super::stored::PreparedResponse;
 use super::stream::{Reader, WholeBody};
-use crate::cache::{EntryCopy, Freshness, Source};
+use crate::coherence::{EntryCopy, Freshness};
+use crate::engine::Source;
 
 /// What a request asks of a response.
 #[derive(Clone, Copy)]

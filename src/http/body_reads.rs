@@ -12,10 +12,13 @@ use http::{Method, Request, Response};
 use http_body::Body;
 use tower::{BoxError, Layer, Service};
 
+use super::body::ResponseBody;
+use super::future::ResponseFuture;
 use super::key::BodyDigest;
+use super::layer::StampedeLayer;
 use super::request_body::{BodyLimits, RequestBody, Room, Unbuffered};
+use super::service::Stampede;
 use super::write::{Effect, SharedEffect};
-use super::{ResponseBody, ResponseFuture, Stampede, StampedeLayer};
 use crate::store::Digest;
 
 type IsCandidate = dyn Fn(&Parts) -> bool + Send + Sync;

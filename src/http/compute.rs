@@ -12,7 +12,7 @@ use tokio::time::Instant;
 use tower::BoxError;
 
 use super::address::{self, Watch};
-use super::body::BoxBody;
+use super::body::{BoxBody, ResponseBody};
 use super::entry::{OwnBody, PendingEntry};
 use super::forwarded::{Fate, Forwarded};
 use super::inner::Inner;
@@ -25,8 +25,10 @@ use super::status::Forward;
 use super::stored::{ResponseHead, Stored};
 use super::stream::WholeBody;
 use super::tags::call_tagged;
-use super::{ResponseBody, losses, named};
-use crate::cache::{ComputeInput, Ending, Event, FailureKind, Output, Route};
+use super::{losses, named};
+use crate::engine::{ComputeInput, Ending, Output};
+use crate::route::Route;
+use crate::stats::{Event, FailureKind};
 use crate::store::{Failure, Outcome};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

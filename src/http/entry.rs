@@ -12,9 +12,8 @@ use http_body::Frame;
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
-use super::ResponseBody;
 use super::address::Watch;
-use super::body::BoxBody;
+use super::body::{BoxBody, ResponseBody};
 use super::key::RequestKey;
 use super::lists::{is_about_one_request, is_token_header};
 use super::options::{Options, StoreIf};
@@ -22,8 +21,9 @@ use super::rules::grpc::{self, is_grpc};
 use super::rules::{Context, Storable, etag, fields};
 use super::stored::{GENERATED_ETAG, ResponseHead, Stored};
 use super::stream::{Collected, FrameFilter, Pump, WholeBody};
-use crate::cache::{Audience, Draft, Ending, Event, FailureKind, Findings, Output, Stream, Target};
-use crate::store::Failure;
+use crate::engine::{Audience, Draft, Ending, Findings, Output, Stream};
+use crate::stats::{Event, FailureKind};
+use crate::store::{Failure, Target};
 
 /// The body broke off, or reports an error.
 const BAD_BODY: Ending = Ending::Failed(FailureKind::Body, Failure::ERROR);

@@ -4,11 +4,12 @@ use http::Response;
 use http_body::Body;
 use tower::BoxError;
 
-use super::ResponseBody;
 use super::answer::{self, RequestHead};
+use super::body::ResponseBody;
 use super::options::Options;
 use super::status::{self, Forward};
-use crate::cache::{Event, Unstored};
+use crate::engine::Unstored;
+use crate::stats::Event;
 
 /// The inner service's response, on its way to the caller whose request it answers.
 pub(super) struct Forwarded<B> {

@@ -10,7 +10,7 @@ use pin_project_lite::pin_project;
 use tower::Service;
 use tower::util::Oneshot;
 
-use super::ResponseBody;
+use super::body::ResponseBody;
 use super::pass::Pass;
 
 type Output<B, E> = Result<Response<ResponseBody<B>>, E>;

@@ -4,7 +4,7 @@ use http::{Request, Response};
 use http_body::Body;
 use tower::{BoxError, Service};
 
-use super::ResponseBody;
+use super::body::ResponseBody;
 
 pub(super) trait Inner<ReqBody>:
     Service<Request<ReqBody>, Response = Response<Self::Body>, Error: Send + 'static, Future: Send>

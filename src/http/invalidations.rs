@@ -5,9 +5,10 @@ use http::Uri;
 use super::key::url::Url;
 use super::options::query::QueryRules;
 use super::stored::Stored;
-use crate::cache::{EntryCopy, Name, Named};
-use crate::store::{Digest, Invalidation};
-use crate::{Cache, Error, Inspection};
+use crate::cache::{Cache, Inspection};
+use crate::coherence::{EntryCopy, Named};
+use crate::error::Error;
+use crate::store::{Digest, Invalidation, Name};
 
 /// Any mix of keys, URLs and tags to invalidate, for [`Cache::invalidate_all`].
 ///

@@ -22,11 +22,14 @@ use super::rules::request::forbids_storing;
 use super::status::Protocol;
 use super::stored::{Prepared, PreparedResponse};
 use super::{address, admit, losses, status};
-use crate::cache::{
-    ComputeInput, Ending, Engine, EntryCopy, Event, FetchError, Freshness, Job, Kind, Output, Read,
-    Route, Source, Target, Unstored,
+use crate::coherence::{EntryCopy, Freshness};
+use crate::engine::{
+    ComputeInput, Ending, Engine, FetchError, Job, Output, Read, Source, Unstored,
 };
-use crate::store::{Failure, Outcome};
+use crate::limit::Kind;
+use crate::route::Route;
+use crate::stats::Event;
+use crate::store::{Failure, Outcome, Target};
 
 /// A request that may yet go to the inner service.
 pub(super) struct PendingRequest<S, B> {

@@ -8,11 +8,12 @@ use http::request::Parts;
 use http::{HeaderMap, HeaderName, Uri, response};
 use tower::Layer;
 
-use super::Stampede;
 use super::options::credentials::Credentials;
 use super::options::{KeyPart, Options, PartKind};
+use super::service::Stampede;
+use crate::cache::Cache;
+use crate::policy::Policy;
 use crate::store::Digest;
-use crate::{Cache, Policy};
 
 /// Caches a service's answers to GET, and lets one request in the whole fleet compute each.
 ///

@@ -10,7 +10,8 @@ use super::key::extensions::unknown_types;
 use super::key::url::{original_uri, route_pattern};
 use super::lists::{TypeKind, type_kind};
 use super::options::Options;
-use crate::cache::{Event, Route};
+use crate::route::Route;
+use crate::stats::Event;
 use crate::store::Digest;
 
 /// The route's pattern, or else the path's first segment.

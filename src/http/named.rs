@@ -7,7 +7,8 @@ use http::header::{CONTENT_LOCATION, LOCATION};
 use super::invalidations::{Invalidations, Resolved, name_for_tool, same_host};
 use super::key::nesting::OuterLayer;
 use super::tags::TagField;
-use crate::cache::{Event, Named};
+use crate::coherence::Named;
+use crate::stats::Event;
 use crate::store::{Digest, Invalidation};
 
 /// For a read that has changed something, such as an admin's link. Returns `None` for any other.

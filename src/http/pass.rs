@@ -7,7 +7,7 @@ use http::Response;
 
 use super::key::nesting::OuterLayer;
 use super::{named, status};
-use crate::cache::Event;
+use crate::stats::Event;
 
 /// Counts the request when it ends, unless a layer further in has taken it over by then.
 pub(super) struct Pass {

@@ -3,11 +3,12 @@
 use bytes::Bytes;
 use futures_util::future::{join_all, try_join_all};
 
-use super::Invalidations;
+use super::invalidations::Invalidations;
 use super::options::query::QueryRules;
 use super::stored::Stored;
+use crate::cache::Cache;
+use crate::error::Error;
 use crate::store::{Entry, Extent, Found, Key, StoreError, Validity};
-use crate::{Cache, Error};
 
 /// What an invalidation removes from a resource, and so has to be read before it.
 struct Before {

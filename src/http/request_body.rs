@@ -15,8 +15,7 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::{Instant, timeout};
 use tower::BoxError;
 
-use super::ResponseBody;
-use super::body::BoxBody;
+use super::body::{BoxBody, ResponseBody};
 use super::write::{Effect, SharedEffect};
 use crate::store::Digest;
 

@@ -12,6 +12,8 @@ use tokio::time::Instant;
 use tower::{BoxError, Service};
 
 use super::answer::{self, RequestHead};
+use super::body::ResponseBody;
+use super::future::ResponseFuture;
 use super::inner::Inner;
 use super::job::{PendingRequest, Unsent, match_variant, may_refresh};
 use super::key::nesting::{self, RouteMemory};
@@ -19,9 +21,11 @@ use super::key::{BodyDigest, RequestKey};
 use super::options::{Options, PartValues};
 use super::pass::Pass;
 use super::rules::request::{is_plain_read, is_plain_read_with_body, switches_protocol};
+use super::status::CacheStatus;
 use super::stored::Prepared;
-use super::{CacheStatus, ResponseBody, ResponseFuture, admit, losses, write};
-use crate::cache::{Event, Source};
+use super::{admit, losses, write};
+use crate::engine::Source;
+use crate::stats::Event;
 
 /// The service that a [`StampedeLayer`](super::StampedeLayer) makes.
 ///

@@ -3,9 +3,11 @@
 use http::header::{CACHE_CONTROL, CONTENT_TYPE, Entry, RETRY_AFTER};
 use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
 
-use super::ResponseBody;
+use super::body::ResponseBody;
 use super::rules::grpc::{self, GRPC_STATUS, PUSHBACK};
-use crate::cache::{Config, Event, FetchError};
+use crate::config::Config;
+use crate::engine::FetchError;
+use crate::stats::Event;
 use crate::store::Failure;
 
 pub(super) const CACHE_STATUS: HeaderName = http::header::CACHE_STATUS;

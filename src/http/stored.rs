@@ -8,8 +8,9 @@ use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 
 use super::status::{self, CACHE_STATUS};
 use super::stream::WholeBody;
-use crate::Policy;
-use crate::cache::{EntryCopy, NearHit};
+use crate::coherence::EntryCopy;
+use crate::near::NearHit;
+use crate::policy::Policy;
 use crate::store::Entry;
 
 const VARY_INDEX: u8 = b'S';

@@ -13,12 +13,15 @@ use tokio::time::{Instant, timeout_at};
 use tower::ServiceExt;
 use tracing::{Instrument, Span};
 
+use super::body::ResponseBody;
 use super::inner::{Answer, Inner};
 use super::options::Options;
 use super::pass::Pass;
 use super::rules::grpc::is_grpc;
-use super::{ResponseBody, admit, named};
-use crate::cache::{Engine, Named, Route};
+use super::{admit, named};
+use crate::coherence::Named;
+use crate::engine::Engine;
+use crate::route::Route;
 
 /// What a request with an unsafe method invalidates.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]

@@ -7,12 +7,14 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 
-use super::keys::PROCESS_ID;
-use super::{
-    Count, Diagnosis, Digest, Exchange, Generation, Heartbeat, Hub, Invalidation, Key, Namespace,
-    Outgoing, Share, TagPosition, Validity,
-};
-use crate::Error;
+use super::Diagnosis;
+use super::entry::{TagPosition, Validity};
+use super::generation::Generation;
+use super::invalidation::{Count, Heartbeat, Invalidation, Outgoing};
+use super::keys::{Digest, Key, Namespace, PROCESS_ID};
+use super::shares::{Exchange, Share};
+use crate::error::Error;
+use crate::redis::Hub;
 
 /// Older stamps are trimmed beyond this many, from the tag record and from the record of writes.
 pub(crate) const MAX_TAG_STAMPS: usize = 100_000;

@@ -8,10 +8,11 @@ use std::time::Duration;
 use futures_util::{FutureExt, TryFutureExt};
 use serde::Deserialize;
 
-use super::login::{Login, LoginSource};
-use super::redis::{self, ClientCertificate, Pem, TlsOptions, read_file};
+use super::redis::{self};
 use super::{DEFAULT_MEMORY_BYTES, Store};
 use crate::error::{Error, SHORTEST, check_duration, field_readers};
+use crate::redis::Options;
+use crate::redis::{ClientCertificate, Login, LoginSource, Pem, TlsOptions, read_file};
 
 /// The settings of a [`Store`].
 ///
@@ -196,7 +197,7 @@ impl StoreBuilder {
         }
         let password_in_file = self.password_file.as_deref().map(read_password).transpose()?;
         let password = self.password.or(password_in_file);
-        let options = redis::Options { password, login_source: self.login_source, tls, timeout };
+        let options = Options { password, login_source: self.login_source, tls, timeout };
         Ok(Store::with_timeout(redis::Redis::open(&self.url, options)?, Some(timeout)))
     }
 

@@ -8,11 +8,16 @@ use bytes::Bytes;
 use tokio::runtime::Handle;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{
-    Acquire, AcquireReply, Call, Count, Diagnosis, Digest, Epoch, Exchange, Extent, Finish, Found,
-    Generation, Heartbeat, InUse, Key, Namespace, Outgoing, Reply, Runs, Share, Store, StoreError,
-    StoreErrorKind, TagPosition, Token, Validity, Write,
+use super::backend::{
+    Acquire, AcquireReply, Call, Epoch, Extent, Finish, Found, InUse, Reply, Runs, StoreError,
+    StoreErrorKind, Token, Write,
 };
+use super::entry::{TagPosition, Validity};
+use super::generation::Generation;
+use super::invalidation::{Count, Heartbeat, Outgoing};
+use super::keys::{Digest, Key, Namespace};
+use super::shares::{Exchange, Share};
+use super::{Diagnosis, Store};
 
 const RELEASE_PAUSE: Duration = Duration::from_millis(200);
 const RELEASE_TRIES: u32 = 150;

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use bytes::{Buf, BufMut, Bytes};
 
-use super::{Digest, GenerationId};
+use super::generation::GenerationId;
+use super::keys::Digest;
 use crate::policy::{Lifetime, millis};
 
 const MAGIC: &[u8; 4] = b"STP\x01";

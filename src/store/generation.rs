@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::{Digest, Head};
+use super::entry::Head;
+use super::keys::Digest;
 
 /// The length of a cleared namespace's generation, in hex digits.
 const CLEARED_LEN: usize = 16;

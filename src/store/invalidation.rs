@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::{Digest, Key, Namespace};
+use super::keys::{Digest, Key, Namespace};
 
 /// A counter starts at a random multiple of this, so the upper bits of a count tell one counter
 /// from the next.

@@ -5,8 +5,8 @@ use std::sync::{Arc, LazyLock};
 
 use sha2::{Digest as _, Sha256};
 
-use super::Token;
-use crate::Error;
+use super::backend::Token;
+use crate::error::Error;
 
 /// The format's version is in every name, so that two versions can share a Redis.
 const PREFIX: &str = "stampede:1";

@@ -7,11 +7,10 @@ mod calls;
 mod differential;
 mod entry;
 mod generation;
-mod hub;
 mod invalidation;
 mod keys;
-mod login;
 pub(crate) mod memory;
+mod name;
 mod outcome;
 mod redis;
 mod shares;
@@ -26,17 +25,16 @@ pub(crate) use self::backend::*;
 pub use self::builder::StoreBuilder;
 pub(crate) use self::calls::ReleaseGuard;
 pub(crate) use self::entry::{
-    Dependency, Entry, Head, ID_LEN, TagPosition, Validity, epoch_tag, epoch_validity, id_of,
-    is_epoch_tag,
+    Dependency, Entry, Head, TagPosition, Validity, epoch_tag, epoch_validity, id_of, is_epoch_tag,
 };
-pub(crate) use self::generation::{CLEARED_TTL, Generation, GenerationId};
-pub(crate) use self::hub::{Feed, Hub, Subscription, Watch};
+pub(crate) use self::generation::{Generation, GenerationId};
 pub(crate) use self::invalidation::*;
 pub(crate) use self::keys::{Digest, Key, Namespace, lock_channel};
-pub use self::login::Login;
+pub(crate) use self::name::{Name, Target};
 pub(crate) use self::outcome::{Failure, Handover, Outcome};
 pub(crate) use self::shares::*;
-use crate::Error;
+use crate::error::Error;
+use crate::redis::Hub;
 
 const DEFAULT_MEMORY_BYTES: usize = 256 << 20;
 

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::{Digest, Token};
+use super::backend::Token;
+use super::keys::Digest;
 use crate::policy::millis;
 
 /// How a compute failed, as far as those who waited for it may know.

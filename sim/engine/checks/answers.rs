@@ -6,7 +6,8 @@ use super::super::history::{Answer, Method, Outcome, Request, RequestId, ServedA
 use super::super::scenario::{
     CALL_TIMEOUT, COMPUTE_TIMEOUT, LATENCY, LINGER, MAX_BODY_TIME, RETRY_AFTER, WAIT,
 };
-use super::{Check, Facts, Tally};
+use super::Facts;
+use super::tally::{Check, Tally};
 
 /// The calls that lie between the end of a compute and the reply to its fill.
 const CALLS_PER_FILL: u32 = 4;

@@ -12,8 +12,9 @@ use super::super::scenario::{
     CALL_TIMEOUT, COMPUTE_TIMEOUT, LATENCY, LEASE, LINGER, MESSAGE_DELAY, PASS_FOR, WAIT,
 };
 use super::super::shards::Topology;
-use super::{Check, Facts, Tally};
-use crate::cache::flight::{Alone, NoLease, Permit};
+use super::Facts;
+use super::tally::{Check, Tally};
+use crate::engine::{Alone, NoLease, Permit};
 
 /// The longest time from a flight's decision to the start of its compute, which is a few calls.
 const START_DELAY: Duration = CALL_TIMEOUT.saturating_mul(4);

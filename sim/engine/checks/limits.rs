@@ -8,8 +8,9 @@ use super::super::item::Item;
 use super::super::scenario::{
     COMPUTE_TIMEOUT, LATENCY, LEASE, MAX_BODY_TIME, QUICK_COMPUTE, Theme, WAIT,
 };
-use super::{Check, Facts, Tally};
-use crate::cache::flight::Permit;
+use super::Facts;
+use super::tally::{Check, Tally};
+use crate::engine::Permit;
 
 impl Facts<'_> {
     pub(super) fn check_limits(&self, tally: &mut Tally) {

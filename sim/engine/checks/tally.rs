@@ -5,7 +5,7 @@ use std::fmt;
 macro_rules! checks {
     ($($name:ident $title:literal,)+) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        pub(in crate::cache::simulation) enum Check {
+        pub(in crate::simulation) enum Check {
             $($name,)+
         }
 
@@ -47,14 +47,14 @@ struct Counts {
 }
 
 #[derive(Default)]
-pub(in crate::cache::simulation) struct Tally {
+pub(in crate::simulation) struct Tally {
     counts: [Counts; CHECKS.len()],
     /// The first check that failed.
     pub breach: Option<String>,
 }
 
 impl Tally {
-    pub(in crate::cache::simulation) fn expect(
+    pub(in crate::simulation) fn expect(
         &mut self,
         check: Check,
         holds: bool,
@@ -75,14 +75,14 @@ impl Tally {
         self.counts[check as usize].excused += 1;
     }
 
-    pub(in crate::cache::simulation) fn add(&mut self, other: &Self) {
+    pub(in crate::simulation) fn add(&mut self, other: &Self) {
         for (own, other) in self.counts.iter_mut().zip(other.counts) {
             own.checked += other.checked;
             own.excused += other.excused;
         }
     }
 
-    pub(in crate::cache::simulation) fn unused(&self) -> Vec<Check> {
+    pub(in crate::simulation) fn unused(&self) -> Vec<Check> {
         let all = CHECKS.iter().map(|(check, _)| *check);
         all.filter(|check| self.counts[*check as usize].checked == 0).collect()
     }

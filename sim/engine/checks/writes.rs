@@ -6,7 +6,8 @@ use super::super::history::{Answer, Method, Request, ServedAs, Strength, Version
 use super::super::item::Scope;
 use super::super::ledger::Fill;
 use super::super::scenario::{CALL_TIMEOUT, LATENCY, MESSAGE_DELAY, NEAR_TTL, REPLICA_LAG};
-use super::{Check, Facts, Tally};
+use super::Facts;
+use super::tally::{Check, Tally};
 
 /// What a write that has returned means for something later.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -7,10 +7,10 @@ use http::{HeaderMap, Uri};
 
 use super::sharing::SortedHeaders;
 use super::url::Url;
-use crate::cache::Name;
 use crate::http::lists::FORWARDED_PREFIX;
 use crate::http::options::query::QueryRules;
 use crate::http::rules::fields::pair;
+use crate::store::Name;
 
 /// Adds all else that tells a service where the request went. An invalidation covers all of it.
 pub(super) fn push_route(

@@ -16,12 +16,12 @@ use self::destination::{push_forwarding, push_route};
 use self::nesting::{OuterLayers, outer_layers};
 use self::sharing::{SortedHeaders, View, is_keyed, keyed_credentials};
 use self::url::{Url, original_uri};
-use crate::cache::{Event, Name};
 use crate::http::lists::HeaderKind;
 use crate::http::options::cookies::{self, CookieRules};
 use crate::http::options::credentials::Credential;
 use crate::http::options::{Options, PartKind, PartValues};
-use crate::store::Digest;
+use crate::stats::Event;
+use crate::store::{Digest, Name};
 
 type SelectingValue = SmallVec<[u8; 64]>;
 

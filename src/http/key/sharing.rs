@@ -9,10 +9,10 @@ use smallvec::SmallVec;
 
 use super::extensions::{is_known, unknown_types};
 use super::nesting::OuterLayers;
-use crate::cache::Event;
 use crate::http::lists::{HeaderKind, header_kind};
 use crate::http::options::credentials::{Credential, Credentials};
 use crate::http::options::{Options, PartKind, PartValues};
+use crate::stats::Event;
 
 /// The headers of a request that may tell it from others.
 #[derive(Default)]

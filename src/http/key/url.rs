@@ -5,10 +5,9 @@ use http::request::Parts;
 use http::{HeaderValue, Uri};
 use percent_encoding::percent_encode_byte;
 
-use crate::cache::Name;
 use crate::http::options::Options;
 use crate::http::options::query::QueryRules;
-use crate::store::Digest;
+use crate::store::{Digest, Name};
 
 /// A URL without its scheme.
 pub(crate) struct Url<'a> {

@@ -13,9 +13,11 @@ use self::credentials::CredentialRules;
 use self::query::QueryRules;
 use super::memory::Memory;
 use super::rules::fields::Names;
-use crate::cache::{Engine, Timeouts};
+use crate::cache::Cache;
+use crate::config::Timeouts;
+use crate::engine::Engine;
+use crate::policy::Policy;
 use crate::store::Digest;
-use crate::{Cache, Policy};
 
 type FindUri = dyn Fn(&Parts) -> Option<&Uri> + Send + Sync;
 type Tagger = dyn Fn(&Parts) -> Vec<Digest> + Send + Sync;

@@ -20,9 +20,8 @@ use http::{HeaderMap, HeaderName, StatusCode};
 use self::control::Control;
 use self::fields::{content_type_starts_with, date, members, number};
 use super::tags;
-use crate::Policy;
-use crate::cache::Event;
-use crate::policy::Lifetime;
+use crate::policy::{Lifetime, Policy};
+use crate::stats::Event;
 use crate::store::{Digest, Failure, Outcome};
 
 /// How long past its lifetime an entry is kept for the sake of its validators.

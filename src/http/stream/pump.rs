@@ -16,7 +16,7 @@ use tower::BoxError;
 
 use super::buffer::{Buffer, CHUNK_OVERHEAD, MAX_IN_MEMORY, Reader, ReaderRange, State};
 use super::spill::{self, MAX_FRAME_SIZE, SpillFile};
-use crate::cache::Config;
+use crate::config::Config;
 use crate::http::body::BoxBody;
 use crate::http::rules::fields::copy_values;
 

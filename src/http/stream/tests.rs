@@ -14,10 +14,11 @@ use tokio::runtime::Builder;
 use tokio::time::{Instant, sleep};
 use tower::BoxError;
 
+use super::buffer::Reader;
+use super::pump::{Collected, Pump};
 use super::spill::{ON_DISK, SpillFile};
-use super::whole::PINNED;
-use super::{Collected, Pump, Reader, WholeBody};
-use crate::cache::Config;
+use super::whole::{PINNED, WholeBody};
+use crate::config::Config;
 
 const MIB: u64 = 1 << 20;
 const GIB: u64 = 1 << 30;

@@ -14,8 +14,8 @@ use tokio::runtime::Handle;
 
 use super::buffer::{Buffer, MAX_IN_MEMORY, Reader};
 use super::pump::Pump;
-use crate::cache::Config;
-use crate::http::ResponseBody;
+use crate::config::Config;
+use crate::http::body::ResponseBody;
 
 /// Beyond this many pinned bytes, new clients of a large body get it in small copies, so that the
 /// body can move to a temporary file.

@@ -5,10 +5,9 @@ use std::time::Duration;
 use bytes::{Buf, Bytes};
 
 use super::State;
-use crate::store::{
-    Announcement, CLEARED_TTL, Count, Digest, Generation, Heartbeat, Invalidation, Key, Namespace,
-    Outgoing,
-};
+use crate::store::generation::{CLEARED_TTL, Generation};
+use crate::store::invalidation::{Announcement, Count, Heartbeat, Invalidation, Outgoing};
+use crate::store::keys::{Digest, Key, Namespace};
 
 const REPLAY_MEMORY: Duration = Duration::from_secs(30);
 

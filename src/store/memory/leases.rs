@@ -5,10 +5,13 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::State;
-use crate::store::{
-    Acquire, AcquireMode, AcquireReply, Digest, Finish, Generation, InUse, Invalidation, Key,
-    Namespace, StoreError, StoreErrorKind, Token, Validity, Write, epoch_validity, id_of,
+use crate::store::backend::{
+    Acquire, AcquireMode, AcquireReply, Finish, InUse, StoreError, StoreErrorKind, Token, Write,
 };
+use crate::store::entry::{Validity, epoch_validity, id_of};
+use crate::store::generation::Generation;
+use crate::store::invalidation::Invalidation;
+use crate::store::keys::{Digest, Key, Namespace};
 
 impl State {
     pub(super) fn acquire(&mut self, call: Acquire) -> AcquireReply {

@@ -22,11 +22,11 @@ use self::records::Records;
 pub(crate) use self::shares::Shares;
 use self::tags::Tags;
 use self::writes::Writes;
-use super::keys::process_name;
-use super::{
-    Backend, Call, Diagnosis, Epoch, Found, Hub, Key, Namespace, Reply, Runs, StoreError, Token,
-    Validity, lock_channel,
-};
+use super::Diagnosis;
+use super::backend::{Backend, Call, Epoch, Found, Reply, Runs, StoreError, Token};
+use super::entry::Validity;
+use super::keys::{Key, Namespace, lock_channel, process_name};
+use crate::redis::Hub;
 
 pub(super) struct Memory {
     state: Mutex<State>,

@@ -3,9 +3,8 @@
 use std::time::Duration;
 
 use super::State;
-use crate::store::{
-    Acquire, AcquireMode, AcquireReply, Call, Reply, StoreError, Token, Validity, epoch_validity,
-};
+use crate::store::backend::{Acquire, AcquireMode, AcquireReply, Call, Reply, StoreError, Token};
+use crate::store::entry::{Validity, epoch_validity};
 
 impl State {
     /// Answers as one shard does, whose scripts reach only the records of one resource.

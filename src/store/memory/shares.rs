@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use crate::store::{Claim, Decision, Exchange, LIMIT_TTL, Share, Token};
+use crate::store::backend::Token;
+use crate::store::shares::{Claim, Decision, Exchange, LIMIT_TTL, Share};
 
 /// The shares of one limit.
 #[derive(Clone, Default)]

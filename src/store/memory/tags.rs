@@ -2,7 +2,10 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use crate::store::{Digest, Invalidation, MAX_TAG_STAMPS, TagPosition, Validity};
+use crate::store::backend::MAX_TAG_STAMPS;
+use crate::store::entry::{TagPosition, Validity};
+use crate::store::invalidation::Invalidation;
+use crate::store::keys::Digest;
 
 #[derive(Clone, Default)]
 pub(super) struct Tags {

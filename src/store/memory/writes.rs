@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::store::{Digest, MAX_TAG_STAMPS, WRITE_MEMORY};
+use crate::store::backend::{MAX_TAG_STAMPS, WRITE_MEMORY};
+use crate::store::keys::Digest;
 
 #[derive(Clone, Default)]
 pub(super) struct Writes {

@@ -4,14 +4,18 @@ use std::time::Duration;
 
 use redis::Value::{self, Array, BulkString as Text, Int};
 
-use super::client::{Link, Traffic};
 use super::downloads::Downloads;
 use super::script::{Eval, new_record_id, script};
 use super::{dependencies, handover, inspect, invalidations, leases, runs, shares, transfer};
-use crate::store::{
-    Acquire, AcquireMode, AcquireReply, Call, Epoch, Generation, Invalidation, MAX_TAG_STAMPS,
-    Reply, StoreError, StoreErrorKind, TagPosition, Token, Validity, WRITE_MEMORY, lock_channel,
+use crate::redis::{Link, Traffic};
+use crate::store::backend::{
+    Acquire, AcquireMode, AcquireReply, Call, Epoch, MAX_TAG_STAMPS, Reply, StoreError,
+    StoreErrorKind, Token, WRITE_MEMORY,
 };
+use crate::store::entry::{TagPosition, Validity};
+use crate::store::generation::Generation;
+use crate::store::invalidation::Invalidation;
+use crate::store::keys::lock_channel;
 
 pub(super) async fn run(
     link: &Link,

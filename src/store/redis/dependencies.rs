@@ -7,9 +7,10 @@ use bytes::Bytes;
 use futures_util::future::{join_all, try_join_all};
 use redis::Value;
 
-use super::client::{Link, Traffic};
 use super::script::{Eval, script};
-use crate::store::{Digest, InUse, Key, Namespace, StoreError};
+use crate::redis::{Link, Traffic};
+use crate::store::backend::{InUse, StoreError};
+use crate::store::keys::{Digest, Key, Namespace};
 
 /// Lua cannot pass many more arguments to one command.
 const MAX_KEYS: usize = 5000;

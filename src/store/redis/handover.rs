@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::client::{Link, Traffic};
 use super::script::{Eval, script};
 use super::transfer::{self, PIECE, SMALL};
-use crate::store::{Key, StoreError, Token, Write};
+use crate::redis::{Link, Traffic};
+use crate::store::backend::{StoreError, Token, Write};
+use crate::store::keys::Key;
 
 pub(super) async fn keep_voided(
     link: &Link,

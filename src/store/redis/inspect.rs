@@ -8,9 +8,11 @@ use bytes::Bytes;
 use redis::{FromRedisValue, InfoDict, RedisResult};
 use tokio::time::Instant;
 
-use super::client::{Link, Node, Traffic, within_limit};
 use super::transfer;
-use crate::store::{Diagnosis, Digest, Key, Namespace, StoreError};
+use crate::redis::{Link, Node, Traffic, within_limit};
+use crate::store::Diagnosis;
+use crate::store::backend::StoreError;
+use crate::store::keys::{Digest, Key, Namespace};
 
 async fn answer<T>(
     link: &Link,

@@ -12,13 +12,13 @@ use bytes::Bytes;
 use futures_util::future::try_join_all;
 use redis::Value::{self, Array, Int};
 
-use super::client::{Link, SLOTS, Traffic, slot_of};
 use super::script::{Eval, script};
 use super::transfer;
-use crate::store::{
-    CLEARED_TTL, Count, Generation, Heartbeat, Invalidation, Key, MAX_TAG_STAMPS, Namespace,
-    Outgoing, StoreError, WRITE_MEMORY,
-};
+use crate::redis::{Link, SLOTS, Traffic, slot_of};
+use crate::store::backend::{MAX_TAG_STAMPS, StoreError, WRITE_MEMORY};
+use crate::store::generation::{CLEARED_TTL, Generation};
+use crate::store::invalidation::{Count, Heartbeat, Invalidation, Outgoing};
+use crate::store::keys::{Key, Namespace};
 
 /// How long the store remembers a replay. Every process has reconnected well within this time.
 const REPLAY_MEMORY: Duration = Duration::from_secs(60);

@@ -3,13 +3,16 @@
 use bytes::Bytes;
 use redis::Value;
 
-use super::client::{Link, Traffic};
 use super::script::{Eval, new_record_id, script};
 use super::transfer::{self, PIECE, SMALL};
-use crate::store::{
-    Acquire, AcquireMode, Finish, Generation, Invalidation, Key, MAX_TAG_STAMPS, StoreError, Token,
-    WRITE_MEMORY, id_of,
+use crate::redis::{Link, Traffic};
+use crate::store::backend::{
+    Acquire, AcquireMode, Finish, MAX_TAG_STAMPS, StoreError, Token, WRITE_MEMORY,
 };
+use crate::store::entry::id_of;
+use crate::store::generation::Generation;
+use crate::store::invalidation::Invalidation;
+use crate::store::keys::Key;
 
 pub(super) async fn acquire(link: &Link, call: &Acquire) -> Result<Value, StoreError> {
     let key = &call.key;

@@ -1,6 +1,5 @@
 //! The Redis back end: this crate's commands and scripts. No other module names the `redis` crate.
 
-mod client;
 mod commands;
 mod dependencies;
 mod downloads;
@@ -17,12 +16,12 @@ use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
 
-use self::client::{Client, Probe};
-pub(super) use self::client::{ClientCertificate, Options, Pem, TlsOptions, read_file};
 use self::downloads::Downloads;
-use super::keys::PROBE;
-use super::{Backend, Call, Digest, Health, Hub, Reply, Scope, StoreError};
-use crate::Error;
+use super::backend::{Backend, Call, Health, Reply, Scope, StoreError};
+use super::keys::{Digest, PROBE};
+use crate::error::Error;
+use crate::redis::Options;
+use crate::redis::{Client, Hub, Probe};
 
 pub(super) struct Redis {
     client: Client,

@@ -5,9 +5,10 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use redis::Value::{self, Array, BulkString as Text, Int};
 
-use super::client::{Link, Traffic};
 use super::script::{Eval, script};
-use crate::store::{Failover, Namespace, Runs, StoreError};
+use crate::redis::{Link, Traffic};
+use crate::store::backend::{Failover, Runs, StoreError};
+use crate::store::keys::Namespace;
 
 pub(super) async fn runs(
     link: &Link,

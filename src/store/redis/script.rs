@@ -5,9 +5,9 @@ use std::time::Duration;
 use bytes::Bytes;
 use redis::Value;
 
-use super::client::{Link, Replies, Traffic};
 use crate::policy::millis;
-use crate::store::StoreError;
+use crate::redis::{Link, Replies, Traffic};
+use crate::store::backend::StoreError;
 
 pub(super) struct Script {
     pub source: &'static str,

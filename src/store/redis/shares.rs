@@ -4,7 +4,7 @@ use bytes::Bytes;
 use redis::Value::{self, Array, BulkString as Text, Int};
 
 use super::script::{Eval, script};
-use crate::store::{Exchange, LIMIT_TTL, MAX_LIMIT, Share};
+use crate::store::shares::{Exchange, LIMIT_TTL, MAX_LIMIT, Share};
 
 pub(super) fn exchange(call: &Exchange) -> Eval {
     let Exchange { namespace, claim, adaptive, .. } = call;

@@ -7,10 +7,12 @@ use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use redis::Value;
 
-use super::client::{Link, Traffic};
 use super::downloads::{Download, Downloads};
 use super::script::{Eval, script};
-use crate::store::{Entry, Extent, Found, ID_LEN, Key, StoreError, StoreErrorKind, id_of};
+use crate::redis::{Link, Traffic};
+use crate::store::backend::{Extent, Found, StoreError, StoreErrorKind};
+use crate::store::entry::{Entry, ID_LEN, id_of};
+use crate::store::keys::Key;
 
 /// An entry up to this size is read with one command.
 pub(super) const SMALL: usize = 64 << 10;

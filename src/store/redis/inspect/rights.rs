@@ -3,8 +3,9 @@
 use redis::Value;
 
 use super::query;
-use crate::store::redis::client::{Link, Node, Traffic, within_limit};
-use crate::store::{Digest, Key, Namespace, StoreError, Token, lock_channel};
+use crate::redis::{Link, Node, Traffic, within_limit};
+use crate::store::backend::{StoreError, Token};
+use crate::store::keys::{Digest, Key, Namespace, lock_channel};
 
 /// How a command is tried.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -1,0 +1,63 @@
+//! What only a job's compute can tell the statistics.
+
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use super::ending::{Ending, SharedEnding};
+use crate::coherence::CopyStatus;
+use crate::stats::{Event, FailureKind};
+
+#[derive(Default)]
+pub(crate) struct Findings {
+    is_taken_over: AtomicBool,
+    refusal: OnceLock<Event>,
+}
+
+impl Findings {
+    /// Says that an inner layer answers the request, and counts it.
+    pub(crate) fn note_taken_over(&self) {
+        self.is_taken_over.store(true, Relaxed);
+    }
+
+    pub(crate) fn is_taken_over(&self) -> bool {
+        self.is_taken_over.load(Relaxed)
+    }
+
+    /// Says why the job offers no value for storing.
+    pub(crate) fn refuse(&self, reason: Event) {
+        self.refusal.get_or_init(|| reason);
+    }
+
+    pub(crate) fn refusal(&self) -> Option<Event> {
+        self.refusal.get().copied()
+    }
+
+    /// Returns `None` if the value was stored, or if the compute had no result at all.
+    pub(super) fn why_unstored(&self, ending: &SharedEnding, max_body: usize) -> Option<Event> {
+        if self.is_taken_over() {
+            return None;
+        }
+        if let Some(refusal) = self.refusal.get() {
+            return Some(*refusal);
+        }
+        match ending {
+            Ending::Value(copy)
+                if copy.content.live_body.is_some() || copy.content.entry.body.len() > max_body =>
+            {
+                Some(Event::UnstoredStream)
+            }
+            Ending::Value(copy) if copy.status == CopyStatus::Refused => {
+                Some(Event::UnstoredVoided)
+            }
+            Ending::Value(_) | Ending::Failed(FailureKind::Error | FailureKind::Panic, _) => None,
+            Ending::Failed(FailureKind::Timeout, _) => Some(Event::UnstoredTimeout),
+            Ending::Failed(FailureKind::Body, _) => Some(Event::UnstoredBroken),
+            // A job refuses a response by its head, so these were judged by their body.
+            Ending::Failed(FailureKind::Status, _) | Ending::Declined { .. } => {
+                Some(Event::UnstoredRejected)
+            }
+            Ending::Unshareable | Ending::NotStorable => Some(Event::UnstoredStream),
+            Ending::Voided => Some(Event::UnstoredVoided),
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! Turns a compute's ending into the entries and the record that it leaves behind.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use tokio::time::Instant;
+
+use super::Flights;
+use super::fill::Fill;
+use crate::coherence::{Content, doubt};
+use crate::config::Config;
+use crate::engine::ending::{Ending, SharedEnding};
+use crate::engine::inputs::{Inputs, MAX_DEPENDENCIES};
+use crate::engine::job::Draft;
+use crate::error::SHORTEST;
+use crate::policy::Lifetime;
+use crate::store::{Entry, Head, Target, epoch_tag, is_epoch_tag};
+
+/// How much later than this process a writer may find that a server is back.
+const RECONNECT_TIME: Duration = Duration::from_secs(2);
+
+pub(super) struct Plan {
+    /// The value, and then the Vary indexes that lead to it.
+    pub entries: Vec<PlannedEntry>,
+    /// Why the waiters in other processes get no value, if they get none.
+    pub no_fill: Option<SharedEnding>,
+}
+
+pub(super) struct PlannedEntry {
+    pub target: Arc<Target>,
+    pub content: Arc<Content>,
+}
+
+impl Plan {
+    /// The entries that go to the store and the near cache.
+    pub(super) fn stored(&self) -> &[PlannedEntry] {
+        if matches!(self.no_fill, Some(Ending::NotStorable)) { &[] } else { &self.entries }
+    }
+
+    /// Whether the old entry must not be served any more, although nothing replaces it.
+    pub(super) fn removes_entry(&self) -> bool {
+        self.entries.is_empty()
+            && matches!(self.no_fill, Some(Ending::Unshareable | Ending::Declined { gone: true }))
+    }
+}
+
+impl Fill {
+    pub(super) async fn plan(&self, ending: Ending, has_lease: bool) -> Plan {
+        let Flights { near, config, counters, .. } = &*self.flights;
+        let draft = match ending.into_value() {
+            Ok(draft) => draft,
+            Err(ending) => return Plan { entries: Vec::new(), no_fill: Some(ending) },
+        };
+        let mut inputs = self.inputs();
+        let len: usize = draft.body.iter().map(Bytes::len).sum();
+        let is_not_storable =
+            !draft.may_be_stored || draft.live_body.is_some() || len > config.max_body;
+        if inputs.has_too_many() {
+            counters.count_too_many_dependencies(&self.target.key, MAX_DEPENDENCIES);
+        }
+        let no_fill = match (draft.lifetime.is_shareable(), is_not_storable) {
+            (true, false) => None,
+            (true, true) => Some(Ending::NotStorable),
+            // A value that is stale on arrival is stored for the sake of its validators.
+            (false, false) => Some(Ending::Unshareable),
+            (false, true) => {
+                return Plan { entries: Vec::new(), no_fill: Some(Ending::Unshareable) };
+            }
+        };
+        // While the store is down nothing is confirmed, and the result stays in this process anyway.
+        inputs.doubts.is_outdated |= inputs.doubts.is_unconfirmed && has_lease;
+        let mut head = self.head(&draft, inputs);
+        if self.baseline.is_some() {
+            near.check_for_failover().await;
+        }
+        if near.failover_after(Some(self.began.at)).is_some() {
+            doubt::write_into(&mut head, doubt::end_for_new_value());
+        }
+        if let Some(caught_up) = self.replicas_caught_up(&head).await {
+            limit_freshness(&mut head, caught_up, config);
+        }
+        Plan { entries: self.entries(head, *draft), no_fill }
+    }
+
+    pub(super) fn inputs(&self) -> Inputs {
+        self.compute.as_ref().map(|compute| compute.inputs_of_entry()).unwrap_or_default()
+    }
+
+    pub(super) fn head(&self, draft: &Draft, mut inputs: Inputs) -> Head {
+        let config = &self.flights.config;
+        let baseline = self.baseline.clone().unwrap_or_default();
+        let compute_time = self.began.at.elapsed().max(Duration::from_millis(1));
+        let lifetime = draft.lifetime.capped(config.max_lifetime);
+        let age =
+            draft.ended.map_or(Duration::ZERO, |ended| ended.elapsed().min(lifetime.fresh / 2));
+        if inputs.has_too_many() {
+            inputs.stop_following();
+            inputs.doubts.is_outdated |= self.has_older_input();
+            let end = doubt::end_for_new_value();
+            inputs.doubts.lapses_at =
+                Some(inputs.doubts.lapses_at.map_or(end, |first| first.min(end)));
+        }
+        // A revalidated response brings the tags of its old entry, the old epoch among them.
+        let mut tags = inputs.tags.clone();
+        tags.extend(draft.tags.iter().filter(|tag| !is_epoch_tag(tag)));
+        tags.extend(baseline.canonical_epoch.as_deref().map(epoch_tag));
+        let mut head = Head {
+            epoch: baseline.epoch,
+            lifetime: lifetime.aged(age).kept_at_least(config.linger().min(config.max_lifetime)),
+            compute_time: if draft.early_refresh { compute_time } else { Duration::ZERO },
+            tag_position: baseline.tags.unwrap_or_default(),
+            tags: tags.into_iter().collect(),
+            dependencies: inputs.dependencies().collect(),
+            generation: baseline.generation,
+            is_provisional: false,
+            is_in_doubt: false,
+            tracks_dependencies: config.track_dependencies,
+            meta: draft.meta.clone(),
+        };
+        if inputs.doubts.is_outdated {
+            // Like its input, the result is served as stale while a refresh runs.
+            head.lifetime.fresh = Duration::ZERO;
+            head.is_provisional = true;
+        } else if let Some(until) = inputs.doubts.fresh_until {
+            limit_freshness(&mut head, until, config);
+        }
+        if let Some(end) = inputs.doubts.lapses_at {
+            doubt::write_into(&mut head, end);
+        }
+        head
+    }
+
+    /// With `replica_lag`, returns when the replicas will have the last write to this entry, if the
+    /// compute began before that.
+    async fn replicas_caught_up(&self, head: &Head) -> Option<Instant> {
+        let Flights { store, namespace, near, config, .. } = &*self.flights;
+        let lag = config.replica_lag.filter(|_| self.compute.is_some())?;
+        let written = match store.last_write(namespace.clone(), self.target.covered_by(head)).await
+        {
+            Ok(age) => age.and_then(|age| Instant::now().checked_sub(age)),
+            // Only a process with a lease stores for others, and cannot risk it.
+            Err(_) if self.baseline.is_some() => Some(self.began.at),
+            Err(_) => near.log.latest_time_if_covering(&self.target, head),
+        };
+        // The record lacks the writes from while its server was away.
+        let missed = near.last_recovery().map(|back| self.began.at.min(back + RECONNECT_TIME));
+        let mut ends = written.into_iter().chain(missed).map(|written| written + lag);
+        ends.find(|caught_up| self.began.at < *caught_up)
+    }
+
+    pub(super) fn entries(&self, head: Head, draft: Draft) -> Vec<PlannedEntry> {
+        let index = Head {
+            epoch: head.epoch.clone(),
+            generation: head.generation,
+            lifetime: Lifetime::new(head.lifetime.kept, Duration::ZERO, Duration::ZERO),
+            meta: draft.index_meta,
+            ..Head::default()
+        };
+        let content = Content::new(Entry::new(head, &draft.body), draft.live_body);
+        let mut entries = vec![PlannedEntry { target: draft.target, content }];
+        for target in [self.target.clone(), self.target.base()] {
+            if entries.iter().all(|entry| entry.target.key.variant != target.key.variant) {
+                let content = Content::new(Entry::new(index.clone(), &[]), None);
+                entries.push(PlannedEntry { target, content });
+            }
+        }
+        entries
+    }
+}
+
+/// Ends the entry's freshness by `until`. Its stale windows then follow as usual.
+fn limit_freshness(head: &mut Head, until: Instant, config: &Config) {
+    // With no time at all, the value could not be shared with its waiters.
+    let left = until.saturating_duration_since(Instant::now()).max(SHORTEST);
+    let surplus = head.lifetime.fresh.saturating_sub(left);
+    head.lifetime = head.lifetime.aged(surplus).kept_at_least(config.linger());
+    head.is_provisional = true;
+}

@@ -1,0 +1,308 @@
+//! The keys of a batch as jobs for the engine. The jobs that the engine starts at about the same
+//! time share one run of the user's closure.
+
+use std::collections::HashMap;
+use std::panic::resume_unwind;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use futures_util::future::{BoxFuture, join};
+use parking_lot::Mutex;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::sync::oneshot;
+use tokio::task::JoinError;
+use tokio::time::{Instant, sleep, timeout};
+use tracing::Instrument;
+
+use super::computed::Computed;
+use super::job::FAILED;
+use super::reading::{decode, is_stale_and_foreign, look_further};
+use crate::cache::Cache;
+use crate::coherence::EntryCopy;
+use crate::engine::{
+    ComputeInput, Ending, Inputs, Job, Output, Read, RunningCompute, Source, Unstored,
+};
+use crate::error::{ComputeError, Error};
+use crate::limit::{Answer, BatchKey, BatchSlot, Kind, Need, ParentSlot, Priority};
+use crate::route::Route;
+use crate::store::Target;
+
+/// How long the keys that are won wait for the rest of their batch. This bound matters only if the
+/// store is slow for some keys, or if the caller is not polled.
+const GATHER_LIMIT: Duration = Duration::from_millis(250);
+
+/// How long they wait for more keys after the rest has settled, as when they take over together from
+/// a holder that crashed.
+const GATHER_STRAGGLERS: Duration = Duration::from_millis(2);
+
+/// The keys of one run have one lifetime, but their fills are a moment apart. They count as expiring
+/// together if they do so within this time, and within a tenth of their lifetime.
+const SAME_EXPIRY: Duration = Duration::from_millis(250);
+
+pub(super) type Load<T, E> = Box<
+    dyn Fn(Vec<String>) -> BoxFuture<'static, Result<HashMap<String, Computed<T>>, E>>
+        + Send
+        + Sync,
+>;
+
+pub(super) enum KeyResult<T> {
+    Value(T),
+    /// The closure returned nothing for the key.
+    LeftOut,
+    /// The closure failed, and its error is in the batch.
+    Failed,
+}
+
+/// A key whose job has been started, and where its value goes.
+struct Won<T> {
+    key: String,
+    reply: oneshot::Sender<Loaded<T>>,
+}
+
+/// What one run of the closure gives each of its keys.
+struct Loaded<T> {
+    computed: Option<Computed<T>>,
+    /// One draw for the whole run, so that its keys expire together.
+    jitter: f64,
+    ended: Instant,
+    /// What the run has read. It ran inside the compute of only one of its keys.
+    inputs: Arc<Inputs>,
+}
+
+pub(super) struct Batch<T, E> {
+    cache: Cache,
+    load: Load<T, E>,
+    won: Mutex<Vec<Won<T>>>,
+    error: Mutex<Option<ComputeError<E>>>,
+    slot: Arc<BatchSlot>,
+    parent: Option<ParentSlot>,
+    /// Set if any key needs a compute. The keys that expire at about this time are refreshed with it.
+    refresh_until: OnceLock<Instant>,
+    /// One draw for the early refresh of all keys, uniform in [0, 1).
+    draw: f64,
+}
+
+/// Takes the keys that were won. If its task is dropped first, their computes fail and do not hang.
+struct Gathering<'a, T>(Option<&'a Mutex<Vec<Won<T>>>>);
+
+impl<T> Gathering<'_, T> {
+    fn take(&mut self) -> Vec<Won<T>> {
+        self.0.take().map(|won| std::mem::take(&mut *won.lock())).unwrap_or_default()
+    }
+}
+
+impl<T> Drop for Gathering<'_, T> {
+    fn drop(&mut self) {
+        self.take();
+    }
+}
+
+impl<T, E> Batch<T, E> {
+    pub(super) fn new(cache: &Cache, load: Load<T, E>) -> Arc<Self> {
+        let running = RunningCompute::current();
+        Arc::new(Self {
+            cache: cache.clone(),
+            load,
+            won: Mutex::default(),
+            error: Mutex::new(None),
+            slot: Arc::default(),
+            parent: running.and_then(|running| running.lendable_slot(cache.engine.id())),
+            refresh_until: OnceLock::new(),
+            draw: fastrand::f64(),
+        })
+    }
+
+    pub(super) fn job(self: &Arc<Self>, key: &str) -> KeyJob<T, E> {
+        let share = self.slot.add_key();
+        KeyJob { batch: self.clone(), key: key.to_owned(), share, was_redirected: false }
+    }
+
+    pub(super) fn take_error(&self) -> Option<ComputeError<E>> {
+        self.error.lock().take()
+    }
+
+    /// Decides on refreshes for all keys at once, given the copy that each can be served from. If each
+    /// key decided for itself, early refresh and a call at the moment of expiry would split the batch.
+    pub(super) fn plan_refresh<'a>(&self, copies: impl Iterator<Item = Option<&'a EntryCopy>>) {
+        let now = Instant::now();
+        let due = copies.filter_map(|copy| match copy {
+            None => Some(now),
+            Some(copy) if copy.marked_stale => Some(now),
+            Some(copy) => copy.is_due(now, || self.draw).then(|| copy.fresh_until().max(now)),
+        });
+        if let Some(latest) = due.max() {
+            let _ = self.refresh_until.set(latest);
+        }
+    }
+
+    /// Runs in the compute of the first key that was won, and loads all keys that follow it in time.
+    async fn load_together(&self, route: Route) {
+        let mut gathering = Gathering(Some(&self.won));
+        let _ = timeout(GATHER_LIMIT, self.slot.settled()).await;
+        sleep(GATHER_STRAGGLERS).await;
+
+        // A flight has the slot already, but a key that the caller computes for itself has not.
+        let claim = self.slot.claim();
+        let engine = &self.cache.engine;
+        if engine.config.enabled {
+            let need = Need {
+                priority: Priority::Read,
+                kind: Kind::Value,
+                route: route.clone(),
+                waiters: None,
+            };
+            tokio::select! {
+                biased;
+                () = claim.granted(&engine.flights.limiter, self.parent.as_ref(), &need) => {}
+                _ = join(claim.queue_is_long(), sleep(self.cache.timeouts.wait)) => {
+                    *self.error.lock() = Some(ComputeError::Cache(Error::Refused));
+                    return;
+                }
+            }
+        }
+        let _running = claim.run().await;
+        let mut won = gathering.take();
+        // The keys that a cancelled caller would have computed for itself are of use to nobody.
+        won.retain(|won| !won.reply.is_closed());
+        if won.is_empty() {
+            return;
+        }
+        let keys = won.iter().map(|won| won.key.clone()).collect();
+        let slot = claim.own_slot();
+        if let Some(slot) = slot {
+            slot.begin(won.len());
+        }
+        let loaded = (self.load)(keys).await;
+        if let Some(slot) = slot {
+            slot.answer(if loaded.is_ok() { Answer::Value } else { Answer::Failure });
+        }
+        let mut values = match loaded {
+            Ok(values) => values,
+            Err(error) => {
+                *self.error.lock() = Some(ComputeError::Own(error));
+                return;
+            }
+        };
+        let jitter = fastrand::f64();
+        let ended = Instant::now();
+        let inputs =
+            Arc::new(RunningCompute::current().map(|running| running.inputs()).unwrap_or_default());
+        for Won { key, reply, .. } in won {
+            let _ = reply.send(Loaded {
+                computed: values.remove(&key),
+                jitter,
+                ended,
+                inputs: inputs.clone(),
+            });
+        }
+        if !values.is_empty() {
+            engine.counters.log_unasked_keys(values.len(), &route);
+        }
+    }
+}
+
+impl<T: Send + 'static, E: Send + 'static> Batch<T, E> {
+    /// A key that the caller computes for itself runs in the caller's task, and is dropped with it.
+    /// But others may wait for the rest of the run's keys.
+    async fn load_in_own_task(self: Arc<Self>, route: Route) {
+        let Some(running) = RunningCompute::current() else { return };
+        let load = async move {
+            if timeout(self.cache.timeouts.compute, self.load_together(route)).await.is_err() {
+                *self.error.lock() = Some(ComputeError::Cache(Error::ComputeTimeout));
+            }
+        };
+        let loaded = tokio::spawn(running.around(load).in_current_span()).await;
+        if let Err(Ok(panic)) = loaded.map_err(JoinError::try_into_panic) {
+            resume_unwind(panic);
+        }
+    }
+}
+
+pub(super) struct KeyJob<T, E> {
+    batch: Arc<Batch<T, E>>,
+    key: String,
+    share: BatchKey,
+    /// The batch planned its refreshes by another type's entry of this key.
+    was_redirected: bool,
+}
+
+impl<T, E> Job for KeyJob<T, E>
+where
+    T: Serialize + DeserializeOwned + Send + 'static,
+    E: Send + 'static,
+{
+    type Output = KeyResult<T>;
+    type Computed = KeyResult<T>;
+
+    fn read(&mut self, copy: &EntryCopy, _: Source) -> Read<KeyResult<T>> {
+        if let Some(value) = decode(copy) {
+            return Read::Output(KeyResult::Value(value));
+        }
+        self.was_redirected = true;
+        look_further::<T, _>(copy)
+    }
+
+    fn only_redirects(&self, copy: &EntryCopy) -> bool {
+        is_stale_and_foreign::<T>(copy)
+    }
+
+    fn compute(&mut self, input: ComputeInput) -> BoxFuture<'static, (KeyResult<T>, Output)> {
+        let batch = self.batch.clone();
+        let (reply, loaded) = oneshot::channel();
+        let is_first = {
+            let mut won = batch.won.lock();
+            won.push(Won { key: self.key.clone(), reply });
+            won.len() == 1
+        };
+        self.share.settle();
+        Box::pin(async move {
+            if is_first {
+                let engine = &batch.cache.engine;
+                let route = engine.route_of(&input.target);
+                if input.is_shared || !engine.config.enabled {
+                    batch.load_together(route).await;
+                } else {
+                    batch.clone().load_in_own_task(route).await;
+                }
+            }
+            let Ok(Loaded { computed, jitter, ended, inputs }) = loaded.await else {
+                return (KeyResult::Failed, FAILED.into());
+            };
+            if let Some(running) = RunningCompute::current() {
+                running.add_inputs(&batch.cache.engine.identity, &inputs);
+            }
+            let Some(mut computed) = computed else {
+                return (KeyResult::LeftOut, Ending::Declined { gone: true }.into());
+            };
+            let mut ending = computed.ending(&batch.cache.engine, &input, jitter);
+            if let Ending::Value(draft) = &mut ending {
+                draft.ended = Some(ended);
+            }
+            (KeyResult::Value(computed.value), ending.into())
+        })
+    }
+
+    fn finish(&mut self, computed: KeyResult<T>, _: Option<Unstored>) -> KeyResult<T> {
+        computed
+    }
+
+    fn needs_refresh(&self, copy: &EntryCopy, now: Instant) -> bool {
+        if self.was_redirected {
+            return copy.is_due(now, || self.batch.draw);
+        }
+        let margin = SAME_EXPIRY.min(copy.head().lifetime.fresh / 10);
+        let expires_with_others = |until: &Instant| copy.fresh_until() <= *until + margin;
+        // After a failover the keys lapse at different times, which must not split the batch.
+        let joins = |until| expires_with_others(until) || copy.lapses_at().is_some();
+        copy.marked_stale || self.batch.refresh_until.get().is_some_and(joins)
+    }
+
+    fn route(&self, target: &Target) -> Route {
+        self.batch.cache.engine.route_of(target)
+    }
+
+    fn batch(&self) -> Option<BatchKey> {
+        Some(self.share.clone())
+    }
+}
