@@ -6,7 +6,6 @@ use humantime_serde::deserialize as time;
 use serde::Deserialize;
 
 use crate::error::{Error, SHORTEST, check_duration, field_readers};
-use crate::store::Store;
 
 /// Redis takes no string beyond 512 MiB, and an entry holds more than its body.
 const LARGEST_BODY: usize = 256 << 20;
@@ -25,7 +24,7 @@ const LARGEST_BODY: usize = 256 << 20;
 /// ```
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "Config")]
-pub struct Settings(pub(super) Config);
+pub struct Settings(pub(crate) Config);
 
 impl TryFrom<Config> for Settings {
     type Error = Error;
@@ -43,17 +42,8 @@ pub(crate) struct Timeouts {
     pub soft: Option<Duration>,
 }
 
-/// Builds a [`Cache`](crate::Cache) with other settings than the defaults.
-#[derive(Clone, Debug)]
-#[must_use]
-pub struct CacheBuilder {
-    pub(super) store: Store,
-    pub(super) namespace: String,
-    pub(super) config: Config,
-}
-
-/// Defines each setting's field, default, serde reader and builder method from one line.
-macro_rules! settings {
+/// Defines each setting's field, default and serde reader.
+macro_rules! fields {
     ($($(#[$doc:meta])+ $name:ident($argument:ty) $reader:literal by $read:path => $type:ty = $default:expr;)+) => {
         #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
         #[serde(default, deny_unknown_fields)]
@@ -68,142 +58,143 @@ macro_rules! settings {
                 Self { $($name: $default,)+ }
             }
         }
-
-        impl CacheBuilder {$(
-            $(#[$doc])+
-            pub fn $name(mut self, $name: $argument) -> Self {
-                self.config.$name = $name.into();
-                self
-            }
-        )+}
     };
 }
 
-settings! {
-    /// With `false`, every request and call goes to the origin and nothing is stored. Invalidations
-    /// still go out, for the processes that do cache. On by default.
-    ///
-    /// Processes can thus be switched one at a time. Nothing protects the origin meanwhile. To do without
-    /// Redis alone, use the store URL `memory://`.
-    enabled(bool) "enabled" by Deserialize::deserialize => bool = true;
-    /// The lease's TTL: 3 s by default. After a holder crashes, its waiters are delayed by this
-    /// long at most. A live holder renews its lease every third of it.
-    ///
-    /// A lease outlives a silent connection if it lasts at least six times
-    /// [`redis_timeout`](crate::StoreBuilder::redis_timeout).
-    lease(Duration) "lease" by time => Duration = Duration::from_secs(3);
-    /// How long a compute may run, up to a response's head: 30 s by default.
-    ///
-    /// Its callers then get the stale copy, or else a 504 or [`Error::ComputeTimeout`]. This also bounds a
-    /// write whose client has hung up, and a pause in a body that has a `Content-Length`.
-    compute_timeout(Duration) "compute_timeout" by time => Duration = Duration::from_secs(30);
-    /// How long a caller waits for another caller's compute or for a slot: 30 s by default.
-    ///
-    /// The caller then gets the stale copy, or else a 503 with `Retry-After` or [`Error::Refused`].
-    wait(Duration) "wait" by time => Duration = Duration::from_secs(30);
-    /// After a recompute has taken this long, its callers get the stale copy if `stale_if_error`
-    /// allows. The compute goes on and fills. Off by default.
-    ///
-    /// The holder's own caller gets the copy too. A cold key has no copy, so its callers wait as usual.
-    soft_timeout(Duration) "soft_timeout" by time => Option<Duration> = None;
-    /// Whether a caller that would be refused runs its own compute. Off by default, since that is
-    /// the stampede.
-    pass_after_wait(bool) "pass_after_wait" by Deserialize::deserialize => bool = false;
-    /// How often a waiting process asks the store, if messages do not work: 50 ms by default.
-    poll(Duration) "poll" by time => Duration = Duration::from_millis(50);
-    /// After a failure, how long a stale copy is served with no new attempt: 1 s by default.
-    retry_after(Duration) "retry_after" by time => Duration = Duration::from_secs(1);
-    /// Hit-for-pass: after an unshareable answer, how long callers do not wait for each other.
-    /// 10 s by default.
-    pass_for(Duration) "pass_for" by time => Duration = Duration::from_secs(10);
-    /// How many callers may wait in this process: 50,000 by default.
-    ///
-    /// Further callers are treated as if [`wait`](Self::wait) had run out. A batch counts once for each
-    /// key that it waits for.
-    max_waiters(usize) "max_waiters" by Deserialize::deserialize => usize = 50_000;
-    /// How many computes may run at once, across keys and processes. No limit by default.
-    ///
-    /// Each process keeps to its share of this number, and without Redis to an equal part of it. Requests
-    /// that bypass the cache do not count. One run of a batch counts once.
-    max_recomputes(usize) "max_recomputes" by Deserialize::deserialize => Option<usize> = None;
-    /// Whether the processes together find out how many computes the origin can run without slowing
-    /// down, and queue the rest. `max_recomputes`, if set, is the ceiling. Off by default.
-    ///
-    /// Requests that bypass the cache count too. Such a read queues for up to [`wait`](Self::wait), and then
-    /// gets a 503. A write waits for 200 ms at most, and is never refused.
-    adaptive_recomputes(bool) "adaptive_recomputes" by Deserialize::deserialize => bool = false;
-    /// How many computes may run at once in this process, and how many refreshes may queue: 1,024 by
-    /// default.
-    max_local_computes(usize) "max_local_computes" by Deserialize::deserialize => usize = 1024;
-    /// How many variants of a URL are stored, for each user: 64 by default.
-    ///
-    /// Beyond that, a new variant replaces the never-hit one that expires first. While all others are in
-    /// use it gets an extra place, so a URL can have a few entries more. If `Vary` names a header that is
-    /// not in the key, each combination of the keyed headers takes one more place.
-    max_variants(usize) "max_variants" by Deserialize::deserialize => usize = 64;
-    /// The longest that an entry is kept, stale windows included: 24 h by default. A longer lifetime
-    /// is cut, and keeps its jitter and up to a tenth of this time for its stale windows.
-    max_lifetime(Duration) "max_lifetime" by time => Duration = Duration::from_secs(24 * 3600);
-    /// The largest body or value that is stored, in bytes: 8 MiB by default.
-    ///
-    /// It can be at most 256 MiB. A computed value needs 28 bytes more for its shape. Redis pauses to
-    /// allocate a large entry, so with tens of MiB, raise
-    /// [`redis_timeout`](crate::StoreBuilder::redis_timeout) too.
-    ///
-    /// A larger body is still shared by the callers in one process. Bodies have these further limits:
-    ///
-    /// | Limit | Value | Beyond it |
-    /// |---|---|---|
-    /// | Memory for bodies that are being collected, where each counts twice | 256 MiB for a process, or 3 × `max_body` if that is more | Bodies over 64 KiB are shared but not stored. |
-    /// | Memory for a body that cannot be stored | 256 KiB | What slow clients have yet to read goes to files in `TMPDIR`. |
-    /// | Memory for bodies over 256 KiB that clients still read, and that the near cache lacks | 128 MiB for a process | Further such bodies go to files. |
-    /// | Files | 1 GiB for a response, 4 GiB for a process | The origin waits for the slowest client, which is cut off if it keeps others waiting for `max_body_time`. The same holds if a file cannot be written. |
-    /// | Time for which a client that reads nothing keeps files | One to two minutes, or `max_body_time` if that is longer | The client is cut off. |
-    /// | Downloads from Redis | 64 MiB at once for each tokio runtime | Further reads wait their turn. |
-    max_body(usize) "max_body" by Deserialize::deserialize => usize = 8 << 20;
-    /// How long a body may take and still be stored: 5 s by default.
-    max_body_time(Duration) "max_body_time" by time => Duration = Duration::from_secs(5);
-    /// The size of the near cache, in bytes: 64 MiB by default. Zero switches it off.
-    ///
-    /// Keep it above twice [`max_body`](Self::max_body).
-    near_size(usize) "near_size" by Deserialize::deserialize => usize = 64 << 20;
-    /// How long an invalidation whose message was lost may go unnoticed: 1 s by default.
-    ///
-    /// Within each such time, a process asks Redis whether it has heard every invalidation. If it has, its
-    /// near copies are served for as long as they are fresh. Otherwise, and always with less than 50 ms,
-    /// each copy is trusted for this long and then checked in Redis.
-    near_ttl(Duration) "near_ttl" by time => Duration = Duration::from_secs(1);
-    /// Whether all that a compute reads from this cache becomes a dependency of its result, through any
-    /// number of levels. Invalidating, marking stale or setting a dependency, by its key, URL or tag,
-    /// then does the same to what was built from it. On by default.
-    ///
-    /// This follows the reads in the compute's own task. A result of more than 4,096 keys and URLs
-    /// follows none of them, and is fresh for 30 s at most.
-    ///
-    /// A key that `get` did not find, or whose compute failed, is a dependency too. The keys of one run of a
-    /// batch all depend on everything that the run has read. An entry with dependencies takes one more
-    /// round trip to fill and to read from Redis. An entry that was stored without this setting follows
-    /// nothing until it is computed again.
-    track_dependencies(bool) "track_dependencies" by Deserialize::deserialize => bool = true;
-    /// With `false`, a copy that was marked stale is only a fallback. Callers wait for the new value,
-    /// also during a [`refresh`](crate::Cache::refresh), and get the old one only where
-    /// `stale_if_error` allows. On by default.
-    ///
-    /// [`get`](crate::Cache::get) then returns `None` for such a copy. To replace a value with no wait,
-    /// compute it yourself and [`set`](crate::Cache::set) it.
-    serve_marked_stale(bool) "serve_marked_stale" by Deserialize::deserialize => bool = true;
-    /// How far your database's read replicas may lag. A value whose compute began within this time
-    /// after an invalidation is fresh only until that time is over, and is then computed again. Only
-    /// the processes that compute need this setting. Off by default.
-    ///
-    /// It costs one more round trip for each fill. Soft invalidations and `set` count as writes. Redis keeps
-    /// the times of the latest 100,000 writes for an hour. A write beyond that number, or one that Redis may
-    /// have missed in a failover, counts as a write of everything.
-    replica_lag(Duration) "replica_lag" by time => Option<Duration> = None;
+/// Gives the list of settings to a macro, so that one line defines a field here and a method of the builder.
+macro_rules! for_all_settings {
+    ($define:ident) => {
+        $define! {
+            /// With `false`, every request and call goes to the origin and nothing is stored. Invalidations
+            /// still go out, for the processes that do cache. On by default.
+            ///
+            /// Processes can thus be switched one at a time. Nothing protects the origin meanwhile. To do without
+            /// Redis alone, use the store URL `memory://`.
+            enabled(bool) "enabled" by Deserialize::deserialize => bool = true;
+            /// The lease's TTL: 3 s by default. After a holder crashes, its waiters are delayed by this
+            /// long at most. A live holder renews its lease every third of it.
+            ///
+            /// A lease outlives a silent connection if it lasts at least six times
+            /// [`redis_timeout`](crate::StoreBuilder::redis_timeout).
+            lease(Duration) "lease" by time => Duration = Duration::from_secs(3);
+            /// How long a compute may run, up to a response's head: 30 s by default.
+            ///
+            /// Its callers then get the stale copy, or else a 504 or [`Error::ComputeTimeout`]. This also bounds a
+            /// write whose client has hung up, and a pause in a body that has a `Content-Length`.
+            compute_timeout(Duration) "compute_timeout" by time => Duration = Duration::from_secs(30);
+            /// How long a caller waits for another caller's compute or for a slot: 30 s by default.
+            ///
+            /// The caller then gets the stale copy, or else a 503 with `Retry-After` or [`Error::Refused`].
+            wait(Duration) "wait" by time => Duration = Duration::from_secs(30);
+            /// After a recompute has taken this long, its callers get the stale copy if `stale_if_error`
+            /// allows. The compute goes on and fills. Off by default.
+            ///
+            /// The holder's own caller gets the copy too. A cold key has no copy, so its callers wait as usual.
+            soft_timeout(Duration) "soft_timeout" by time => Option<Duration> = None;
+            /// Whether a caller that would be refused runs its own compute. Off by default, since that is
+            /// the stampede.
+            pass_after_wait(bool) "pass_after_wait" by Deserialize::deserialize => bool = false;
+            /// How often a waiting process asks the store, if messages do not work: 50 ms by default.
+            poll(Duration) "poll" by time => Duration = Duration::from_millis(50);
+            /// After a failure, how long a stale copy is served with no new attempt: 1 s by default.
+            retry_after(Duration) "retry_after" by time => Duration = Duration::from_secs(1);
+            /// Hit-for-pass: after an unshareable answer, how long callers do not wait for each other.
+            /// 10 s by default.
+            pass_for(Duration) "pass_for" by time => Duration = Duration::from_secs(10);
+            /// How many callers may wait in this process: 50,000 by default.
+            ///
+            /// Further callers are treated as if [`wait`](Self::wait) had run out. A batch counts once for each
+            /// key that it waits for.
+            max_waiters(usize) "max_waiters" by Deserialize::deserialize => usize = 50_000;
+            /// How many computes may run at once, across keys and processes. No limit by default.
+            ///
+            /// Each process keeps to its share of this number, and without Redis to an equal part of it. Requests
+            /// that bypass the cache do not count. One run of a batch counts once.
+            max_recomputes(usize) "max_recomputes" by Deserialize::deserialize => Option<usize> = None;
+            /// Whether the processes together find out how many computes the origin can run without slowing
+            /// down, and queue the rest. `max_recomputes`, if set, is the ceiling. Off by default.
+            ///
+            /// Requests that bypass the cache count too. Such a read queues for up to [`wait`](Self::wait), and then
+            /// gets a 503. A write waits for 200 ms at most, and is never refused.
+            adaptive_recomputes(bool) "adaptive_recomputes" by Deserialize::deserialize => bool = false;
+            /// How many computes may run at once in this process, and how many refreshes may queue: 1,024 by
+            /// default.
+            max_local_computes(usize) "max_local_computes" by Deserialize::deserialize => usize = 1024;
+            /// How many variants of a URL are stored, for each user: 64 by default.
+            ///
+            /// Beyond that, a new variant replaces the never-hit one that expires first. While all others are in
+            /// use it gets an extra place, so a URL can have a few entries more. If `Vary` names a header that is
+            /// not in the key, each combination of the keyed headers takes one more place.
+            max_variants(usize) "max_variants" by Deserialize::deserialize => usize = 64;
+            /// The longest that an entry is kept, stale windows included: 24 h by default. A longer lifetime
+            /// is cut, and keeps its jitter and up to a tenth of this time for its stale windows.
+            max_lifetime(Duration) "max_lifetime" by time => Duration = Duration::from_secs(24 * 3600);
+            /// The largest body or value that is stored, in bytes: 8 MiB by default.
+            ///
+            /// It can be at most 256 MiB. A computed value needs 28 bytes more for its shape. Redis pauses to
+            /// allocate a large entry, so with tens of MiB, raise
+            /// [`redis_timeout`](crate::StoreBuilder::redis_timeout) too.
+            ///
+            /// A larger body is still shared by the callers in one process. Bodies have these further limits:
+            ///
+            /// | Limit | Value | Beyond it |
+            /// |---|---|---|
+            /// | Memory for bodies that are being collected, where each counts twice | 256 MiB for a process, or 3 × `max_body` if that is more | Bodies over 64 KiB are shared but not stored. |
+            /// | Memory for a body that cannot be stored | 256 KiB | What slow clients have yet to read goes to files in `TMPDIR`. |
+            /// | Memory for bodies over 256 KiB that clients still read, and that the near cache lacks | 128 MiB for a process | Further such bodies go to files. |
+            /// | Files | 1 GiB for a response, 4 GiB for a process | The origin waits for the slowest client, which is cut off if it keeps others waiting for `max_body_time`. The same holds if a file cannot be written. |
+            /// | Time for which a client that reads nothing keeps files | One to two minutes, or `max_body_time` if that is longer | The client is cut off. |
+            /// | Downloads from Redis | 64 MiB at once for each tokio runtime | Further reads wait their turn. |
+            max_body(usize) "max_body" by Deserialize::deserialize => usize = 8 << 20;
+            /// How long a body may take and still be stored: 5 s by default.
+            max_body_time(Duration) "max_body_time" by time => Duration = Duration::from_secs(5);
+            /// The size of the near cache, in bytes: 64 MiB by default. Zero switches it off.
+            ///
+            /// Keep it above twice [`max_body`](Self::max_body).
+            near_size(usize) "near_size" by Deserialize::deserialize => usize = 64 << 20;
+            /// How long an invalidation whose message was lost may go unnoticed: 1 s by default.
+            ///
+            /// Within each such time, a process asks Redis whether it has heard every invalidation. If it has, its
+            /// near copies are served for as long as they are fresh. Otherwise, and always with less than 50 ms,
+            /// each copy is trusted for this long and then checked in Redis.
+            near_ttl(Duration) "near_ttl" by time => Duration = Duration::from_secs(1);
+            /// Whether all that a compute reads from this cache becomes a dependency of its result, through any
+            /// number of levels. Invalidating, marking stale or setting a dependency, by its key, URL or tag,
+            /// then does the same to what was built from it. On by default.
+            ///
+            /// This follows the reads in the compute's own task. A result of more than 4,096 keys and URLs
+            /// follows none of them, and is fresh for 30 s at most.
+            ///
+            /// A key that `get` did not find, or whose compute failed, is a dependency too. The keys of one run of a
+            /// batch all depend on everything that the run has read. An entry with dependencies takes one more
+            /// round trip to fill and to read from Redis. An entry that was stored without this setting follows
+            /// nothing until it is computed again.
+            track_dependencies(bool) "track_dependencies" by Deserialize::deserialize => bool = true;
+            /// With `false`, a copy that was marked stale is only a fallback. Callers wait for the new value,
+            /// also during a [`refresh`](crate::Cache::refresh), and get the old one only where
+            /// `stale_if_error` allows. On by default.
+            ///
+            /// [`get`](crate::Cache::get) then returns `None` for such a copy. To replace a value with no wait,
+            /// compute it yourself and [`set`](crate::Cache::set) it.
+            serve_marked_stale(bool) "serve_marked_stale" by Deserialize::deserialize => bool = true;
+            /// How far your database's read replicas may lag. A value whose compute began within this time
+            /// after an invalidation is fresh only until that time is over, and is then computed again. Only
+            /// the processes that compute need this setting. Off by default.
+            ///
+            /// It costs one more round trip for each fill. Soft invalidations and `set` count as writes. Redis keeps
+            /// the times of the latest 100,000 writes for an hour. A write beyond that number, or one that Redis may
+            /// have missed in a failover, counts as a write of everything.
+            replica_lag(Duration) "replica_lag" by time => Option<Duration> = None;
+        }
+    };
 }
 
+pub(crate) use for_all_settings;
+
+for_all_settings!(fields);
+
 impl Config {
-    pub(super) fn check(&self) -> Result<(), Error> {
+    pub(crate) fn check(&self) -> Result<(), Error> {
         for (name, value, least) in [
             ("lease", self.lease, 3 * SHORTEST),
             ("compute_timeout", self.compute_timeout, SHORTEST),
@@ -236,7 +227,7 @@ impl Config {
         Ok(())
     }
 
-    pub(super) fn timeouts(&self) -> Timeouts {
+    pub(crate) fn timeouts(&self) -> Timeouts {
         Timeouts { wait: self.wait, compute: self.compute_timeout, soft: self.soft_timeout }
     }
 

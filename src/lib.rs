@@ -78,8 +78,8 @@ mod stripe;
 mod upkeep;
 mod values;
 
-pub use crate::cache::{Cache, EntryState, Inspection};
-pub use crate::config::{CacheBuilder, Settings};
+pub use crate::cache::{Cache, CacheBuilder, EntryState, Inspection};
+pub use crate::config::Settings;
 pub use crate::error::{ComputeError, Error};
 pub use crate::http::{
     BodyRead, BodyReadLayer, CacheStatus, Credentials, Invalidations, RequestBody, ResponseBody,

@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use crate::store::Digest;
-
 /// Longer names are cut, since they go to the store with each report.
 const MAX_NAME: usize = 80;
 
@@ -39,15 +37,6 @@ impl Route {
 
     pub(crate) fn name(&self) -> &Arc<str> {
         &self.name
-    }
-
-    /// The name that goes to the store. A path or a key may start with a secret.
-    pub(super) fn public_name(&self) -> Arc<str> {
-        if self.is_declared {
-            self.name.clone()
-        } else {
-            Digest::of(&*self.name).to_string().into()
-        }
     }
 
     pub(crate) fn is_declared(&self) -> bool {

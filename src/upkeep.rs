@@ -6,6 +6,9 @@ use tokio::runtime::{self, Handle};
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
+/// How often the memory of what has expired is freed.
+pub(crate) const SWEEP_PAUSE: Duration = Duration::from_secs(20);
+
 /// A task that runs in rounds, for as long as it is needed.
 pub(super) struct Upkeep {
     /// The longest pause between two rounds.

@@ -40,10 +40,12 @@ pub(super) async fn run(world: &Arc<World>) -> Result<(), String> {
         let stats = cache.stats();
         let counts = [
             ("flights", engine.flights.len()),
-            ("copies", engine.near.len()),
+            ("copies", engine.parts.near.len()),
+            ("markers", engine.parts.markers.len()),
+            ("reads", engine.parts.reader.len()),
             ("waiters", stats.waiters_now),
             ("computes", stats.computes_now),
-            ("slots and tickets", engine.flights.limiter.len()),
+            ("slots and tickets", engine.parts.limiter.len()),
         ];
         if let Some((what, count)) = counts.into_iter().find(|(_, count)| *count > 0) {
             return Err(format!("{count} {what} are left"));

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::item::Item;
 use super::shards::Topology;
-use crate::config::CacheBuilder;
+use crate::cache::CacheBuilder;
 
 pub(super) const PROCESSES: usize = 3;
 

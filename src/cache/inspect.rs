@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::Cache;
+use super::handle::Cache;
 use crate::coherence::{EntryCopy, Freshness};
 use crate::error::Error;
 use crate::store::{Digest, Epoch, Name, Validity, epoch_validity};
@@ -64,13 +64,14 @@ impl Cache {
         name: &Name,
         is_listed: fn(&EntryCopy) -> bool,
     ) -> Result<Vec<Inspection>, Error> {
-        let store = &self.engine.store;
+        let store = &self.engine.parts.store;
         let resource = name.target(&self.engine.namespace);
         let mut variants = store.variants(resource.key.clone()).await?;
         variants.sort_unstable();
         variants.dedup();
         let key = resource.key.clone();
-        let known = self.engine.near.generation(Duration::ZERO, Duration::ZERO).await;
+        let known =
+            self.engine.parts.coherence.generations.get(Duration::ZERO, Duration::ZERO).await;
         let generation = known.map(|known| known.generation.epoch_prefix()).unwrap_or_default();
         let Epoch(mut epoch) = store.read_epoch(key).await?;
         // An epoch from before the last clear counts as absent.
@@ -80,8 +81,14 @@ impl Cache {
 
         let mut found = Vec::new();
         for target in variants.into_iter().map(|variant| resource.sibling(variant)) {
-            let copy =
-                self.engine.near.read_store(&target).await?.copy.filter(|copy| is_listed(copy));
+            let copy = self
+                .engine
+                .parts
+                .reader
+                .read_store(&target)
+                .await?
+                .copy
+                .filter(|copy| is_listed(copy));
             let lease = store.holder(target.key.clone()).await?;
             let lease =
                 lease.filter(|(held, _)| epoch_validity(held, &epoch) != Validity::Invalidated);

@@ -74,12 +74,20 @@ pub(crate) enum CopyStatus {
     Confirmed,
     /// The store was unavailable or full, so only this process has the entry.
     Local,
-    /// An invalidation came during the compute, or the lease was lost. The copy is trusted only until
-    /// its compute began.
+    /// An invalidation came during the compute, or the lease was lost.
     Refused,
     /// The store cannot say whether an invalidation was missed. The copy may only stand in for a
     /// failure.
     Fallback,
+}
+
+/// Which callers may have a copy without asking the store, by when they arrive.
+#[derive(Clone, Copy)]
+pub(crate) enum Trusted {
+    /// Those before this time. Later ones need the heartbeat's proof.
+    Until(Instant),
+    /// Those before this start of the copy's compute, and no others. The store has refused the copy.
+    BeforeCompute(Instant),
 }
 
 /// The latest invalidation that is known not to cover a copy. A copy that is made from another may
@@ -116,8 +124,7 @@ pub(crate) struct EntryCopy {
     pub generation_read_at: u64,
     /// The entry comes from a compute of this process that had no lease, so the store never had it.
     pub had_no_lease: bool,
-    /// Until then, the copy is served without asking the store. Later, that needs the heartbeat's proof.
-    pub trusted_until: Instant,
+    pub trusted: Trusted,
     pub age: Age,
     pub marked_stale: bool,
     pub checked_through: CheckedThrough,
@@ -239,6 +246,12 @@ impl EntryCopy {
         }
         let Head { lifetime, compute_time, .. } = self.head();
         !compute_time.is_zero() && lifetime.is_due_early(self.age(now), *compute_time, 1.0 - draw())
+    }
+
+    /// Keeps the copy for the callers who arrived before its compute began.
+    pub(crate) fn refuse(&mut self, compute_began: Instant) {
+        self.status = CopyStatus::Refused;
+        self.trusted = Trusted::BeforeCompute(compute_began);
     }
 
     pub(crate) fn fresh_until(&self) -> Instant {

@@ -9,7 +9,7 @@ use crate::store::{Announcement, Count, Invalidation, Outgoing};
 const MAX_HISTORY: usize = 10_000;
 
 #[derive(Default)]
-pub(crate) struct History(Mutex<State>);
+pub(super) struct History(Mutex<State>);
 
 #[derive(Default)]
 struct State {

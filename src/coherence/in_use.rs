@@ -16,8 +16,7 @@ use tokio::runtime::Handle;
 use tokio::time::Instant;
 
 use super::copy::{CopyStatus, EntryCopy};
-use crate::near::NearCache;
-use crate::store::{Digest, InUse};
+use crate::store::{Digest, InUse, Store};
 
 /// How many entries a heartbeat names. On a cluster each of them costs a call.
 const MOST_ON_ONE_SERVER: usize = 128;
@@ -29,6 +28,7 @@ const REST: u64 = 2;
 const MAX_REMEMBERED_VARIANTS: usize = 10_000;
 
 pub(crate) struct EntriesInUse {
+    store: Store,
     /// The number of the next heartbeat.
     round: AtomicU64,
     /// How many more entries that heartbeat can name.
@@ -41,9 +41,10 @@ pub(crate) struct EntriesInUse {
     reported_variants: Cache<Digest, Bytes>,
 }
 
-impl Default for EntriesInUse {
-    fn default() -> Self {
+impl EntriesInUse {
+    pub(super) fn new(store: &Store) -> Self {
         Self {
+            store: store.clone(),
             round: AtomicU64::new(REST),
             room: AtomicUsize::new(MOST_ON_SHARDS),
             named: Mutex::default(),
@@ -51,16 +52,14 @@ impl Default for EntriesInUse {
             reported_variants: Cache::new(MAX_REMEMBERED_VARIANTS),
         }
     }
-}
 
-impl NearCache {
     /// Most hits only read here, and write to no memory that other threads use.
     #[inline]
     pub(crate) fn note_use(&self, copy: &EntryCopy) {
         if !copy.content.was_hit.load(Relaxed) {
             self.note_first_hit(copy);
         }
-        let EntriesInUse { round, room, .. } = &self.in_use;
+        let Self { round, room, .. } = self;
         if copy.content.named_in_round.load(Relaxed) + REST <= round.load(Relaxed)
             && room.load(Relaxed) > 0
         {
@@ -78,7 +77,7 @@ impl NearCache {
             return;
         }
         let Ok(runtime) = Handle::try_current() else { return };
-        let reported = &self.in_use.reported_variants;
+        let reported = &self.reported_variants;
         let entry = &copy.content.entry;
         if reported.get(&key.variant).is_some_and(|id| entry.has_id(&id)) {
             return;
@@ -92,33 +91,31 @@ impl NearCache {
 
     #[cold]
     fn name_as_used(&self, copy: &EntryCopy) {
-        let in_use = &self.in_use;
-        let round = in_use.round.load(Relaxed);
+        let round = self.round.load(Relaxed);
         let last_named = copy.content.named_in_round.swap(round, Relaxed);
-        let is_of_use = in_use.may_touch.load(Relaxed) && copy.status == CopyStatus::Confirmed;
+        let is_of_use = self.may_touch.load(Relaxed) && copy.status == CopyStatus::Confirmed;
         if last_named == round || !is_of_use {
             return;
         }
-        let mut named = in_use.named.lock();
-        if let Some(room) = in_use.room.load(Relaxed).checked_sub(1) {
-            in_use.room.store(room, Relaxed);
+        let mut named = self.named.lock();
+        if let Some(room) = self.room.load(Relaxed).checked_sub(1) {
+            self.room.store(room, Relaxed);
             named.push(InUse { key: copy.target.key.clone(), promote_for: None });
         }
     }
 
-    pub(super) fn touch_entries_in_use(&self) {
-        let in_use = &self.in_use;
+    pub(super) fn touch(&self) {
         let most = if self.store.is_one_server() { MOST_ON_ONE_SERVER } else { MOST_ON_SHARDS };
-        let mut named = in_use.named.lock();
+        let mut named = self.named.lock();
         let all = std::mem::take(&mut *named);
-        in_use.room.store(most, Relaxed);
-        in_use.round.fetch_add(1, Relaxed);
+        self.room.store(most, Relaxed);
+        self.round.fetch_add(1, Relaxed);
         drop(named);
         if all.is_empty() {
             return;
         }
         let store = self.store.clone();
-        let may_touch = in_use.may_touch.clone();
+        let may_touch = self.may_touch.clone();
         tokio::spawn(async move {
             if store.touch(all).await == Ok(false) {
                 may_touch.store(false, Relaxed);

@@ -13,10 +13,9 @@ use tokio_util::task::task_tracker::{TaskTracker, TaskTrackerToken};
 
 use super::backlog::Queued;
 use super::named::Named;
+use super::state::Coherence;
 use super::write_notes::WriteNotes;
-use crate::engine::RunningCompute;
 use crate::error::Error;
-use crate::near::NearCache;
 use crate::shared_calls::SharedCalls;
 use crate::stats::{Counters, Event};
 use crate::store::{
@@ -38,7 +37,7 @@ const MAX_LOGGED: usize = 100;
 pub(crate) struct Invalidator {
     store: Store,
     namespace: Namespace,
-    near: Arc<NearCache>,
+    coherence: Arc<Coherence>,
     counters: Arc<Counters>,
     replay: Mutex<Replay>,
     /// Counts the calls that are [`Unconfirmed`].
@@ -108,13 +107,13 @@ impl Invalidator {
     pub(crate) fn new(
         store: &Store,
         namespace: &Namespace,
-        near: &Arc<NearCache>,
+        coherence: &Arc<Coherence>,
         counters: &Arc<Counters>,
     ) -> Arc<Self> {
         let invalidator = Arc::new(Self {
             store: store.clone(),
             namespace: namespace.clone(),
-            near: near.clone(),
+            coherence: coherence.clone(),
             counters: counters.clone(),
             replay: Mutex::default(),
             under_way: TaskTracker::new(),
@@ -123,7 +122,7 @@ impl Invalidator {
             singles: SharedCalls::default(),
         });
         let weak = Arc::downgrade(&invalidator);
-        near.on_lost_invalidation(move |item| {
+        coherence.lost_writes.on_lost_invalidation(move |item| {
             if let Some(invalidator) = weak.upgrade() {
                 invalidator.send_in_background(item, &Handle::current());
             }
@@ -131,11 +130,7 @@ impl Invalidator {
         invalidator
     }
 
-    pub(crate) async fn send<T: Clone + Into<Named>>(
-        self: &Arc<Self>,
-        all: &[T],
-    ) -> Result<(), Error> {
-        let all: Vec<Named> = all.iter().cloned().map(Into::into).collect();
+    pub(crate) async fn send(self: &Arc<Self>, all: Vec<Named>) -> Result<(), Error> {
         let calls = self.split_into_calls(all, |named| named.item.what);
         // All are guarded before the first is sent.
         let (lists, singles): (Vec<_>, Vec<_>) =
@@ -174,21 +169,18 @@ impl Invalidator {
     async fn send_call(&self, all: Vec<Outgoing>) -> Result<(), StoreError> {
         let made: Vec<_> = all.iter().map(|item| item.what).collect();
         self.write_notes.note(&made).await;
-        let before = self.near.checkpoint();
+        let before = self.coherence.lost_writes.checkpoint();
         let count = self.store.invalidate(self.namespace.clone(), all).await?;
         // This comes after the store's reply, so it also covers the reads that the store answered
         // just before the invalidations.
         for what in &made {
             self.apply_locally(*what);
         }
-        self.near.note_sent(&Announcement { count, all: made }, before);
+        self.coherence.lost_writes.note_sent(&Announcement { count, all: made }, before);
         Ok(())
     }
 
     pub(crate) fn guard(self: &Arc<Self>, all: Vec<Named>) -> Unconfirmed<'_> {
-        for named in &all {
-            RunningCompute::note_write(named.item.what);
-        }
         let all: Arc<[Named]> = all.into();
         self.unconfirmed.lock().insert(address_of(&all), all.clone());
         let _tracked = self.under_way.token();
@@ -206,7 +198,7 @@ impl Invalidator {
         let named = named.into();
         let what = named.item.what;
         let mut replay = self.replay.lock();
-        if !self.near.backlog.add(named, self.near.log.now().sequence)
+        if !self.coherence.backlog.add(named, self.coherence.log.now().sequence)
             && !std::mem::replace(&mut replay.logged_overflow, true)
         {
             let namespace = self.namespace.as_str();
@@ -216,7 +208,7 @@ impl Invalidator {
         let start = || runtime.spawn(replay_until_done(Arc::downgrade(self)));
         replay.tasks.entry(runtime.id()).or_insert_with(start);
         drop(replay);
-        self.counters.set_backlog(self.near.backlog.len());
+        self.counters.set_backlog(self.coherence.backlog.len());
         self.apply_locally(what);
     }
 
@@ -236,7 +228,7 @@ impl Invalidator {
     }
 
     fn next_calls(&self) -> Vec<Vec<Queued>> {
-        let mut next = self.near.backlog.next(MAX_PER_CALL);
+        let mut next = self.coherence.backlog.next(MAX_PER_CALL);
         let health = |queued: &Queued| {
             self.store.health(Scope::Invalidation(&self.namespace, queued.item.what))
         };
@@ -251,7 +243,7 @@ impl Invalidator {
     pub(crate) async fn flush(&self) {
         self.under_way.close();
         join(self.under_way.wait(), self.replay()).await;
-        while self.near.backlog.len() > 0 {
+        while self.coherence.backlog.len() > 0 {
             tokio::time::sleep(REPLAY_PAUSE).await;
             self.replay().await;
         }
@@ -264,11 +256,11 @@ impl Invalidator {
         for named in unconfirmed.iter().flat_map(|call| call.iter()) {
             self.send_in_background(named.clone(), &Handle::current());
         }
-        let invalidations = self.near.backlog.len();
+        let invalidations = self.coherence.backlog.len();
         if invalidations == 0 {
             return;
         }
-        let named = self.near.backlog.named(MAX_LOGGED);
+        let named = self.coherence.backlog.named(MAX_LOGGED);
         let arguments: BTreeSet<_> = named.iter().filter_map(Named::argument).collect();
         let purge = Vec::from_iter(arguments).join(" ");
         tracing::error!(
@@ -287,9 +279,9 @@ impl Invalidator {
             return false;
         }
         for queued in all {
-            self.near.backlog.remove(queued);
+            self.coherence.backlog.remove(queued);
         }
-        self.counters.set_backlog(self.near.backlog.len());
+        self.counters.set_backlog(self.coherence.backlog.len());
         true
     }
 }
@@ -310,7 +302,7 @@ async fn replay_until_done(invalidator: Weak<Invalidator>) {
         invalidator.replay().await;
         {
             let mut replay = invalidator.replay.lock();
-            if invalidator.near.backlog.len() == 0 {
+            if invalidator.coherence.backlog.len() == 0 {
                 *replay = Replay::default();
                 return;
             }
@@ -335,13 +327,13 @@ mod tests {
 
         for key in 0..100_002_u32 {
             let what = Invalidation::Resource(Digest::of(key.to_le_bytes()));
-            drop(engine.invalidator.guard(vec![what.into()]));
+            drop(engine.parts.invalidator.guard(vec![what.into()]));
         }
-        assert_eq!(engine.near.backlog.len(), 100_000);
+        assert_eq!(engine.parts.coherence.backlog.len(), 100_000);
         let log = std::fs::read_to_string(&log).unwrap();
         assert_eq!(log.matches("too many invalidations").count(), 1, "{log}");
 
-        engine.invalidator.replay().await;
-        assert_eq!(engine.near.backlog.len(), 0);
+        engine.parts.invalidator.replay().await;
+        assert_eq!(engine.parts.coherence.backlog.len(), 0);
     }
 }

@@ -3,13 +3,17 @@
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 
-use crate::near::NearCache;
-use crate::store::{Announcement, Count, Outgoing, StoreError, StoreErrorKind};
+use super::history::History;
+use super::proof::Proof;
+use crate::store::{Announcement, Count, Namespace, Outgoing, Store, StoreError, StoreErrorKind};
 
 type Replay = Box<dyn Fn(Outgoing) + Send + Sync>;
 
-#[derive(Default)]
 pub(crate) struct LostWrites {
+    store: Store,
+    namespace: Namespace,
+    history: Arc<History>,
+    proof: Arc<Proof>,
     /// The store's number of connections when it was last checked. Only a new connection can lead to
     /// a store that has lost writes.
     checked_connects: AtomicU64,
@@ -20,22 +24,30 @@ pub(crate) struct LostWrites {
 #[derive(Clone, Copy)]
 pub(crate) struct Checkpoint {
     connects: u64,
-    was_checked: bool,
+    pub(super) was_checked: bool,
     remembered: u64,
 }
 
-impl NearCache {
-    /// Sets what sends an invalidation again that the store has lost.
-    pub(crate) fn on_lost_invalidation(&self, replay: impl Fn(Outgoing) + Send + Sync + 'static) {
-        let _ = self.lost_writes.replay.set(Box::new(replay));
+impl LostWrites {
+    pub(super) fn new(
+        store: &Store,
+        namespace: &Namespace,
+        history: &Arc<History>,
+        proof: &Arc<Proof>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            store: store.clone(),
+            namespace: namespace.clone(),
+            history: history.clone(),
+            proof: proof.clone(),
+            checked_connects: AtomicU64::new(0),
+            replay: OnceLock::new(),
+        })
     }
 
-    /// After a reconnect, finds out whether the store has lost invalidations. Those are then in the
-    /// backlog, so that reads ignore the entries that have come back.
-    pub(crate) async fn check_for_lost_writes(self: &Arc<Self>) {
-        if !self.checkpoint().was_checked {
-            let _ = self.beat_shared().await;
-        }
+    /// Sets what sends an invalidation again that the store has lost.
+    pub(super) fn on_lost_invalidation(&self, replay: impl Fn(Outgoing) + Send + Sync + 'static) {
+        let _ = self.replay.set(Box::new(replay));
     }
 
     /// Taken before a call whose reply is a count.
@@ -43,8 +55,7 @@ impl NearCache {
         let connects = self.store.connects();
         let remembered = self.history.remembered();
         // With nothing remembered there is nothing to find lost.
-        let was_checked =
-            remembered == 0 || self.lost_writes.checked_connects.load(SeqCst) == connects;
+        let was_checked = remembered == 0 || self.checked_connects.load(SeqCst) == connects;
         Checkpoint { connects, was_checked, remembered }
     }
 
@@ -54,15 +65,15 @@ impl NearCache {
     }
 
     /// Notes invalidations that this process has made, in case their message is never heard.
-    pub(crate) fn note_sent(&self, sent: &Announcement, before: Checkpoint) {
+    pub(super) fn note_sent(&self, sent: &Announcement, before: Checkpoint) {
         let Some(numbers) = sent.numbers() else { return };
         if self.is_unchanged_since(before) {
-            self.lost_writes.checked_connects.fetch_max(before.connects, SeqCst);
+            self.checked_connects.fetch_max(before.connects, SeqCst);
         } else {
             self.replay_lost(&[Count(numbers.start().saturating_sub(1))], before);
         }
         self.history.remember(sent);
-        self.coherence.hear(sent);
+        self.proof.hear(sent);
     }
 
     /// Notes a heartbeat's reply, which has every counter.
@@ -71,20 +82,20 @@ impl NearCache {
             self.replay_lost(counts, before);
         }
         // A call that was sent before the reconnect may have been answered by the old server.
-        self.lost_writes.checked_connects.fetch_max(before.connects, SeqCst);
+        self.checked_connects.fetch_max(before.connects, SeqCst);
     }
 
     pub(super) fn note_failure(&self, error: &StoreError, before: Checkpoint) {
         // Asking again would only be refused again.
         if error.kind == StoreErrorKind::Refused {
-            self.lost_writes.checked_connects.fetch_max(before.connects, SeqCst);
+            self.checked_connects.fetch_max(before.connects, SeqCst);
         }
     }
 
     fn replay_lost(&self, counts: &[Count], before: Checkpoint) {
         let lost_of = |count: &Count| self.history.take_lost(*count, before.remembered);
         let lost: Vec<_> = counts.iter().flat_map(lost_of).collect();
-        let Some(replay) = self.lost_writes.replay.get() else { return };
+        let Some(replay) = self.replay.get() else { return };
         if !lost.is_empty() {
             let namespace = self.namespace.as_str();
             let invalidations = lost.len();

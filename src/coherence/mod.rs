@@ -1,4 +1,7 @@
 //! Whether a copy is valid: what this process has heard of invalidations, and what it has to send.
+//!
+//! [`validity`] has the rule. It rests on the [`log`] of what was heard, and on the [`proof`] that the log
+//! is complete.
 
 mod backlog;
 mod catch_up;
@@ -15,21 +18,16 @@ mod log;
 mod lost_writes;
 mod named;
 mod proof;
+mod proof_report;
+mod state;
 mod subscriptions;
 mod validity;
 mod write_notes;
 
-pub(crate) use self::backlog::Backlog;
-pub(crate) use self::copy::{Age, Content, CopyStatus, EntryCopy, Freshness, LiveBody};
-pub(crate) use self::failovers::Failovers;
-pub(crate) use self::generation::{Known, KnownGeneration};
-pub(crate) use self::heartbeat::Heartbeats;
-pub(crate) use self::history::History;
-pub(crate) use self::in_use::EntriesInUse;
+pub(crate) use self::copy::{Age, Content, CopyStatus, EntryCopy, Freshness, LiveBody, Trusted};
+pub(crate) use self::generation::Known;
 pub(crate) use self::invalidator::Invalidator;
-pub(crate) use self::log::{InvalidationLog, Moment};
-pub(crate) use self::lost_writes::LostWrites;
+pub(crate) use self::log::Moment;
 pub(crate) use self::named::Named;
-pub(crate) use self::proof::Coherence;
-pub(crate) use self::subscriptions::Subscriptions;
+pub(crate) use self::state::Coherence;
 pub(crate) use self::validity::Trust;

@@ -23,7 +23,7 @@ const MAX_COUNTERS: usize = 256;
 /// The most heartbeats that wait for their messages.
 const MAX_PENDING: usize = 1024;
 
-pub(crate) struct Coherence {
+pub(super) struct Proof {
     /// The proof covers the copies that were validated after this sequence number.
     since: AtomicU64,
     /// It holds until this many nanoseconds after `origin`.
@@ -101,8 +101,8 @@ impl Beat {
     }
 }
 
-impl Coherence {
-    pub(crate) fn new(ttl: Duration) -> Self {
+impl Proof {
+    pub(super) fn new(ttl: Duration) -> Self {
         Self {
             since: AtomicU64::new(u64::MAX),
             until: AtomicU64::new(0),
@@ -145,7 +145,7 @@ impl Coherence {
     }
 
     /// Whether there is reason to think that such a copy has missed an invalidation.
-    pub(crate) fn has_gap_after(&self, validated_at: u64) -> bool {
+    pub(super) fn has_gap_after(&self, validated_at: u64) -> bool {
         validated_at < self.gap.load(SeqCst)
     }
 

@@ -6,13 +6,15 @@ use tokio::sync::Notify;
 
 use super::history::History;
 use super::log::InvalidationLog;
-use super::proof::Coherence;
+use super::proof::Proof;
 use crate::redis::Subscription;
 use crate::store::{Announcement, Invalidation, Namespace, Store};
 
-pub(crate) struct Subscriptions {
+pub(super) struct Subscriptions {
     /// Invalidations with their counts.
     pub announcements: Subscription,
+    /// Notified whenever the announcements start to arrive.
+    pub resubscribed: Arc<Notify>,
     /// Invalidations one by one: from behind a sharding proxy, from a cluster's shards, and from this
     /// process. A process of 28a3719 loses its proof if anybody listens to only these.
     _singles: Subscription,
@@ -21,22 +23,21 @@ pub(crate) struct Subscriptions {
 }
 
 impl Subscriptions {
-    /// `subscribed` is notified whenever the announcements start to arrive.
-    pub(crate) fn new(
+    pub(super) fn new(
         store: &Store,
         namespace: &Namespace,
         log: &Arc<InvalidationLog>,
-        coherence: &Arc<Coherence>,
+        proof: &Arc<Proof>,
         history: &Arc<History>,
-        subscribed: Arc<Notify>,
     ) -> Self {
+        let resubscribed = Arc::new(Notify::new());
         let hub = store.hub();
         let _presence = hub.listen(namespace.presence_channel(), |_, _| {});
         let listener = Listener {
             log: log.clone(),
-            coherence: coherence.clone(),
+            proof: proof.clone(),
             history: history.clone(),
-            subscribed,
+            subscribed: resubscribed.clone(),
         };
         let announcements =
             hub.listen(namespace.announcements(), move |message, _| listener.hear(message));
@@ -46,13 +47,13 @@ impl Subscriptions {
                 log.record(what);
             }
         });
-        Self { announcements, _singles, _presence }
+        Self { announcements, resubscribed, _singles, _presence }
     }
 }
 
 struct Listener {
     log: Arc<InvalidationLog>,
-    coherence: Arc<Coherence>,
+    proof: Arc<Proof>,
     history: Arc<History>,
     subscribed: Arc<Notify>,
 }
@@ -60,7 +61,7 @@ struct Listener {
 impl Listener {
     fn hear(&self, message: &[u8]) {
         if message.is_empty() {
-            self.coherence.note_subscription(&self.log);
+            self.proof.note_subscription(&self.log);
             self.subscribed.notify_one();
         }
         let Some(announcement) = Announcement::from_message(message) else { return };
@@ -69,6 +70,6 @@ impl Listener {
             self.log.record(*what);
         }
         self.history.remember(&announcement);
-        self.coherence.hear(&announcement);
+        self.proof.hear(&announcement);
     }
 }

@@ -12,9 +12,10 @@ use tracing::{Instrument, Span};
 
 use super::ending::Ending;
 use super::findings::Findings;
-use super::flight::Permit;
 use super::job::{ComputeInput, Job, Output};
-use super::nesting::{CacheIdentity, RunningCompute};
+use super::nesting::{Call, RunningCompute};
+use super::parts::Parts;
+use super::permit::Permit;
 use crate::coherence::EntryCopy;
 use crate::config::Timeouts;
 use crate::limit::{Kind, SlotSource};
@@ -34,7 +35,7 @@ pub(crate) struct SharedJob<J: Job> {
 
 /// Where a job comes from.
 pub(crate) struct JobContext {
-    pub cache: Arc<CacheIdentity>,
+    pub cache: Arc<Parts>,
     /// The compute, of any cache, that the caller runs inside.
     pub parent: Option<Arc<RunningCompute>>,
     pub slot_source: SlotSource,
@@ -52,6 +53,16 @@ pub(crate) struct JobContext {
 impl JobContext {
     pub(crate) fn findings(&self) -> &Arc<Findings> {
         self.findings.get_or_init(Arc::default)
+    }
+
+    fn call(&self) -> Call<'_> {
+        Call {
+            cache: &self.cache,
+            parent: self.parent.as_ref(),
+            parent_slot: self.slot_source.parent.as_ref(),
+            timeout: self.timeouts.compute,
+            is_refresh: self.is_refresh,
+        }
     }
 }
 
@@ -112,7 +123,7 @@ impl<J: Job> AnyJob for SharedJob<J> {
         permit: Permit,
     ) -> BoxFuture<'static, Output> {
         let key = &target.key;
-        let running = RunningCompute::new(&self.context, key.variant, permit);
+        let running = RunningCompute::new(&self.context.call(), key.variant, permit);
         let _ = self.context.running.set(running.clone());
         // If our level is filtered out, the compute must still run inside the caller's span.
         let span = self.context.span.in_scope(|| {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::job::Draft;
+use super::draft::Draft;
 use crate::coherence::EntryCopy;
 use crate::limit::Answer;
 use crate::stats::FailureKind;

@@ -11,11 +11,12 @@ use super::caller::{Caller, MAX_REDIRECTS};
 use super::compute::{JobContext, SharedJob};
 use super::handle::Engine;
 use super::job::{FetchError, Job, MarkedStale, Read, Source};
+use super::markers::Marker;
 use super::nesting::RunningCompute;
 use crate::coherence::{EntryCopy, Freshness};
 use crate::config::Timeouts;
 use crate::limit::SlotSource;
-use crate::near::{Marker, NearHit};
+use crate::near::NearHit;
 use crate::stats::Event;
 use crate::store::Target;
 
@@ -24,7 +25,7 @@ impl Engine {
     /// a compute has more to do, and gets nothing here.
     #[inline]
     pub(crate) fn near_hit(&self, name: &[u8], now: Instant) -> Option<NearHit> {
-        let copy = self.near.valid_hit(name, now)?;
+        let copy = self.parts.near.valid_hit(name, now)?;
         let is_servable = copy.freshness(now) <= Freshness::Stale
             && (self.config.serve_marked_stale || !copy.is_outdated(now));
         (is_servable && !RunningCompute::is_running()).then_some(copy)
@@ -68,9 +69,9 @@ impl Engine {
         };
         // A compute may look at the value that it replaces. As an input, that would keep it stale for ever.
         let running = RunningCompute::current()
-            .filter(|running| !running.is_of(&self.identity, target.key.variant));
+            .filter(|running| !running.is_of(&self.parts, target.key.variant));
         if let Some(running) = &running {
-            running.begin_read(self);
+            running.begin_read(&self.parts);
         }
         for _ in 0..=MAX_REDIRECTS {
             let mut source = Source::Near;
@@ -84,7 +85,7 @@ impl Engine {
                 Read::Output(output) => {
                     self.count_hit(&copy, source, Instant::now());
                     if let Some(running) = &running {
-                        running.note_read(self, &copy);
+                        running.note_read(&self.parts, &copy);
                     }
                     return Some(output);
                 }
@@ -94,7 +95,11 @@ impl Engine {
                 }
                 Read::Unreadable => {
                     if let Some(running) = &running {
-                        running.note_absence(self, target.key.resource, Some(&copy.head().epoch));
+                        running.note_absence(
+                            &self.parts,
+                            target.key.resource,
+                            Some(&copy.head().epoch),
+                        );
                     }
                     break;
                 }
@@ -110,8 +115,8 @@ impl Engine {
         timeouts: Timeouts,
         job: impl FnOnce() -> J,
     ) {
-        if self.near.marker(copy.target.key.variant) == Some(Marker::BackOff)
-            || !self.flights.limiter.has_room_for_refresh()
+        if self.parts.markers.get(copy.target.key.variant) == Some(Marker::BackOff)
+            || !self.parts.limiter.has_room_for_refresh()
         {
             return;
         }
@@ -128,7 +133,7 @@ impl Engine {
     }
 
     pub(crate) fn count_hit(&self, copy: &EntryCopy, source: Source, now: Instant) {
-        self.near.note_use(copy);
+        self.parts.coherence.in_use.note_use(copy);
         let event = match source {
             Source::Flight => Event::Collapsed,
             _ if copy.freshness(now) != Freshness::Fresh => Event::Stale,
@@ -140,7 +145,7 @@ impl Engine {
 
     /// For a Vary index that has led a caller on. A variant cannot be found without it.
     pub(crate) fn note_use(&self, index: &EntryCopy) {
-        self.near.note_use(index);
+        self.parts.coherence.in_use.note_use(index);
     }
 
     /// Returns the near copy if the caller, who may run inside a compute, need not ask the store.
@@ -149,9 +154,9 @@ impl Engine {
         target: &Target,
         running: Option<&RunningCompute>,
     ) -> Option<Arc<EntryCopy>> {
-        let copy = self.near.valid_copy(&target.name, Instant::now())?;
+        let copy = self.parts.near.valid_copy(&target.name, Instant::now())?;
         match running {
-            Some(running) if !Box::pin(running.may_use(self, &copy)).await => None,
+            Some(running) if !Box::pin(running.may_use(&self.parts, &copy)).await => None,
             _ => Some(copy),
         }
     }
@@ -163,7 +168,7 @@ impl Engine {
         target: &Target,
     ) -> Option<Bytes> {
         let horizon = self.config.horizon(running.longest_timeout);
-        Box::pin(self.flights.epoch(&target.key, horizon)).await
+        Box::pin(self.parts.epoch(&target.key, horizon)).await
     }
 
     /// Reads the store for a caller who does not compute. If there is no `usable` entry, the compute
@@ -174,15 +179,16 @@ impl Engine {
         running: Option<&RunningCompute>,
         usable: impl Fn(&Arc<EntryCopy>) -> bool,
     ) -> Option<Arc<EntryCopy>> {
-        let read = self.near.read_shared(target).await;
+        let read = self.parts.reader.read_shared(target).await;
         let found = read.copy.filter(&usable);
-        let running = running.filter(|running| found.is_none() && running.follows_keys_of(self));
+        let running =
+            running.filter(|running| found.is_none() && running.follows_keys_of(&self.parts));
         let Some(running) = running else { return found };
         let epoch = self.epoch_for(running, target).await;
-        running.note_absence(self, target.key.resource, epoch.as_deref());
+        running.note_absence(&self.parts, target.key.resource, epoch.as_deref());
         // The key may have been set between the two calls.
         if epoch.is_some_and(|epoch| epoch != read.epoch) {
-            return self.near.read_shared(target).await.copy.filter(usable);
+            return self.parts.reader.read_shared(target).await.copy.filter(usable);
         }
         None
     }
@@ -200,11 +206,11 @@ impl Engine {
         span: Span,
     ) -> JobContext {
         let slot_source = SlotSource {
-            parent: parent.as_ref().and_then(|parent| parent.lendable_slot(self.id())),
+            parent: parent.as_ref().and_then(|parent| parent.lendable_slot(self.parts.id())),
             batch: job.batch(),
         };
         JobContext {
-            cache: self.identity.clone(),
+            cache: self.parts.clone(),
             parent,
             slot_source,
             timeouts,

@@ -10,12 +10,12 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 
 use super::flight::Flights;
-use super::nesting::CacheIdentity;
-use crate::coherence::Invalidator;
+use super::nesting::RunningCompute;
+use super::parts::Parts;
+use crate::coherence::Named;
 use crate::config::Config;
 use crate::error::Error;
 use crate::limit::Shutdown;
-use crate::near::NearCache;
 use crate::route::Route;
 use crate::stats::Counters;
 use crate::store::{Namespace, Store, Target};
@@ -28,42 +28,36 @@ pub(crate) struct Engine {
     pub namespace: Namespace,
     pub config: Config,
     pub counters: Arc<Counters>,
-    pub invalidator: Arc<Invalidator>,
-    pub identity: Arc<CacheIdentity>,
+    pub parts: Arc<Parts>,
+    pub flights: Arc<Flights>,
     /// The counters of each name that a layer or a handle has been given.
     names: Arc<Mutex<BTreeMap<String, Arc<Counters>>>>,
-    pub store: Store,
-    pub near: Arc<NearCache>,
-    pub flights: Arc<Flights>,
 }
 
 impl Engine {
     pub(crate) fn new(store: Store, namespace: Namespace, config: Config) -> Result<Self, Error> {
-        let counters = Arc::new(Counters::new(&namespace));
-        let near = Arc::new(NearCache::new(&store, &namespace, &config, &counters)?);
-        let invalidator = Invalidator::new(&store, &namespace, &near, &counters);
-        let flights = Flights::new(&store, &namespace, &config, &near, &counters, &invalidator);
-        let identity = Arc::new(CacheIdentity {
-            id: Arc::as_ptr(&flights).addr(),
-            namespace: namespace.clone(),
-            store: store.clone(),
-            tracks_dependencies: config.track_dependencies,
-        });
+        let parts = Parts::new(store, namespace.clone(), config.clone())?;
         Ok(Self {
-            identity,
             namespace,
             config,
-            counters,
-            invalidator,
+            counters: parts.counters.clone(),
+            flights: Arc::new(Flights::new(&parts)),
+            parts,
             names: Arc::default(),
-            store,
-            near,
-            flights,
         })
     }
 
     pub(crate) fn shares_entries_with(&self, other: &Self) -> bool {
-        self.identity.shares_entries_with(&other.identity)
+        self.parts.shares_entries_with(&other.parts)
+    }
+
+    /// Returns when the store has taken them all. Those that it does not take are replayed.
+    pub(crate) async fn invalidate<T: Clone + Into<Named>>(&self, all: &[T]) -> Result<(), Error> {
+        let all: Vec<Named> = all.iter().cloned().map(Into::into).collect();
+        for named in &all {
+            RunningCompute::note_write(named.item.what);
+        }
+        self.parts.invalidator.send(all).await
     }
 
     /// The same cache, with a label of its own on its metrics.
@@ -80,14 +74,9 @@ impl Engine {
         self.counters.name().map_or_else(|| Route::of_key(value.value_key()), Route::declared)
     }
 
-    /// Tells this cache from others, whatever its label.
-    pub(crate) fn id(&self) -> usize {
-        self.identity.id
-    }
-
     /// A shutdown waits for this work, within its grace.
     pub(crate) fn before_shutdown<F: Future>(&self, work: F) -> impl Future<Output = ()> + use<F> {
-        let Shutdown { holds, deadline } = self.flights.shutdown.clone();
+        let Shutdown { holds, deadline } = self.parts.shutdown.clone();
         let hold = holds.token();
         async move {
             let mut work = pin!(work);
@@ -100,15 +89,16 @@ impl Engine {
     }
 
     pub(crate) async fn shutdown(&self, grace: Duration) {
-        let Shutdown { holds, deadline } = &self.flights.shutdown;
+        let Shutdown { holds, deadline } = &self.parts.shutdown;
         let began = Instant::now();
         holds.close();
         let _ = timeout(grace - RELEASE_TIME.min(grace / 2), holds.wait()).await;
         deadline.cancel();
-        let give_back = join(holds.wait(), self.flights.limiter.leave_fleet());
+        let give_back = join(holds.wait(), self.parts.limiter.leave_fleet());
         let _ = timeout(RELEASE_TIME, give_back).await;
         // A compute that ends during the grace may still invalidate, so the backlog is awaited last.
-        let _ = timeout(grace.saturating_sub(began.elapsed()), self.invalidator.flush()).await;
-        self.invalidator.report_unsent();
+        let _ =
+            timeout(grace.saturating_sub(began.elapsed()), self.parts.invalidator.flush()).await;
+        self.parts.invalidator.report_unsent();
     }
 }

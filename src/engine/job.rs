@@ -2,17 +2,16 @@
 
 use std::sync::Arc;
 
-use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use tokio::time::Instant;
 
+use super::draft::Draft;
 use super::ending::Ending;
 use super::findings::Findings;
-use crate::coherence::{EntryCopy, LiveBody};
+use crate::coherence::EntryCopy;
 use crate::limit::{BatchKey, Kind};
-use crate::policy::Lifetime;
 use crate::route::Route;
-use crate::store::{Digest, Failure, Target};
+use crate::store::{Failure, Target};
 
 /// One caller's request: how to answer it from an entry, and how to compute it.
 pub(crate) trait Job: Send + 'static {
@@ -174,24 +173,4 @@ pub(crate) enum Audience {
     /// The rest of the body may yet show that the value is for the holder's caller alone.
     Holder,
     Nobody,
-}
-
-/// A value that a compute offers for storing.
-#[derive(Clone)]
-pub(crate) struct Draft {
-    /// The compute's own target, or another of its family.
-    pub target: Arc<Target>,
-    pub lifetime: Lifetime,
-    /// When the lifetime began, if not with the fill. The keys of a batch are filled one by one.
-    pub ended: Option<Instant>,
-    pub early_refresh: bool,
-    /// Otherwise the value is only for those who wait for it in this process.
-    pub may_be_stored: bool,
-    pub tags: Vec<Digest>,
-    pub meta: Bytes,
-    pub body: Vec<Bytes>,
-    /// A value that has this is shared within the process, and never stored.
-    pub live_body: Option<LiveBody>,
-    /// The `meta` of an entry that redirects callers to `target` from the keys where they look first.
-    pub index_meta: Bytes,
 }

@@ -4,6 +4,7 @@
 
 mod caller;
 mod compute;
+mod draft;
 mod ending;
 mod fetch;
 mod findings;
@@ -11,24 +12,28 @@ mod flight;
 mod handle;
 mod inputs;
 mod job;
+mod markers;
 mod memo;
 mod nesting;
+mod parts;
+mod permit;
 mod reads;
 mod rejected;
 mod revalidation;
 mod uncached;
 
 pub(crate) use self::caller::{Caller, Step};
+pub(crate) use self::draft::Draft;
 pub(crate) use self::ending::Ending;
 pub(crate) use self::findings::Findings;
-#[cfg(test)]
-pub(crate) use self::flight::{Alone, NoLease, Permit};
 pub(crate) use self::handle::Engine;
 pub(crate) use self::inputs::Inputs;
 pub(crate) use self::job::{
-    Audience, ComputeInput, Draft, FetchError, Job, Output, Read, Source, Stream, Unstored,
+    Audience, ComputeInput, FetchError, Job, Output, Read, Source, Stream, Unstored,
 };
 pub(crate) use self::nesting::RunningCompute;
-pub(crate) use self::reads::ReadResult;
+pub(crate) use self::parts::Parts;
+#[cfg(test)]
+pub(crate) use self::permit::{Alone, NoLease, Permit};
 #[cfg(test)]
 pub(crate) use self::uncached::WRITE_WAIT;

@@ -6,17 +6,16 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::compute::JobContext;
-use super::flight::Permit;
-use super::handle::Engine;
 use super::inputs::{Follows, Inputs};
 use super::memo::Memo;
+use super::parts::Parts;
+use super::permit::Permit;
 use crate::coherence::{EntryCopy, Moment};
 use crate::limit::ParentSlot;
-use crate::store::{Digest, Invalidation, Namespace, Store, is_epoch_tag};
+use crate::store::{Digest, Invalidation, is_epoch_tag};
 
 pub(crate) struct RunningCompute {
-    cache: CacheIdentity,
+    cache: Arc<Parts>,
     pub variant: Digest,
     parent: Option<Arc<RunningCompute>>,
     /// The slot that nested calls of the same cache may borrow.
@@ -35,14 +34,13 @@ pub(crate) struct RunningCompute {
     has_returned: AtomicBool,
 }
 
-/// Tells one cache from others.
-#[derive(Clone)]
-pub(crate) struct CacheIdentity {
-    /// Differs for each cache that was built, with its own flights and near copies.
-    pub id: usize,
-    pub namespace: Namespace,
-    pub store: Store,
-    pub tracks_dependencies: bool,
+/// The call that a compute is for.
+pub(super) struct Call<'a> {
+    pub cache: &'a Arc<Parts>,
+    pub parent: Option<&'a Arc<RunningCompute>>,
+    pub parent_slot: Option<&'a ParentSlot>,
+    pub timeout: Duration,
+    pub is_refresh: bool,
 }
 
 #[derive(Default)]
@@ -69,26 +67,25 @@ tokio::task_local! {
 }
 
 impl RunningCompute {
-    pub(super) fn new(context: &JobContext, variant: Digest, permit: Permit) -> Arc<Self> {
-        let borrowable = context.slot_source.parent.as_ref();
-        let cache = CacheIdentity::clone(&context.cache);
-        let own = if cache.tracks_dependencies { Follows::TagsAndKeys } else { Follows::Nothing };
+    pub(super) fn new(call: &Call<'_>, variant: Digest, permit: Permit) -> Arc<Self> {
+        let cache = call.cache.clone();
+        let own =
+            if cache.config.track_dependencies { Follows::TagsAndKeys } else { Follows::Nothing };
         // If the result is not stored, the compute is a mere part of its parent.
-        let of_parent = context.parent.as_ref().map(|parent| parent.follows(&cache));
+        let of_parent = call.parent.map(|parent| parent.follows(&cache));
         let follows = own.max(of_parent.unwrap_or_default());
         let slot = match permit {
-            Permit::Lease | Permit::NoLease(_) => Some(ParentSlot::new(borrowable)),
-            Permit::Alone(_) => borrowable.cloned(),
+            Permit::Lease | Permit::NoLease(_) => Some(ParentSlot::new(call.parent_slot)),
+            Permit::Alone(_) => call.parent_slot.cloned(),
         };
-        let parent_timeout = context.parent.as_ref().map(|parent| parent.longest_timeout);
+        let parent_timeout = call.parent.map(|parent| parent.longest_timeout);
         Arc::new(Self {
             cache,
-            longest_timeout: context.timeouts.compute.max(parent_timeout.unwrap_or_default()),
+            longest_timeout: call.timeout.max(parent_timeout.unwrap_or_default()),
             variant,
-            parent: context.parent.clone(),
+            parent: call.parent.cloned(),
             slot,
-            is_refresh: context.is_refresh
-                || context.parent.as_ref().is_some_and(|parent| parent.is_refresh),
+            is_refresh: call.is_refresh || call.parent.is_some_and(|parent| parent.is_refresh),
             permit,
             reads: Mutex::new(Reads { follows, entry_follows: own, ..Reads::default() }),
             memo: Memo::default(),
@@ -126,13 +123,13 @@ impl RunningCompute {
         self.enclosing(cache_id).any(|compute| compute.variant == variant)
     }
 
-    pub(crate) fn is_of(&self, cache: &CacheIdentity, variant: Digest) -> bool {
+    pub(crate) fn is_of(&self, cache: &Parts, variant: Digest) -> bool {
         self.variant == variant && self.cache.shares_entries_with(cache)
     }
 
     /// This compute and those around it that belong to that cache, the nearest first.
     fn enclosing(&self, cache_id: usize) -> impl Iterator<Item = &Self> {
-        self.outwards().filter(move |compute| compute.cache.id == cache_id)
+        self.outwards().filter(move |compute| compute.cache.id() == cache_id)
     }
 
     fn outwards(&self) -> impl Iterator<Item = &Self> {
@@ -144,7 +141,7 @@ impl RunningCompute {
 impl RunningCompute {
     /// This compute and those around it, up to the first of another cache.
     fn sharing_memo(&self) -> impl Iterator<Item = &Self> {
-        self.outwards().take_while(|compute| compute.cache.id == self.cache.id)
+        self.outwards().take_while(|compute| compute.cache.id() == self.cache.id())
     }
 
     fn outermost(&self) -> &Self {
@@ -155,7 +152,7 @@ impl RunningCompute {
     pub(super) fn remember(&self, copy: &Arc<EntryCopy>, valid_as_of: Moment) {
         let outermost = self.outermost();
         // Only dependencies keep a result of an old value from being stored.
-        if self.cache.tracks_dependencies && !std::ptr::eq(self, outermost) {
+        if self.cache.config.track_dependencies && !std::ptr::eq(self, outermost) {
             outermost.memo.remember(copy, valid_as_of);
         }
     }
@@ -163,13 +160,13 @@ impl RunningCompute {
     /// Returns what another nested call has computed for this key, if it is `usable`.
     pub(super) fn recall(
         &self,
-        engine: &Engine,
+        cache: &Parts,
         variant: Digest,
         usable: impl FnOnce(&EntryCopy) -> bool,
     ) -> Option<Arc<EntryCopy>> {
         // The waiters of a streaming body have been admitted already.
         let has_returned = |compute: &Self| compute.has_returned.load(SeqCst);
-        if self.cache.id != engine.id() || self.sharing_memo().any(has_returned) {
+        if self.cache.id() != cache.id() || self.sharing_memo().any(has_returned) {
             return None;
         }
         let remembered = self.outermost().memo.recall(variant)?;
@@ -178,7 +175,7 @@ impl RunningCompute {
         }
         let inputs = Inputs::of_memo(remembered.valid_as_of);
         for compute in self.sharing_memo() {
-            compute.add_inputs(&engine.identity, &inputs);
+            compute.add_inputs(cache, &inputs);
         }
         Some(remembered.copy)
     }
@@ -204,7 +201,7 @@ impl RunningCompute {
 /// What the compute reads.
 impl RunningCompute {
     /// What the compute's result takes over from entries of that cache.
-    pub(super) fn follows(&self, cache: &CacheIdentity) -> Follows {
+    pub(super) fn follows(&self, cache: &Parts) -> Follows {
         if self.cache.shares_entries_with(cache) {
             self.reads.lock().follows
         } else {
@@ -225,7 +222,7 @@ impl RunningCompute {
     }
 
     /// Adds inputs that come from that cache.
-    pub(crate) fn add_inputs(&self, cache: &CacheIdentity, inputs: &Inputs) {
+    pub(crate) fn add_inputs(&self, cache: &Parts, inputs: &Inputs) {
         let follows = self.follows(cache);
         self.reads.lock().inputs.add(inputs, follows);
     }
@@ -235,71 +232,65 @@ impl RunningCompute {
         self.reads.lock().inputs.tags.extend(tags.iter().filter(|tag| !is_epoch_tag(tag)));
     }
 
-    pub(super) fn note_read(&self, engine: &Engine, copy: &EntryCopy) {
-        let is_confirmed = engine.near.was_valid_after(copy, self.first_read(engine).at);
-        self.note_input(engine, copy, is_confirmed);
+    pub(super) fn note_read(&self, cache: &Parts, copy: &EntryCopy) {
+        let is_confirmed = cache.coherence.was_valid_after(copy, self.first_read(cache).at);
+        self.note_input(cache, copy, is_confirmed);
     }
 
-    pub(super) fn note_input(&self, engine: &Engine, copy: &EntryCopy, is_confirmed: bool) {
-        let inputs = Inputs::of_copy(copy, self.follows(&engine.identity), is_confirmed);
-        self.add_inputs(&engine.identity, &inputs);
+    pub(super) fn note_input(&self, cache: &Parts, copy: &EntryCopy, is_confirmed: bool) {
+        let inputs = Inputs::of_copy(copy, self.follows(cache), is_confirmed);
+        self.add_inputs(cache, &inputs);
     }
 
     /// Makes the result depend on a key that gives the compute no entry, so that a later `set` or
     /// invalidation of the key reaches it. `epoch` must be from before the key was looked at.
-    pub(super) fn note_absence(&self, engine: &Engine, resource: Digest, epoch: Option<&[u8]>) {
+    pub(super) fn note_absence(&self, cache: &Parts, resource: Digest, epoch: Option<&[u8]>) {
         let mut inputs = Inputs::default();
         // Without an epoch, this process's own invalidations of the key still reach the result.
         inputs.add_resource(resource, epoch.unwrap_or_default());
         inputs.doubts.is_unconfirmed = epoch.is_none();
-        self.add_inputs(&engine.identity, &inputs);
+        self.add_inputs(cache, &inputs);
     }
 
-    pub(super) fn follows_keys_of(&self, engine: &Engine) -> bool {
-        self.follows(&engine.identity) == Follows::TagsAndKeys
+    pub(super) fn follows_keys_of(&self, cache: &Parts) -> bool {
+        self.follows(cache) == Follows::TagsAndKeys
     }
 
     /// Whether the compute may use this near copy. The result may be kept for a whole lifetime, so it is
     /// not enough that the copy is trusted for `near_ttl`. One heartbeat usually settles that for all
     /// the copies that the compute reads.
-    pub(super) async fn may_use(&self, engine: &Engine, copy: &EntryCopy) -> bool {
-        let near = &engine.near;
-        let first_read = self.first_read(engine);
-        if near.was_valid_after(copy, first_read.at) {
+    pub(super) async fn may_use(&self, cache: &Parts, copy: &EntryCopy) -> bool {
+        let coherence = &cache.coherence;
+        let first_read = self.first_read(cache);
+        if coherence.was_valid_after(copy, first_read.at) {
             return true;
         }
-        if first_read.has_sent_heartbeat || !near.try_to_prove(copy).await {
+        if first_read.has_sent_heartbeat || !coherence.try_to_prove(copy).await {
             return false;
         }
         let first_reads = &mut self.reads.lock().first_reads;
-        if let Some(first) = first_reads.iter_mut().find(|first| first.cache_id == engine.id()) {
+        if let Some(first) = first_reads.iter_mut().find(|first| first.cache_id == cache.id()) {
             first.has_sent_heartbeat = true;
         }
-        near.was_valid_after(copy, first_read.at)
+        coherence.was_valid_after(copy, first_read.at)
     }
 
     /// Has to be called before the compute asks that cache for anything.
-    pub(super) fn begin_read(&self, engine: &Engine) {
-        self.first_read(engine);
+    pub(super) fn begin_read(&self, cache: &Parts) {
+        self.first_read(cache);
     }
 
-    fn first_read(&self, engine: &Engine) -> FirstRead {
+    fn first_read(&self, cache: &Parts) -> FirstRead {
         let first_reads = &mut self.reads.lock().first_reads;
-        if let Some(first) = first_reads.iter().find(|first| first.cache_id == engine.id()) {
+        if let Some(first) = first_reads.iter().find(|first| first.cache_id == cache.id()) {
             return *first;
         }
         let first = FirstRead {
-            cache_id: engine.id(),
-            at: engine.near.log.now(),
+            cache_id: cache.id(),
+            at: cache.coherence.log.now(),
             has_sent_heartbeat: false,
         };
         first_reads.push(first);
         first
-    }
-}
-
-impl CacheIdentity {
-    pub(super) fn shares_entries_with(&self, other: &Self) -> bool {
-        self.namespace == other.namespace && self.store.is(&other.store)
     }
 }

@@ -1,19 +1,20 @@
 //! Reads an entry from the store, and finds out whether it is valid.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::{join, try_join};
 use tokio::time::Instant;
 
-use crate::coherence::{Age, Content, CopyStatus, EntryCopy, Freshness, Known};
+use crate::coherence::{Age, Coherence, Content, CopyStatus, EntryCopy, Freshness, Known, Trusted};
 use crate::near::NearCache;
+use crate::shared_calls::SharedCalls;
 use crate::store::{
     Dependency, Entry, Extent, Found, Generation, Head, Invalidation, StoreError, Target, Validity,
     id_of,
 };
+use crate::store::{Digest, Namespace, Store};
 
 /// A fresh copy beyond this size is confirmed by its id, and not downloaded again.
 const LARGE: usize = 512;
@@ -46,58 +47,84 @@ impl ReadResult {
     }
 }
 
-impl NearCache {
+pub(crate) struct Reader {
+    store: Store,
+    namespace: Namespace,
+    near: Arc<NearCache>,
+    coherence: Arc<Coherence>,
+    shared: SharedCalls<Digest, (), ReadResult>,
+}
+
+impl Reader {
+    pub(super) fn new(
+        store: &Store,
+        namespace: &Namespace,
+        near: &Arc<NearCache>,
+        coherence: &Arc<Coherence>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            store: store.clone(),
+            namespace: namespace.clone(),
+            near: near.clone(),
+            coherence: coherence.clone(),
+            shared: SharedCalls::default(),
+        })
+    }
+
+    #[cfg(test)]
+    pub(crate) fn len(&self) -> usize {
+        self.shared.len()
+    }
+
     /// Like [`read`](Self::read), but callers who arrive together share one read.
     pub(crate) async fn read_shared(self: &Arc<Self>, target: &Arc<Target>) -> ReadResult {
-        let near = self.clone();
+        let reader = self.clone();
         let variant = target.key.variant;
         let target = target.clone();
         let read = move |_| {
-            let near = near.clone();
+            let reader = reader.clone();
             let target = target.clone();
-            async move { near.read(&target).await }
+            async move { reader.read(&target).await }
         };
-        self.reads.call(variant, (), read).await.unwrap_or_default()
+        self.shared.call(variant, (), read).await.unwrap_or_default()
     }
 
     /// Reads the store, and brings the near cache in line with it.
-    pub(crate) async fn read(self: &Arc<Self>, target: &Arc<Target>) -> ReadResult {
-        let asked = self.log.now();
-        self.keep_beating(None);
+    pub(crate) async fn read(&self, target: &Arc<Target>) -> ReadResult {
+        let asked = self.coherence.log.now();
+        self.coherence.heartbeats.keep_beating(None);
         let Ok(mut read) = self.read_store(target).await else {
-            return ReadResult { copy: self.offline_copy(target), ..ReadResult::default() };
+            return ReadResult { copy: self.near.offline_copy(target), ..ReadResult::default() };
         };
         // A store that takes no writes does not have what this process has computed since.
         if read.copy.as_ref().is_none_or(|copy| copy.freshness(asked.at) != Freshness::Fresh)
             && let Some(own) =
-                self.offline_copy(target).filter(|own| own.status == CopyStatus::Local)
-            && !self.is_store_healthy(target, &own.head().tags)
+                self.near.offline_copy(target).filter(|own| own.status == CopyStatus::Local)
+            && !self.coherence.is_store_healthy(target, &own.head().tags)
         {
             read.copy = Some(own);
         }
         match &read.copy {
-            Some(copy) => self.insert(copy),
-            None => self.remove_older(&target.name, asked.sequence),
+            Some(copy) => self.near.insert(copy),
+            None => self.near.remove_older(&target.name, asked.sequence),
         }
         read
     }
 
     /// Reads the store, and leaves the near cache as it is.
-    pub(crate) async fn read_store(
-        self: &Arc<Self>,
-        target: &Arc<Target>,
-    ) -> Result<ReadResult, StoreError> {
-        let had_backlog = self.backlog.len() > 0;
-        let before = self.checkpoint();
-        let sent = self.log.now();
-        let Fetched { found, entry_id, content } = if self.needs_failover_check() {
-            Box::pin(join(self.fetch(target), self.check_for_failover())).await.0?
+    pub(crate) async fn read_store(&self, target: &Arc<Target>) -> Result<ReadResult, StoreError> {
+        let Coherence { log, backlog, generations, failovers, lost_writes, ttl, .. } =
+            &*self.coherence;
+        let had_backlog = backlog.len() > 0;
+        let before = lost_writes.checkpoint();
+        let sent = log.now();
+        let Fetched { found, entry_id, content } = if failovers.needs_check() {
+            Box::pin(join(self.fetch(target), failovers.check())).await.0?
         } else {
             self.fetch(target).await?
         };
-        let mut generation = found
-            .generation
-            .map(|value| self.note_generation(Generation(value), sent, Duration::ZERO));
+        let mut generation =
+            found.generation.map(|value| generations.note(Generation(value), sent, Duration::ZERO));
         let mut read =
             ReadResult { entry_id, copy: None, epoch: found.epoch.clone(), answered: true };
         let Some(content) = content else { return Ok(read) };
@@ -124,15 +151,15 @@ impl NearCache {
             let is_current = |held: &Arc<EntryCopy>| {
                 held.status == CopyStatus::Local || Arc::ptr_eq(&held.content, &content)
             };
-            read.copy = self.offline_copy(target).filter(is_current);
+            read.copy = self.near.offline_copy(target).filter(is_current);
             return Ok(read);
         };
-        self.check_for_lost_writes().await;
-        self.check_for_failover().await;
-        validity = validity.max(self.backlog.validity(target, head));
+        self.coherence.check_for_lost_writes().await;
+        failovers.check().await;
+        validity = validity.max(backlog.validity(target, head));
         // A replay may have overtaken this read, and has then left the backlog by now.
-        if had_backlog || !self.is_unchanged_since(before) {
-            validity = validity.max(self.log.since(sent.sequence, target, Some(head)));
+        if had_backlog || !lost_writes.is_unchanged_since(before) {
+            validity = validity.max(log.since(sent.sequence, target, Some(head)));
         }
         if validity == Validity::Invalidated {
             return Ok(read);
@@ -148,21 +175,21 @@ impl NearCache {
             validated_at: sent.sequence,
             generation_read_at: generation.asked.sequence,
             had_no_lease: false,
-            trusted_until: validated.at + self.ttl,
+            trusted: Trusted::Until(validated.at + *ttl),
             age: Age::new(sent.at, age, head),
             marked_stale: validity == Validity::MarkedStale,
             checked_through: Default::default(),
         };
         // An entry may be older than this machine's clock, and is then older than any failover.
         let filled = sent.at.checked_sub(age);
-        if let Some(failover) = self.failover_after(filled) {
+        if let Some(failover) = failovers.first_after(filled) {
             copy.doubt(failover);
         }
         // The generation's shard has not answered, and may have taken a clear.
-        if validated.at + self.ttl < sent.at {
+        if validated.at + *ttl < sent.at {
             copy.doubt(validated.at.max(filled.unwrap_or(validated.at)));
         }
-        self.watch_for_failover(head.lifetime.kept.saturating_sub(age));
+        failovers.watch(head.lifetime.kept.saturating_sub(age));
         read.copy = Some(Arc::new(copy));
         Ok(read)
     }
@@ -171,7 +198,7 @@ impl NearCache {
     async fn fetch(&self, target: &Target) -> Result<Fetched, StoreError> {
         // A small copy that has expired has probably been replaced, so asking for the id first would
         // only add a round trip.
-        let held = self.unconfirmed_copy(&target.name);
+        let held = self.near.unconfirmed_copy(&target.name);
         let id_only = held.as_ref().is_some_and(|held| {
             let len = held.content.entry.encoded.len();
             len > LARGE && (len > VERY_LARGE || held.freshness(Instant::now()) == Freshness::Fresh)
@@ -192,13 +219,12 @@ impl NearCache {
     /// On a cluster the generation is on another shard, so one that was read lately will do. It must
     /// not have missed a clear that this process is to know of, and must not condemn the entry.
     async fn generation_for(&self, head: &Head) -> Option<Known> {
-        let known = self.generation(self.ttl / 4, Duration::ZERO).await?;
-        let is_recent = known.asked.sequence > self.floor.load(SeqCst)
-            && !self.coherence.has_gap_after(known.asked.sequence);
-        if (is_recent && known.generation.admits(head)) || self.ttl.is_zero() {
+        let known = self.coherence.generations.get(self.coherence.ttl / 4, Duration::ZERO).await?;
+        let is_recent = !self.coherence.may_have_missed_any_since(known.asked);
+        if (is_recent && known.generation.admits(head)) || self.coherence.ttl.is_zero() {
             return Some(known);
         }
-        self.generation(Duration::ZERO, Duration::ZERO).await
+        self.coherence.generations.get(Duration::ZERO, Duration::ZERO).await
     }
 
     /// Asks the store about what an entry depends on beside its own epoch: its tags, the epoch of its
@@ -227,7 +253,7 @@ impl NearCache {
         };
         for (dependency, validity) in head.dependencies.iter().zip(each) {
             if validity == Validity::Invalidated {
-                self.log.record(Invalidation::Resource(dependency.resource));
+                self.coherence.log.record(Invalidation::Resource(dependency.resource));
             }
         }
     }

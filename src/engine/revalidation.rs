@@ -19,7 +19,8 @@ impl Engine {
         if head.is_provisional || has_unknown_inputs || copy.lapses_at().is_some() {
             return false;
         }
-        let checked = self.near.check_dependencies(&copy.target, head, Duration::ZERO).await;
+        let checked =
+            self.parts.reader.check_dependencies(&copy.target, head, Duration::ZERO).await;
         match checked.unwrap_or(Validity::MarkedStale) {
             Validity::Current => true,
             Validity::MarkedStale => head.dependencies.is_empty(),
@@ -30,7 +31,7 @@ impl Engine {
     /// The running compute has renewed `copy`, perhaps without reading its inputs again.
     pub(crate) fn note_revalidated(&self, copy: &EntryCopy) {
         if let Some(running) = RunningCompute::current() {
-            running.add_inputs(&self.identity, &Inputs::of_dependencies(copy.head()));
+            running.add_inputs(&self.parts, &Inputs::of_dependencies(copy.head()));
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Slots for the requests that are not cached. Only the adaptive limit counts those.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join;
@@ -21,8 +22,8 @@ impl Engine {
 
     /// A request that a compute of this cache makes is a part of that compute.
     fn needs_slot(&self) -> bool {
-        let is_nested = || RunningCompute::current().is_some_and(|it| it.is_inside(self.id()));
-        self.counts_all_requests() && !is_nested()
+        let is_of_this_cache = |running: Arc<RunningCompute>| running.is_inside(self.parts.id());
+        self.counts_all_requests() && !RunningCompute::current().is_some_and(is_of_this_cache)
     }
 
     /// Waits until a read may go to the origin. Returns `None` if it needs no slot.
@@ -35,7 +36,7 @@ impl Engine {
         if !self.needs_slot() {
             return Ok(None);
         }
-        let limiter = &self.flights.limiter;
+        let limiter = &self.parts.limiter;
         let need = Need { priority: Priority::Read, kind: kind.uncached(), route, waiters: None };
         let is_full = || limiter.queued_uncached_reads() > self.config.max_waiters;
         let give_up = async |is_long| {
@@ -65,7 +66,7 @@ impl Engine {
         if !self.needs_slot() {
             return None;
         }
-        let limiter = &self.flights.limiter;
+        let limiter = &self.parts.limiter;
         let need = Need { priority: Priority::First, kind: Kind::Write, route, waiters: None };
         let mut slot = limiter.try_slot(&need);
         if slot.is_none() {

@@ -150,7 +150,7 @@ impl Cache {
     /// As [`invalidate_url`](Self::invalidate_url). A bad URL does not keep the others from being made.
     pub async fn invalidate_all(&self, all: Invalidations) -> Result<(), Error> {
         let Resolved { all, error } = all.resolve(None, &QueryRules::default());
-        let sent = self.engine.invalidator.send(&all).await;
+        let sent = self.engine.invalidate(&all).await;
         error.map_or(sent, Err)
     }
 

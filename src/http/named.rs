@@ -20,7 +20,7 @@ pub(super) fn invalidate_for_read<B>(
     let all = in_extension(layer, response);
     let engine = layer.options.engine.clone();
     // The change has happened, so the response goes out. The engine logs, counts and replays.
-    Some(Box::pin(async move { drop(engine.invalidator.send(&all).await) }))
+    Some(Box::pin(async move { drop(engine.invalidate(&all).await) }))
 }
 
 pub(super) fn in_extension<B>(layer: &OuterLayer, response: &Response<B>) -> Vec<Named> {

@@ -136,7 +136,7 @@ impl Drop for UnfinishedWrite<'_> {
         }
         for what in self.own_url.drain(..) {
             tracing::debug!("a write ended without a response; its URL is invalidated");
-            self.engine.invalidator.send_in_background(what, &self.runtime);
+            self.engine.parts.invalidator.send_in_background(what, &self.runtime);
         }
     }
 }
@@ -188,7 +188,7 @@ async fn call_and_invalidate<S: Inner<B>, B>(
     all.sort_by_key(|named| named.item.what);
     all.dedup_by_key(|named| named.item.what);
     // The write has happened, so its response goes out. The engine logs, counts and replays.
-    let _ = engine.invalidator.send(&all).await;
+    let _ = engine.invalidate(&all).await;
 
     let mut response = result?;
     pass.has_status = !is_grpc;

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::order::{Kind, Order};
 use crate::route::Route;
+use crate::store::Digest;
 
 /// While there are fewer lanes than this, any route gets one. Beyond the second, only declared ones do.
 const FEW_LANES: usize = 8;
@@ -37,7 +38,7 @@ impl Lanes {
             self.last_sweep = now;
             order.lanes.retain(|_, lane| !lane.is_idle() || now < lane.last_turn + FORGET_AFTER);
         }
-        let own = with_kind(&route.public_name(), kind);
+        let own = with_kind(&public_name(route), kind);
         let has_own = route.is_declared()
             || order.lanes.len() < FEW_LANES
             || order.lanes.contains_key(&own)
@@ -51,6 +52,12 @@ impl Lanes {
         self.recent.truncate(RECENT);
         self.recent.iter().filter(|recent| *recent == name).count() >= FREQUENT
     }
+}
+
+/// The name that goes to the store. A path or a key may start with a secret.
+fn public_name(route: &Route) -> Arc<str> {
+    let name = route.name();
+    if route.is_declared() { name.clone() } else { Digest::of(&**name).to_string().into() }
 }
 
 fn with_kind(route: &str, kind: Kind) -> Arc<str> {

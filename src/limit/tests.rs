@@ -6,8 +6,7 @@ use futures_util::future::{BoxFuture, try_join_all};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
-use crate::cache::Cache;
-use crate::config::CacheBuilder;
+use crate::cache::{Cache, CacheBuilder};
 use crate::policy::Policy;
 use crate::redis::Hub;
 use crate::store::memory::State;

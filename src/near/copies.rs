@@ -8,17 +8,11 @@ use quick_cache::{DefaultHashBuilder, Lifecycle, OptionsBuilder, Weighter};
 use smallvec::SmallVec;
 use tokio::time::Instant;
 
-use super::hot_keys::{HotKeys, NearHit};
+use super::hot_keys::{HotKeys, NearHit, OVERHEAD, PARSED_FACTOR};
 use crate::coherence::EntryCopy;
 use crate::config::Config;
 use crate::error::Error;
 use crate::store::Digest;
-
-/// What a copy costs beside its bytes: its structures, its place in the map, the allocator's share.
-pub(super) const OVERHEAD: usize = 1300;
-
-/// Parsed headers take several times their stored size.
-pub(super) const PARSED_FACTOR: usize = 3;
 
 /// A decoded value is taken to be this many times its stored size.
 const DECODED_FACTOR: usize = 3;

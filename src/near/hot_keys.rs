@@ -16,10 +16,15 @@ use parking_lot::Mutex;
 use quick_cache::DefaultHashBuilder;
 use tokio::time::Instant;
 
-use super::copies::{OVERHEAD, PARSED_FACTOR};
 use crate::coherence::EntryCopy;
 use crate::store::Entry;
 use crate::stripe::{STRIPES, stripe};
+
+/// What a copy or a handle costs beside its bytes: its structures, its place in the map, the allocator's share.
+pub(super) const OVERHEAD: usize = 1300;
+
+/// Parsed headers take several times their stored size.
+pub(super) const PARSED_FACTOR: usize = 3;
 
 /// How many keys a thread can have handles for.
 const COUNTERS: usize = 32;

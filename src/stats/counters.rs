@@ -1,6 +1,7 @@
 //! Does the counting, and logs the failures among what it counts.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Display;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
@@ -8,12 +9,11 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::Stats;
 use super::events::{Event, FailureKind, Level, METRICS, Metric, Timer};
 #[cfg(feature = "metrics")]
 use super::report::Reporter;
+use super::snapshot::Stats;
 use crate::route::Route;
-use crate::store::{Failure, Health, Key, Namespace, Scope, Store};
 use crate::stripe::{STRIPES, stripe};
 
 /// The shortest time between two log lines about one kind of failure.
@@ -85,7 +85,7 @@ impl FailureLog {
 
 pub(crate) struct Counters {
     totals: Arc<Totals>,
-    namespace: Namespace,
+    namespace: String,
     layer: Option<String>,
     failure_logs: Mutex<[FailureLog; FailureKind::COUNT]>,
     #[cfg(feature = "metrics")]
@@ -93,10 +93,10 @@ pub(crate) struct Counters {
 }
 
 impl Counters {
-    pub(crate) fn new(namespace: &Namespace) -> Self {
+    pub(crate) fn new(namespace: &str) -> Self {
         Self {
             totals: Arc::default(),
-            namespace: namespace.clone(),
+            namespace: namespace.to_owned(),
             layer: None,
             failure_logs: Mutex::default(),
             #[cfg(feature = "metrics")]
@@ -114,6 +114,10 @@ impl Counters {
             layer: Some(layer),
             failure_logs: Mutex::default(),
         }
+    }
+
+    pub(crate) fn namespace(&self) -> &str {
+        &self.namespace
     }
 
     pub(crate) fn name(&self) -> Option<&str> {
@@ -135,15 +139,15 @@ impl Counters {
     }
 
     /// A stale copy may hide the failure from every caller, so it is counted and logged here.
-    pub(crate) fn count_failure(&self, kind: FailureKind, failure: Failure, key: &Key) {
+    pub(crate) fn count_failure(&self, kind: FailureKind, status: u16, key: impl Display) {
         self.count(kind.event());
         let Some(failures) = self.failure_logs.lock()[kind as usize].count() else { return };
         tracing::warn!(
             namespace = self.namespace.as_str(),
             layer = self.layer,
             kind = METRICS[kind.event() as usize].label(),
-            status = (kind == FailureKind::Status).then_some(failure.status),
-            key = %key.variant,
+            status = (kind == FailureKind::Status).then_some(status),
+            key = %key,
             failures,
             "a compute failed"
         );
@@ -198,13 +202,13 @@ impl Counters {
         self.reporter.set_has_proof(has_proof);
     }
 
-    pub(crate) fn count_too_many_dependencies(&self, key: &Key, most: usize) {
+    pub(crate) fn count_too_many_dependencies(&self, key: impl Display, most: usize) {
         self.count(Event::TooManyDependencies);
         let mut logged_at = self.totals.too_many_dependencies_logged_at.lock();
         if logged_at.is_none_or(|at| at.elapsed() >= FAILURE_LOG_PAUSE) {
             *logged_at = Some(Instant::now());
             let namespace = self.namespace.as_str();
-            tracing::warn!(namespace, key = %key.variant, most, "an entry has too many dependencies, so it is fresh for 30 s at most");
+            tracing::warn!(namespace, key = %key, most, "an entry has too many dependencies, so it is fresh for 30 s at most");
         }
     }
 
@@ -236,7 +240,7 @@ impl Counters {
         Raised { level, counters: self.clone(), which }
     }
 
-    pub(crate) fn read(&self, store: &Store) -> Stats {
+    pub(crate) fn read(&self) -> Stats {
         let totals = &*self.totals;
         let computes = &totals.timers[Timer::Compute as usize];
         let waits = &totals.timers[Timer::Wait as usize];
@@ -263,9 +267,7 @@ impl Counters {
             unreadable_values: totals.of(Event::UnreadableValue),
             too_many_dependencies: totals.of(Event::TooManyDependencies),
             has_proof: totals.has_proof.load(Relaxed),
-            redis_errors: store.errors(),
-            degraded: store.health(Scope::All) != Health::Healthy,
-            // The limiter adds its own figures.
+            // The limiter and the store have their own figures.
             ..Stats::default()
         }
     }

@@ -15,7 +15,6 @@ use tokio::time::Instant;
 
 use super::events::{Event, Level, METRICS, Metric, Timer};
 use crate::gauge::{HANDLE_LIFETIME, METADATA, Share};
-use crate::store::Namespace;
 
 const REQUESTS: &str = "stampede_requests_total";
 const FAILED_COMPUTES: &str = "stampede_failed_computes_total";
@@ -63,8 +62,8 @@ thread_local! {
 }
 
 impl Reporter {
-    pub(super) fn new(namespace: &Namespace) -> Self {
-        let namespace = Label::new("namespace", namespace.as_str().to_owned());
+    pub(super) fn new(namespace: &str) -> Self {
+        let namespace = Label::new("namespace", namespace.to_owned());
         let gauge = |name| Share::new(Key::from_parts(name, vec![namespace.clone()]));
         let of_cache = CacheGauges { backlog: gauge(BACKLOG), has_proof: gauge(HAS_PROOF) };
         Self::start(namespace, None, Arc::new(of_cache))

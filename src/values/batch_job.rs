@@ -107,7 +107,7 @@ impl<T, E> Batch<T, E> {
             won: Mutex::default(),
             error: Mutex::new(None),
             slot: Arc::default(),
-            parent: running.and_then(|running| running.lendable_slot(cache.engine.id())),
+            parent: running.and_then(|running| running.lendable_slot(cache.engine.parts.id())),
             refresh_until: OnceLock::new(),
             draw: fastrand::f64(),
         })
@@ -154,7 +154,7 @@ impl<T, E> Batch<T, E> {
             };
             tokio::select! {
                 biased;
-                () = claim.granted(&engine.flights.limiter, self.parent.as_ref(), &need) => {}
+                () = claim.granted(&engine.parts.limiter, self.parent.as_ref(), &need) => {}
                 _ = join(claim.queue_is_long(), sleep(self.cache.timeouts.wait)) => {
                     *self.error.lock() = Some(ComputeError::Cache(Error::Refused));
                     return;
@@ -270,7 +270,7 @@ where
                 return (KeyResult::Failed, FAILED.into());
             };
             if let Some(running) = RunningCompute::current() {
-                running.add_inputs(&batch.cache.engine.identity, &inputs);
+                running.add_inputs(&batch.cache.engine.parts, &inputs);
             }
             let Some(mut computed) = computed else {
                 return (KeyResult::LeftOut, Ending::Declined { gone: true }.into());

@@ -56,7 +56,7 @@ impl Cache {
         if let Some(running) = RunningCompute::current() {
             for name in other_names::<T>(key) {
                 let target = name.target(&engine.namespace);
-                if running.is_of(&engine.identity, target.key.variant) {
+                if running.is_of(&engine.parts, target.key.variant) {
                     return target;
                 }
             }

@@ -263,9 +263,9 @@ impl Cache {
             Ok(Some(draft)) => check_size(&draft, engine).map(|()| Some(draft)),
             other => other,
         };
-        let may_store = engine.config.enabled && !engine.flights.shutdown.holds.is_closed();
+        let may_store = engine.config.enabled && !engine.parts.shutdown.holds.is_closed();
         match draft {
-            Ok(Some(draft)) if may_store => Ok(engine.flights.overwrite(draft).await?),
+            Ok(Some(draft)) if may_store => Ok(engine.parts.overwrite(draft).await?),
             draft => {
                 let invalidated = self.invalidate(key).await;
                 draft.and(invalidated)

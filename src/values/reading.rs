@@ -100,7 +100,7 @@ pub(super) fn decode_once<T: Serialize + DeserializeOwned + Send + Sync + 'stati
         decode::<T>(copy).map(|value| Arc::new(value) as Arc<dyn Any + Send + Sync>)
     });
     if is_first {
-        engine.near.reweigh(copy);
+        engine.parts.near.reweigh(copy);
     }
     // Another caller may have asked for the same key as another type.
     decoded.clone().and_then(|value| value.downcast().ok()).or_else(|| decode(copy).map(Arc::new))
@@ -162,7 +162,7 @@ pub(super) fn first_target<T: DeserializeOwned + 'static>(
     now: Instant,
 ) -> Arc<Target> {
     let near_copy = |name: &Name| {
-        engine.near.valid_copy(name.as_bytes(), now).filter(|copy| copy.is_fallback())
+        engine.parts.near.valid_copy(name.as_bytes(), now).filter(|copy| copy.is_fallback())
     };
     let own = Name::of_value(key);
     if near_copy(&own).is_none()

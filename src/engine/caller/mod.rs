@@ -14,15 +14,17 @@ use tracing::Span;
 
 use super::compute::{AnyJob, JobContext, SharedJob};
 use super::ending::Ending;
-use super::flight::{Alone, Miss, Permit, Waiter};
+use super::flight::{Miss, Waiter};
 use super::handle::Engine;
 use super::job::{FetchError, Job, MarkedStale, Output, Read, Source, Unstored};
+use super::markers::Marker;
 use super::nesting::RunningCompute;
+use super::permit::{Alone, Permit};
 use super::rejected::Rejected;
 use crate::coherence::{EntryCopy, Freshness, Moment};
 use crate::config::Timeouts;
+use crate::engine::parts::Parts;
 use crate::limit::{Answer, Slot};
-use crate::near::Marker;
 use crate::stats::Event;
 use crate::store::Target;
 
@@ -85,7 +87,7 @@ impl<'a, J: Job> Caller<'a, J> {
         let context = engine.context(&job, RunningCompute::current(), timeouts, Span::current());
         let mut marked_stale = engine.marked_stale();
         if let Some(parent) = &context.parent {
-            parent.begin_read(engine);
+            parent.begin_read(&engine.parts);
             // Built from a stale input, the parent's result would only have to be refreshed again.
             if parent.is_refresh {
                 marked_stale = MarkedStale::Fallback;
@@ -98,7 +100,7 @@ impl<'a, J: Job> Caller<'a, J> {
             engine,
             job: SharedJob::new(job, context),
             target,
-            arrived: engine.near.log.now(),
+            arrived: engine.parts.coherence.log.now(),
             awaited_epoch: None,
             has_recalled: false,
             rejected: Rejected::new(marked_stale),
@@ -114,14 +116,15 @@ impl<'a, J: Job> Caller<'a, J> {
 
     /// Looks at the near cache and the store, and joins the key's flight if neither has the value.
     pub(crate) async fn next_step(&mut self) -> Step {
-        let Engine { near, flights, config, .. } = self.engine;
+        let Parts { config, near, reader, markers, .. } = &*self.engine.parts;
+        let flights = &self.engine.flights;
         let variant = self.target.key.variant;
         let parent = self.job.context.parent.clone();
         let parent = parent.as_deref();
         if !config.enabled {
             return Step::Compute(Alone::Disabled, None);
         }
-        if parent.is_some_and(|parent| parent.computes(self.engine.id(), variant)) {
+        if parent.is_some_and(|parent| parent.computes(self.engine.parts.id(), variant)) {
             return Step::Fail(FetchError::Cycle);
         }
         if self.setbacks >= MAX_SETBACKS || self.redirects > MAX_REDIRECTS {
@@ -136,7 +139,7 @@ impl<'a, J: Job> Caller<'a, J> {
             self.has_recalled = true;
             return Step::Serve(copy, Source::Flight);
         }
-        if near.marker(variant) == Some(Marker::HitForPass) {
+        if markers.get(variant) == Some(Marker::HitForPass) {
             return Step::Compute(Alone::HitForPass, near.unconfirmed_copy(&self.target.name));
         }
         let computes_alone = self.job.job.lock().computes_alone(&self.target);
@@ -148,7 +151,7 @@ impl<'a, J: Job> Caller<'a, J> {
             return Step::Wait(waiter);
         }
 
-        let mut read = near.read_shared(&self.target).await;
+        let mut read = reader.read_shared(&self.target).await;
         let source = if self.has_waited { Source::Flight } else { Source::Store };
         if let Some(copy) = &read.copy
             && let Some(source) = self.servable(copy, source)
@@ -165,7 +168,7 @@ impl<'a, J: Job> Caller<'a, J> {
     }
 
     fn recall(&self, parent: &RunningCompute) -> Option<Arc<EntryCopy>> {
-        parent.recall(self.engine, self.target.key.variant, |copy| {
+        parent.recall(&self.engine.parts, self.target.key.variant, |copy| {
             copy.freshness(Instant::now()) <= Freshness::Stale && !self.rejected.is_unreadable(copy)
         })
     }
@@ -221,7 +224,8 @@ impl<'a, J: Job> Caller<'a, J> {
 
     /// Runs the job for this caller alone, in the caller's task. It may revalidate `copy`.
     async fn compute_alone(&mut self, why: Alone, copy: Option<Arc<EntryCopy>>) -> Fetched<J> {
-        let Engine { near, store, counters, .. } = self.engine;
+        let Parts { store, markers, .. } = &*self.engine.parts;
+        let counters = &self.engine.counters;
         let key = self.target.key.clone();
         if why != Alone::Disabled {
             self.note_absence(None).await;
@@ -244,7 +248,7 @@ impl<'a, J: Job> Caller<'a, J> {
         }
         match output {
             Output::Ended(Ending::Failed(kind, failure)) => {
-                counters.count_failure(kind, failure, &key);
+                counters.count_failure(kind, failure.status, key.variant);
                 let error = FetchError::HolderFailed(failure);
                 if let Some(output) = self.fallback(copy, error, Whose::Own).await {
                     return Ok(output);
@@ -254,7 +258,7 @@ impl<'a, J: Job> Caller<'a, J> {
             Output::Ended(Ending::Value(draft))
                 if draft.lifetime.is_shareable() && self.setbacks == 0 =>
             {
-                near.remove_marker(key.variant);
+                markers.remove(key.variant);
                 let store = store.clone();
                 tokio::spawn(async move { store.clear_outcome(key).await });
             }
@@ -306,15 +310,15 @@ impl<'a, J: Job> Caller<'a, J> {
     /// Returns the present copy of the entry. Without the store, `stale` does unless it is known to
     /// be invalidated.
     async fn check_again(&self, stale: Arc<EntryCopy>) -> Option<Arc<EntryCopy>> {
-        let near = &self.engine.near;
+        let Parts { coherence, near, reader, .. } = &*self.engine.parts;
         if let Some(copy) = near.valid_copy(&stale.target.name, Instant::now()) {
             return Some(copy);
         }
-        let read = near.read_shared(&stale.target).await;
+        let read = reader.read_shared(&stale.target).await;
         if read.copy.is_some() || read.answered {
             return read.copy;
         }
-        near.while_offline(&stale)
+        coherence.while_offline(&stale)
     }
 
     /// If the copy may be served without waiting for a compute, returns as what.
@@ -334,7 +338,7 @@ impl<'a, J: Job> Caller<'a, J> {
             return Some(source);
         }
         let is_backing_off =
-            self.engine.near.marker(copy.target.key.variant) == Some(Marker::BackOff);
+            self.engine.parts.markers.get(copy.target.key.variant) == Some(Marker::BackOff);
         (is_backing_off && self.rejected.allows_as_fallback(copy)).then_some(Source::Fallback)
     }
 
@@ -367,9 +371,9 @@ impl<'a, J: Job> Caller<'a, J> {
         let Some(parent) = &self.job.context.parent else { return };
         if self.has_recalled {
             // The parent's fill confirms the copy, as one of its dependencies.
-            parent.note_input(self.engine, copy, true);
+            parent.note_input(&self.engine.parts, copy, true);
         } else {
-            parent.note_read(self.engine, copy);
+            parent.note_read(&self.engine.parts, copy);
         }
     }
 
@@ -377,11 +381,16 @@ impl<'a, J: Job> Caller<'a, J> {
     /// If a compute of the key has begun already, `earlier` is the epoch from before that.
     async fn note_absence(&self, earlier: Option<Bytes>) {
         let parent = self.job.context.parent.as_ref();
-        let Some(parent) = parent.filter(|parent| parent.follows_keys_of(self.engine)) else {
+        let Some(parent) = parent.filter(|parent| parent.follows_keys_of(&self.engine.parts))
+        else {
             return;
         };
         let present = self.engine.epoch_for(parent, &self.target).await;
-        parent.note_absence(self.engine, self.target.key.resource, earlier.or(present).as_deref());
+        parent.note_absence(
+            &self.engine.parts,
+            self.target.key.resource,
+            earlier.or(present).as_deref(),
+        );
     }
 
     /// Passes on what this caller's own compute has read, to the compute around the caller.

@@ -7,8 +7,7 @@ use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::time::sleep;
 
-use crate::cache::Cache;
-use crate::config::CacheBuilder;
+use crate::cache::{Cache, CacheBuilder};
 use crate::policy::Policy;
 use crate::redis::Hub;
 use crate::store::memory::State;
@@ -178,7 +177,7 @@ async fn a_read_that_overtakes_the_fill_causes_no_second_compute() {
 
     // The near copy is now taken for evicted, and is only a fallback.
     faults.hides_entry.store(true, SeqCst);
-    cache.engine.near.read(&Name::of_value("key").target(&cache.engine.namespace)).await;
+    cache.engine.parts.reader.read(&Name::of_value("key").target(&cache.engine.namespace)).await;
     faults.hides_entry.store(true, SeqCst);
     assert_eq!(ask("key", 2).await, Ok(1));
 }

@@ -9,9 +9,10 @@ use tokio::time::{Instant, timeout};
 use super::{Caller, Fetched, Whose};
 use crate::coherence::{CopyStatus, EntryCopy, Trust};
 use crate::engine::ending::{Ending, SharedEnding};
-use crate::engine::flight::{Alone, Deadlines, STORE_ALLOWANCE, Waited, Waiter};
-use crate::engine::handle::Engine;
+use crate::engine::flight::{Deadlines, STORE_ALLOWANCE, Waited, Waiter};
 use crate::engine::job::{FetchError, Job, Source, Unstored};
+use crate::engine::parts::Parts;
+use crate::engine::permit::Alone;
 use crate::stats::{Event, Timer};
 
 /// A flight on another runtime counts as stalled after no less than this, however short `wait` is.
@@ -21,7 +22,8 @@ impl<J: Job> Caller<'_, J> {
     /// Waits in a flight. Returns `None` if the caller has to start again. Thousands may wait, so
     /// all that is not waiting is boxed.
     pub(super) async fn take_part(&mut self, waiter: Waiter) -> Option<Fetched<J>> {
-        let Engine { config, counters, .. } = self.engine;
+        let Parts { config, .. } = &*self.engine.parts;
+        let counters = &self.engine.counters;
         let began = Instant::now();
         let mut waited = self.wait(&waiter, self.job.context.timeouts.soft).await;
         self.has_waited = true;
@@ -48,7 +50,7 @@ impl<J: Job> Caller<'_, J> {
         waiter: &Waiter,
         soft_timeout: Option<Duration>,
     ) -> impl Future<Output = Waited> {
-        let Engine { near, config, .. } = self.engine;
+        let Parts { config, coherence, .. } = &*self.engine.parts;
         let arrived = self.arrived;
         let wait = self.job.context.timeouts.wait;
         let deadlines = Deadlines {
@@ -63,7 +65,7 @@ impl<J: Job> Caller<'_, J> {
         if (is_going_round || is_one_too_many) && waiter.leave() {
             return Either::Left(ready(Waited::TimedOut));
         }
-        Either::Right(waiter.wait(deadlines, |stream| near.trust(stream, self.arrived)))
+        Either::Right(waiter.wait(deadlines, |stream| coherence.trust(stream, self.arrived)))
     }
 
     async fn after_flight(
@@ -72,14 +74,14 @@ impl<J: Job> Caller<'_, J> {
         stale: Option<Arc<EntryCopy>>,
         time: Duration,
     ) -> Option<Fetched<J>> {
-        let Engine { near, config, .. } = self.engine;
+        let Parts { config, coherence, near, reader, .. } = &*self.engine.parts;
         let error = match waited {
             Waited::AsHolder(ending) => return Some(self.finish_as_holder(ending, stale).await),
             Waited::AsWaiter(ending) => match ending? {
                 Ending::Value(copy) => {
                     // A value that is only provisional is the best that a compute can give now.
                     let is_too_old = copy.marked_stale && self.rejected.is_too_old(&copy);
-                    if is_too_old || near.trust(&copy, self.arrived) != Trust::Valid {
+                    if is_too_old || coherence.trust(&copy, self.arrived) != Trust::Valid {
                         return None;
                     }
                     // The flight may hear of another process's value late, and gain waiters until then.
@@ -95,7 +97,7 @@ impl<J: Job> Caller<'_, J> {
                     return None;
                 }
                 Ending::Unshareable => {
-                    let stale = stale.filter(|stale| !near.is_invalidated(stale));
+                    let stale = stale.filter(|stale| !coherence.is_invalidated(stale));
                     let copy = near.unconfirmed_copy(&self.target.name).or(stale);
                     return Some(self.compute_alone(Alone::HitForPass, copy).await);
                 }
@@ -103,7 +105,7 @@ impl<J: Job> Caller<'_, J> {
             Waited::TimedOut | Waited::SoftTimedOut => {
                 // A queued flight hears of a fill only by message, which may have been lost.
                 if time > config.poll
-                    && let Some(copy) = near.read_shared(&self.target).await.copy
+                    && let Some(copy) = reader.read_shared(&self.target).await.copy
                     && let Some(source) = self.servable(&copy, Source::Flight)
                 {
                     return self.serve(&copy, source).map(Ok);

@@ -6,8 +6,8 @@ use bytes::Bytes;
 
 use crate::config::Timeouts;
 use crate::engine::ending::Ending;
+use crate::engine::markers::Marker;
 use crate::limit::Priority;
-use crate::near::Marker;
 
 #[derive(Clone, Debug)]
 pub(super) enum Event<V> {

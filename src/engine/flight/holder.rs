@@ -7,25 +7,28 @@ use futures_util::future::BoxFuture;
 use tokio::task::JoinHandle;
 use tokio::time::timeout_at;
 
-use super::Flights;
 use super::event::Event;
 use super::fill::Fill;
 use super::lease::{Baseline, Lease};
-use super::phase::Permit;
-use super::task::TaskEvent;
 use super::waiters::Waiters;
 use crate::coherence::{CopyStatus, EntryCopy, Moment};
+use crate::engine::draft::Draft;
 use crate::engine::ending::{Ending, SharedEnding};
 use crate::engine::findings::Findings;
-use crate::engine::job::{Audience, Draft, Output, Stream};
+use crate::engine::job::{Audience, Output, Stream};
 use crate::engine::nesting::RunningCompute;
+use crate::engine::parts::Parts;
+use crate::engine::permit::Permit;
 use crate::limit::{HeldSlot, SlotSource};
 use crate::route::Route;
 use crate::stats::{Counters, FailureKind, Level, Raised, Timer};
 use crate::store::{Failure, Invalidation, Validity};
 
+/// An event as the real flight has it. Tests of the machine use simpler values.
+pub(super) type TaskEvent = Event<Arc<EntryCopy>>;
+
 pub(super) struct Holder {
-    flights: Arc<Flights>,
+    parts: Arc<Parts>,
     waiters: Arc<Waiters>,
     lease: Option<Lease>,
     /// `None` if the store is unavailable.
@@ -57,9 +60,9 @@ enum Stage {
 }
 
 impl Holder {
-    pub(super) fn new(flights: &Arc<Flights>, waiters: &Arc<Waiters>) -> Self {
+    pub(super) fn new(parts: &Arc<Parts>, waiters: &Arc<Waiters>) -> Self {
         Self {
-            flights: flights.clone(),
+            parts: parts.clone(),
             waiters: waiters.clone(),
             lease: None,
             baseline: None,
@@ -74,7 +77,7 @@ impl Holder {
 
     /// For a compute without the lease.
     pub(super) async fn take_baseline(&mut self, compute_timeout: Duration) {
-        self.baseline = self.flights.baseline(&self.waiters.target, compute_timeout).await;
+        self.baseline = self.parts.baseline(&self.waiters.target, compute_timeout).await;
     }
 
     pub(super) fn release_lease(&mut self) {
@@ -90,7 +93,7 @@ impl Holder {
         source: &SlotSource,
         replaces: Option<Arc<EntryCopy>>,
     ) -> TaskEvent {
-        let Some((job, began)) = self.waiters.take_job(&self.flights.near, source) else {
+        let Some((job, began)) = self.waiters.take_job(&self.parts.coherence, source) else {
             return Event::NoJob;
         };
         let epoch = self.baseline.as_ref().map(|baseline| baseline.epoch.clone());
@@ -116,14 +119,14 @@ impl Holder {
             stage: Stage::Running(task),
             origin_idle: None,
         }));
-        Event::Started { longest_hold: self.flights.config.longest_hold(timeout) }
+        Event::Started { longest_hold: self.parts.config.longest_hold(timeout) }
     }
 
     /// The origin must not be asked to revalidate a copy that an invalidation has just ended.
     fn is_invalidated(&self, copy: &EntryCopy) -> bool {
         let is_of_old_epoch =
             |baseline: &Baseline| copy.head().validity(&baseline.epoch) == Validity::Invalidated;
-        self.flights.near.is_invalidated(copy)
+        self.parts.coherence.is_invalidated(copy)
             || (copy.status == CopyStatus::Confirmed
                 && self.baseline.as_ref().is_some_and(is_of_old_epoch))
     }
@@ -154,7 +157,7 @@ impl Holder {
             Box::pin(async { collected.await.unwrap_or(Ending::Value(head)) })
         } else {
             let fill = Fill {
-                flights: self.flights.clone(),
+                parts: self.parts.clone(),
                 target: waiters.target.clone(),
                 baseline: self.baseline.clone(),
                 began: compute.began,
@@ -178,7 +181,7 @@ impl Holder {
         let is_still_streaming = matches!(ending, Ending::Value(it) if it.live_body.is_some());
         if is_still_streaming && let Some(origin_idle) = compute.origin_idle.take() {
             let until = compute.began.at + compute.timeout;
-            let shutdown = self.flights.shutdown.deadline.clone();
+            let shutdown = self.parts.shutdown.deadline.clone();
             tokio::spawn(async move {
                 shutdown.run_until_cancelled(timeout_at(until, origin_idle)).await;
                 drop(slot);
@@ -194,7 +197,7 @@ impl Holder {
         let Stage::Ended(ending) = stage else { return Ending::TIMED_OUT };
         let target = self.waiters.target.clone();
         if let Ending::Failed(kind, failure) = ending {
-            counters.count_failure(kind, failure, &target.key);
+            counters.count_failure(kind, failure.status, target.key.variant);
         }
         drop(running);
         if !findings.is_taken_over() {
@@ -203,14 +206,14 @@ impl Holder {
 
         let baseline = self.baseline.take();
         let variant = target.key.variant;
-        let fill = Fill { flights: self.flights.clone(), target, baseline, began, compute: nested };
+        let fill = Fill { parts: self.parts.clone(), target, baseline, began, compute: nested };
         let filled = fill.finish(self.lease.take(), ending).await;
-        if let Some(reason) = findings.why_unstored(&filled.ending, self.flights.config.max_body) {
+        if let Some(reason) = findings.why_unstored(&filled.ending, self.parts.config.max_body) {
             counters.count_unstored(reason, &route);
         }
         if filled.has_removed_entry && replaces.is_some() {
             // A process of 28a3719 would take the entry for evicted, and keep its copy as a fallback.
-            let _ = self.flights.invalidator.send(&[Invalidation::Removed(variant)]).await;
+            let _ = self.parts.invalidator.send(vec![Invalidation::Removed(variant).into()]).await;
         }
         filled.ending
     }

@@ -7,14 +7,14 @@ use futures_util::future::{OptionFuture, join};
 use tokio::time::Instant;
 use tokio_util::task::{AbortOnDropHandle, task_tracker::TaskTrackerToken};
 
-use super::Flights;
+use crate::engine::parts::Parts;
 use crate::lock::LeaseExpiry;
 use crate::store::{
     Acquire, AcquireMode, AcquireReply, Call, Epoch, Generation, GenerationId, Head, Key,
     ReleaseGuard, StoreError, TagPosition, Target, Token,
 };
 
-pub(super) struct Lease {
+pub(crate) struct Lease {
     pub token: Token,
     pub release: ReleaseGuard,
     _tracked: TaskTrackerToken,
@@ -23,7 +23,7 @@ pub(super) struct Lease {
 /// Where the store's invalidations stood before a compute began. The entry carries this, so any
 /// later invalidation shows.
 #[derive(Clone, Default)]
-pub(super) struct Baseline {
+pub(crate) struct Baseline {
     pub epoch: Bytes,
     /// Without it, a value with tags cannot be stored.
     pub tags: Option<TagPosition>,
@@ -58,7 +58,7 @@ impl Baseline {
     }
 }
 
-impl Flights {
+impl Parts {
     pub(super) async fn try_lease(
         &self,
         target: &Target,
@@ -82,7 +82,7 @@ impl Flights {
             generation: Generation::default(),
             // `set` reads nothing first, and must not guess.
             is_generation_confirmed: mode == AcquireMode::Force,
-            keep_generation: self.near.generation_extension(horizon),
+            keep_generation: self.coherence.generations.extension_for(horizon),
         };
         let is_win_likely = mode != AcquireMode::Check && !seen.holder;
         loop {
@@ -90,7 +90,7 @@ impl Flights {
             if !self.store.is_one_server() {
                 let max_age =
                     if call.is_generation_confirmed { Duration::ZERO } else { Duration::MAX };
-                let known = self.near.generation(max_age, horizon).await;
+                let known = self.coherence.generations.get(max_age, horizon).await;
                 call.generation = known.map(|known| known.generation).unwrap_or_default();
             }
             match self.acquire(target, &call, is_win_likely).await? {
@@ -110,7 +110,7 @@ impl Flights {
     ) -> Result<Attempt, StoreError> {
         let Acquire { key, token, horizon, .. } = call;
         let tracked = self.shutdown.holds.token();
-        let sent = self.near.log.now();
+        let sent = self.coherence.log.now();
         let mut release =
             self.store.release_guard(Call::Release { key: key.clone(), token: *token });
 
@@ -132,7 +132,7 @@ impl Flights {
         };
         let generation = match generation {
             Some(told) => {
-                self.near.note_generation(told, sent, call.keep_generation).generation.id()
+                self.coherence.generations.note(told, sent, call.keep_generation).generation.id()
             }
             None if call.generation.exists() => call.generation.id(),
             None => self.generation(Duration::ZERO, *horizon).await.and_then(|told| told.id()),
@@ -169,7 +169,7 @@ impl Flights {
     }
 
     async fn generation(&self, max_age: Duration, keep: Duration) -> Option<Generation> {
-        Some(self.near.generation(max_age, keep).await?.generation)
+        Some(self.coherence.generations.get(max_age, keep).await?.generation)
     }
 
     async fn tag_position(&self, keep: Duration) -> Option<TagPosition> {
@@ -207,7 +207,7 @@ mod tests {
         let length = engine.config.lease;
         let attempt = async || {
             engine
-                .flights
+                .parts
                 .try_lease(&target, AcquireMode::Take, Seen::default(), length)
                 .await
                 .unwrap()

@@ -7,11 +7,12 @@ use bytes::Bytes;
 use tokio::time::Instant;
 
 use super::event::{Action, Demand, Event, Finding, Reply};
-use super::phase::{NoLease, Permit, Phase, ReadCause};
+use super::phase::{Phase, ReadCause};
 use crate::config::Config;
 use crate::engine::ending::Ending;
+use crate::engine::markers::Marker;
+use crate::engine::permit::{NoLease, Permit};
 use crate::limit::Priority;
-use crate::near::Marker;
 use crate::store::{Outcome, Validity, epoch_validity};
 
 /// A slow store must not fail a request, so `wait` does not cover calls to the store. But calls that

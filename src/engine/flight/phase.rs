@@ -1,4 +1,4 @@
-//! The phases of a flight, and every way to compute without the lease.
+//! The phases of a flight.
 //!
 //! ```text
 //!             ┌─────────── it could compute, but has no slot ──────────────┐
@@ -24,6 +24,7 @@
 
 use tokio::time::Instant;
 
+use crate::engine::permit::Permit;
 use crate::store::Handover;
 
 /// What a flight waits for. A phase without a deadline of its own waits for a call to the store,
@@ -64,49 +65,6 @@ pub(super) enum ReadCause {
     HandedOver(Handover),
 }
 
-/// What allows a compute to run. All but the lease are exceptions to "one recompute".
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Permit {
-    /// The flight has won the key's lease. No other process computes until that is voided or expires.
-    Lease,
-    /// The flight computes once for its own process, and has a slot.
-    NoLease(NoLease),
-    /// One caller computes for itself, in no flight. It counts as a request that is not cached.
-    Alone(Alone),
-}
-
-/// Why a flight computes without the lease. Nothing is stored in the store.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum NoLease {
-    /// The store did not answer the request for the lease or refused it, or left reads unanswered.
-    StoreDown,
-    /// Another process holds the lease, but the key's last value could not be stored. So waiting
-    /// for that process would bring no value.
-    NotStorable,
-    /// Another process holds the lease, but half of `wait` has passed, and invalidations have voided
-    /// two computes in a row without a value being handed over.
-    Voided,
-    /// Three times in a row, the acquire script saw a new entry that a read did not find.
-    Contradiction,
-    /// The cache has shut down. A compute that outlasts the grace gives its lease up too.
-    ShutDown,
-}
-
-/// Why a caller computes for itself. A request that bypasses the layer is not among these, since it
-/// never reaches the engine.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Alone {
-    /// The setting `enabled` is false.
-    Disabled,
-    /// The key's last answer could not be shared, or its last answer to such a caller.
-    HitForPass,
-    /// The caller has had two setbacks, such as a compute that was declined or an entry that it cannot
-    /// read. Or `Vary` has sent it to too many keys.
-    NoProgress,
-    /// The caller would have been refused, and `pass_after_wait` is set.
-    PassAfterWait,
-}
-
 impl Phase {
     pub(super) fn deadline(self) -> Option<Instant> {
         match self {
@@ -115,12 +73,5 @@ impl Phase {
             Self::Computing { deadline, .. } | Self::Streaming { deadline, .. } => Some(deadline),
             _ => None,
         }
-    }
-}
-
-impl NoLease {
-    /// Whether the store works, so that it can tell afterwards if the value was invalidated.
-    pub(super) fn has_working_store(self) -> bool {
-        matches!(self, Self::NotStorable | Self::Voided)
     }
 }

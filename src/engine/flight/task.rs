@@ -7,26 +7,27 @@ use std::time::Duration;
 use futures_util::future::OptionFuture;
 use tokio::time::{Instant, sleep_until};
 
-use super::Flights;
 use super::event::{Action, Event, Finding, Reply};
-use super::holder::Holder;
+use super::holder::{Holder, TaskEvent};
 use super::lease::{Attempt, Seen};
 use super::machine::Flight;
-use super::phase::{Permit, Phase, ReadCause};
+use super::phase::{Phase, ReadCause};
+use super::registry::Registry;
 use super::waiters::Waiters;
 use crate::coherence::{CopyStatus, EntryCopy, Freshness, Moment};
+use crate::engine::parts::Parts;
+use crate::engine::permit::Permit;
 use crate::engine::reads::ReadResult;
 use crate::limit::{SlotNews, SlotRequest};
 use crate::redis::{Subscription, Watch};
 use crate::stats;
 use crate::store::{AcquireMode, AcquireReply, Validity};
 
-pub(super) type TaskEvent = Event<Arc<EntryCopy>>;
-
 pub(super) struct Task {
-    /// A subscription's listener borrows `flights`, so this is dropped first.
+    /// A subscription's listener borrows `registry`, so this is dropped first.
     listening: Listening,
-    flights: Arc<Flights>,
+    parts: Arc<Parts>,
+    registry: Arc<Registry>,
     waiters: Arc<Waiters>,
     machine: Flight,
     slot: SlotRequest,
@@ -50,7 +51,8 @@ enum Listening {
 impl Task {
     /// Returns `None` if the flight has no job.
     pub(super) fn new(
-        flights: &Arc<Flights>,
+        parts: &Arc<Parts>,
+        registry: &Arc<Registry>,
         waiters: &Arc<Waiters>,
         last_read: ReadResult,
         turns: Arc<tokio::sync::Semaphore>,
@@ -58,11 +60,12 @@ impl Task {
         let job = waiters.next_job()?;
         Some(Self {
             listening: Listening::Nothing,
-            flights: flights.clone(),
+            parts: parts.clone(),
+            registry: registry.clone(),
             waiters: waiters.clone(),
-            machine: Flight::new(&flights.config, job.demand, waiters.started.at),
+            machine: Flight::new(&parts.config, job.demand, waiters.started.at),
             slot: SlotRequest::new(turns, job.source, waiters.need(job.demand.priority)),
-            holder: Holder::new(flights, waiters),
+            holder: Holder::new(parts, waiters),
             last_read,
             asked: waiters.started,
         })
@@ -87,14 +90,14 @@ impl Task {
             Phase::Acquiring => Box::pin(self.acquire()).await,
             Phase::Reading(ReadCause::HandedOver(handover)) => {
                 let Waiters { target, first_arrival, .. } = &*self.waiters;
-                let read = self.flights.read_handed_over(target, handover, *first_arrival);
+                let read = self.parts.read_handed_over(target, handover, *first_arrival);
                 Box::pin(read).await.map_or(Event::Read(Finding::Unchanged), Event::Found)
             }
             Phase::Reading(_) => Box::pin(self.read()).await,
             Phase::Starting(permit) => Box::pin(self.start(permit)).await,
             Phase::Computing { .. } | Phase::Streaming { .. } => {
                 // After a shutdown's grace, the compute goes on without its lease and its slot.
-                let grace_over = self.flights.shutdown.deadline.cancelled();
+                let grace_over = self.parts.shutdown.deadline.cancelled();
                 tokio::select! {
                     biased;
                     event = self.holder.next_event() => event,
@@ -112,10 +115,12 @@ impl Task {
             Action::FreeSlot => self.slot.give_back(),
             Action::ReleaseLease => self.holder.release_lease(),
             Action::Fill => self.holder.end_compute(self.slot.take()),
-            Action::Mark(marker, time) => self.flights.near.set_marker(variant, marker, time),
-            Action::CountTakeover => self.flights.counters.count(stats::Event::Takeover),
-            Action::WarnOfContradiction => self.flights.warn_of_contradiction(),
-            Action::Answer(ending) => self.flights.end(&self.waiters, ending),
+            Action::Mark(marker, time) => self.parts.markers.set(variant, marker, time),
+            Action::CountTakeover => self.parts.counters.count(stats::Event::Takeover),
+            Action::WarnOfContradiction => {
+                self.registry.warn_of_contradiction(&self.parts.namespace)
+            }
+            Action::Answer(ending) => self.registry.end(&self.waiters, ending),
         }
     }
 
@@ -169,12 +174,12 @@ impl Task {
     /// In a long queue, the flight asks the store only when a message says that its key's lease was
     /// released. Polls by thousands of queued keys would swamp the store.
     async fn wait_for_slot(&mut self) -> TaskEvent {
-        let limiter = &self.flights.limiter;
+        let limiter = &self.parts.limiter;
         if !self.machine.is_in_long_queue() {
             return match self.slot.news(limiter).await {
                 SlotNews::Granted => Event::SlotGranted,
                 SlotNews::QueueIsLong => {
-                    let _subscription = self.flights.listen_for_releases();
+                    let _subscription = self.registry.listen_for_releases(&self.parts);
                     self.listening = Listening::AllReleases { _subscription };
                     Event::QueueIsLong
                 }
@@ -188,7 +193,7 @@ impl Task {
     }
 
     async fn wait_for_release(&mut self) -> TaskEvent {
-        let Flights { store, config, near, .. } = &*self.flights;
+        let Parts { store, config, coherence, .. } = &*self.parts;
         let target = &self.waiters.target;
         if !matches!(self.listening, Listening::Lease(_)) {
             self.listening = Listening::Lease(store.hub().watch(target.key.lease()));
@@ -208,7 +213,7 @@ impl Task {
                 }
                 () = self.waiters.lease_is_doubted() => {}
             }
-            if near.log.since(self.asked.sequence, target, None) == Validity::Invalidated {
+            if coherence.log.since(self.asked.sequence, target, None) == Validity::Invalidated {
                 return Event::LeaseInDoubt;
             }
         }
@@ -219,11 +224,11 @@ impl Task {
         if let Some(event) = self.changed_demand() {
             return event;
         }
-        let flights = &self.flights;
-        if !self.machine.has_slot() && self.slot.try_take(&flights.limiter) {
+        let parts = &self.parts;
+        if !self.machine.has_slot() && self.slot.try_take(&parts.limiter) {
             return Event::SlotGranted;
         }
-        let is_shut_down = flights.shutdown.holds.is_closed();
+        let is_shut_down = parts.shutdown.holds.is_closed();
         let may_hold = self.machine.has_slot() && !is_shut_down;
         let mode = if may_hold { AcquireMode::Take } else { AcquireMode::Check };
         let seen = Seen {
@@ -232,8 +237,8 @@ impl Task {
             holder: self.machine.has_seen_holder(),
         };
         let target = &self.waiters.target;
-        self.asked = flights.near.log.now();
-        Event::Replied(match flights.try_lease(target, mode, seen, self.compute_timeout()).await {
+        self.asked = parts.coherence.log.now();
+        Event::Replied(match parts.try_lease(target, mode, seen, self.compute_timeout()).await {
             Ok(Attempt::Won(lease, baseline)) => {
                 self.holder.hold(lease, baseline);
                 Reply::Won
@@ -257,11 +262,11 @@ impl Task {
 
     fn compute_timeout(&self) -> Duration {
         let of_job = self.machine.demand().map(|demand| demand.timeouts.compute);
-        of_job.unwrap_or(self.flights.config.compute_timeout)
+        of_job.unwrap_or(self.parts.config.compute_timeout)
     }
 
     async fn read(&mut self) -> TaskEvent {
-        let read = self.flights.near.read(&self.waiters.target).await;
+        let read = self.parts.reader.read(&self.waiters.target).await;
         if !read.answered {
             return Event::Read(Finding::Unanswered);
         }
@@ -307,7 +312,7 @@ impl Task {
     /// An earlier flight may have computed without the store while this one waited for the store.
     fn local_answer(&self) -> Option<Arc<EntryCopy>> {
         let ReadResult { copy: known, answered, .. } = &self.last_read;
-        let own = self.flights.near.offline_copy(&self.waiters.target)?;
+        let own = self.parts.near.offline_copy(&self.waiters.target)?;
         let is_fresh = own.freshness(Instant::now()) == Freshness::Fresh;
         let is_new = known.as_ref().is_none_or(|known| !known.is_same_fill(&own));
         // If the store answered without this copy, it no longer has the entry that it once confirmed.
@@ -319,6 +324,6 @@ impl Task {
 impl Drop for Task {
     /// Frees the waiters if the task is dropped before its end.
     fn drop(&mut self) {
-        self.flights.end(&self.waiters, None);
+        self.registry.end(&self.waiters, None);
     }
 }

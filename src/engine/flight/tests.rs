@@ -7,11 +7,12 @@ use tokio::time::Instant;
 
 use super::event::{Action, Demand, Event, Finding, Reply};
 use super::machine::{Flight, STORE_ALLOWANCE};
-use super::phase::{NoLease, Permit, Phase, ReadCause};
+use super::phase::{Phase, ReadCause};
 use crate::config::Config;
 use crate::engine::ending::Ending;
+use crate::engine::markers::Marker;
+use crate::engine::permit::{NoLease, Permit};
 use crate::limit::Priority;
-use crate::near::Marker;
 use crate::stats::FailureKind;
 use crate::store::{Digest, Failure, Handover, Outcome, Token};
 

@@ -1,6 +1,6 @@
 //! The callers who wait in a flight, and what the flight's task has told them.
 
-mod waiter;
+pub(super) mod waiter;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,16 +11,15 @@ use tokio::runtime::{self, Handle};
 use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
-pub(crate) use self::waiter::{Deadlines, Waited, Waiter};
 use super::event::Demand;
 use super::runner::Runner;
+use crate::coherence::Coherence;
 use crate::coherence::{EntryCopy, Freshness, Moment, Trust};
 use crate::engine::compute::AnyJob;
 use crate::engine::ending::SharedEnding;
 use crate::engine::job::MarkedStale;
 use crate::limit::{Kind, Need, Precedence, Priority, SlotSource};
-use crate::near::NearCache;
-use crate::stats::{Level, Raised};
+use crate::stats::Raised;
 use crate::store::{Target, Validity};
 
 /// The waiters of one flight.
@@ -128,20 +127,6 @@ impl Waiters {
         })
     }
 
-    pub(super) fn add_caller(self: &Arc<Self>, job: Arc<dyn AnyJob>) -> Waiter {
-        let counted = job.context().counters.raise(Level::Waiters);
-        let waiting_in_process = counted.level;
-        let precedence = job.context().slot_source.precedence();
-        let runtime = Handle::current().id();
-        let place = self.request(|state| {
-            state.arrivals += 1;
-            let place = Place::Caller { precedence, arrival: state.arrivals };
-            state.jobs.insert(place, QueuedJob { job, runtime, _counted: Some(counted) });
-            place
-        });
-        Waiter { waiters: self.clone(), place, waiting_in_process }
-    }
-
     pub(super) fn add_background_job(&self, job: Arc<dyn AnyJob>) {
         let queued = QueuedJob { job, runtime: self.runtime, _counted: None };
         self.state.lock().jobs.insert(Place::Background, queued);
@@ -156,14 +141,14 @@ impl Waiters {
 
     /// Whether the flight can still have an answer for a caller who arrived at that moment. It cannot
     /// if its compute began before both the caller and an invalidation.
-    pub(super) fn is_joinable(&self, near: &NearCache, arrived: Moment) -> bool {
+    pub(super) fn is_joinable(&self, coherence: &Coherence, arrived: Moment) -> bool {
         let state = self.state.lock();
         if let Progress::Streaming(Some(stream)) = &state.progress {
-            return near.trust(stream, arrived) != Trust::Invalidated;
+            return coherence.trust(stream, arrived) != Trust::Invalidated;
         }
         match state.holder {
             Some(HolderJob { began, .. }) if began.sequence < arrived.sequence => {
-                near.log.since(began.sequence, &self.target, None) != Validity::Invalidated
+                coherence.log.since(began.sequence, &self.target, None) != Validity::Invalidated
             }
             _ => true,
         }
@@ -215,7 +200,7 @@ impl Waiters {
     /// The job's caller need not be polled for the job to run.
     pub(super) fn take_job(
         &self,
-        near: &NearCache,
+        coherence: &Coherence,
         source: &SlotSource,
     ) -> Option<(Arc<dyn AnyJob>, Moment)> {
         let mut state = self.state.lock();
@@ -224,7 +209,7 @@ impl Waiters {
         }
         let fits = |_: &Place, queued: &mut QueuedJob| queued.job.context().slot_source == *source;
         let (place, queued) = state.jobs.extract_if(.., fits).next()?;
-        let began = near.log.now();
+        let began = coherence.log.now();
         state.holder = Some(HolderJob { place, began });
         Some((queued.job, began))
     }

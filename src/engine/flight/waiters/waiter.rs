@@ -9,7 +9,9 @@ use tokio::time::{Instant, sleep_until};
 
 use super::{Place, Progress, QueuedJob, State, Waiters};
 use crate::coherence::{EntryCopy, Trust};
+use crate::engine::compute::AnyJob;
 use crate::engine::ending::{Ending, SharedEnding};
+use crate::stats::Level;
 
 /// How a caller's wait has ended. `None` means that there is no ending to tell.
 pub(crate) enum Waited {
@@ -39,13 +41,27 @@ impl Deadlines {
 
 /// One caller's place in a flight. Dropping it takes the caller's job back.
 pub(crate) struct Waiter {
-    pub(super) waiters: Arc<Waiters>,
-    pub(super) place: Place,
+    waiters: Arc<Waiters>,
+    place: Place,
     /// How many callers were waiting in this process when this one came, itself included.
     pub waiting_in_process: usize,
 }
 
 impl Waiter {
+    pub(in crate::engine::flight) fn join(waiters: &Arc<Waiters>, job: Arc<dyn AnyJob>) -> Self {
+        let counted = job.context().counters.raise(Level::Waiters);
+        let waiting_in_process = counted.level;
+        let precedence = job.context().slot_source.precedence();
+        let runtime = Handle::current().id();
+        let place = waiters.request(|state| {
+            state.arrivals += 1;
+            let place = Place::Caller { precedence, arrival: state.arrivals };
+            state.jobs.insert(place, QueuedJob { job, runtime, _counted: Some(counted) });
+            place
+        });
+        Self { waiters: waiters.clone(), place, waiting_in_process }
+    }
+
     pub(crate) fn stale(&self) -> Option<Arc<EntryCopy>> {
         self.waiters.state.lock().stale.clone()
     }

@@ -9,10 +9,10 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::Flights;
-use super::fill::Fill;
+use super::basis::Fill;
 use super::plan::Plan;
-use crate::coherence::{Age, Content, CopyStatus, EntryCopy};
+use crate::coherence::{Age, Content, CopyStatus, EntryCopy, Trusted};
+use crate::engine::parts::Parts;
 use crate::store::{Digest, Entry, Extent, Handover, Outcome, Target, Token, Write};
 
 /// How long the store keeps the value. Readers work out its age from this, so it is part of the format.
@@ -30,8 +30,8 @@ impl Fill {
         let Some(own) = own.filter(|_| plan.no_fill.is_none()) else { return };
         let variant = Digest::of(token.to_string());
         let write = Write { variant, encoded: own.content.entry.encoded.clone(), keep: KEPT };
-        let store = self.flights.store.clone();
-        let linger = self.flights.config.linger();
+        let store = self.parts.store.clone();
+        let linger = self.parts.config.linger();
         let began = self.valid_as_of().at;
         tokio::spawn(async move {
             store.keep_voided(key.clone(), token, write).await?;
@@ -43,10 +43,10 @@ impl Fill {
     }
 }
 
-impl Flights {
+impl Parts {
     /// Returns the value, unless its compute began before the flight's first caller arrived. The copy
     /// is valid only for those who arrived before that compute.
-    pub(super) async fn read_handed_over(
+    pub(crate) async fn read_handed_over(
         &self,
         target: &Arc<Target>,
         handover: Handover,
@@ -73,7 +73,7 @@ impl Flights {
             validated_at: 0,
             generation_read_at: 0,
             had_no_lease: false,
-            trusted_until: began,
+            trusted: Trusted::BeforeCompute(began),
             marked_stale: false,
             checked_through: Default::default(),
         }))

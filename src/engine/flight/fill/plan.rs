@@ -6,13 +6,13 @@ use std::time::Duration;
 use bytes::Bytes;
 use tokio::time::Instant;
 
-use super::Flights;
-use super::fill::Fill;
+use super::basis::Fill;
 use crate::coherence::{Content, doubt};
 use crate::config::Config;
+use crate::engine::draft::Draft;
 use crate::engine::ending::{Ending, SharedEnding};
 use crate::engine::inputs::{Inputs, MAX_DEPENDENCIES};
-use crate::engine::job::Draft;
+use crate::engine::parts::Parts;
 use crate::error::SHORTEST;
 use crate::policy::Lifetime;
 use crate::store::{Entry, Head, Target, epoch_tag, is_epoch_tag};
@@ -47,7 +47,7 @@ impl Plan {
 
 impl Fill {
     pub(super) async fn plan(&self, ending: Ending, has_lease: bool) -> Plan {
-        let Flights { near, config, counters, .. } = &*self.flights;
+        let Parts { config, counters, coherence, .. } = &*self.parts;
         let draft = match ending.into_value() {
             Ok(draft) => draft,
             Err(ending) => return Plan { entries: Vec::new(), no_fill: Some(ending) },
@@ -57,7 +57,7 @@ impl Fill {
         let is_not_storable =
             !draft.may_be_stored || draft.live_body.is_some() || len > config.max_body;
         if inputs.has_too_many() {
-            counters.count_too_many_dependencies(&self.target.key, MAX_DEPENDENCIES);
+            counters.count_too_many_dependencies(self.target.key.variant, MAX_DEPENDENCIES);
         }
         let no_fill = match (draft.lifetime.is_shareable(), is_not_storable) {
             (true, false) => None,
@@ -72,9 +72,9 @@ impl Fill {
         inputs.doubts.is_outdated |= inputs.doubts.is_unconfirmed && has_lease;
         let mut head = self.head(&draft, inputs);
         if self.baseline.is_some() {
-            near.check_for_failover().await;
+            coherence.failovers.check().await;
         }
-        if near.failover_after(Some(self.began.at)).is_some() {
+        if coherence.failovers.first_after(Some(self.began.at)).is_some() {
             doubt::write_into(&mut head, doubt::end_for_new_value());
         }
         if let Some(caught_up) = self.replicas_caught_up(&head).await {
@@ -88,7 +88,7 @@ impl Fill {
     }
 
     pub(super) fn head(&self, draft: &Draft, mut inputs: Inputs) -> Head {
-        let config = &self.flights.config;
+        let config = &self.parts.config;
         let baseline = self.baseline.clone().unwrap_or_default();
         let compute_time = self.began.at.elapsed().max(Duration::from_millis(1));
         let lifetime = draft.lifetime.capped(config.max_lifetime);
@@ -134,17 +134,20 @@ impl Fill {
     /// With `replica_lag`, returns when the replicas will have the last write to this entry, if the
     /// compute began before that.
     async fn replicas_caught_up(&self, head: &Head) -> Option<Instant> {
-        let Flights { store, namespace, near, config, .. } = &*self.flights;
+        let Parts { store, namespace, config, coherence, .. } = &*self.parts;
         let lag = config.replica_lag.filter(|_| self.compute.is_some())?;
         let written = match store.last_write(namespace.clone(), self.target.covered_by(head)).await
         {
             Ok(age) => age.and_then(|age| Instant::now().checked_sub(age)),
             // Only a process with a lease stores for others, and cannot risk it.
             Err(_) if self.baseline.is_some() => Some(self.began.at),
-            Err(_) => near.log.latest_time_if_covering(&self.target, head),
+            Err(_) => coherence.log.latest_time_if_covering(&self.target, head),
         };
         // The record lacks the writes from while its server was away.
-        let missed = near.last_recovery().map(|back| self.began.at.min(back + RECONNECT_TIME));
+        let missed = coherence
+            .failovers
+            .last_recovery()
+            .map(|back| self.began.at.min(back + RECONNECT_TIME));
         let mut ends = written.into_iter().chain(missed).map(|written| written + lag);
         ends.find(|caught_up| self.began.at < *caught_up)
     }
