@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::Limiter;
 use super::queue::{Need, Slot};
-use super::source::{Grant, ParentSlot, QueueNews, Queueing, Until};
+use super::source::{Grant, ParentSlot, QueueNews, Queueing, SlotNews, Until};
 
 /// The flights of a batch get this slot before their leases. Otherwise a compute that holds the last
 /// slot could wait for a key of the batch, while the batch waits for that slot.
@@ -107,22 +107,22 @@ impl Claim {
         }
     }
 
-    /// Waits until the batch has its slot and is not using it, and returns a share of the slot.
+    /// Waits until the batch has its slot and is not using it.
     pub(super) async fn wait(
-        self: &Arc<Self>,
+        &self,
         limiter: &Limiter,
         parent: Option<&ParentSlot>,
         need: &Need,
         until: Until,
-    ) -> QueueNews {
+    ) -> SlotNews {
         let share = async {
             self.granted(limiter, parent, need).await;
             drop(self.run().await);
         };
         tokio::select! {
             biased;
-            () = share => QueueNews::Granted(Grant::Shared { _claim: self.clone() }),
-            () = self.queue_is_long(), if until == Until::GrantedOrLong => QueueNews::IsLong,
+            () = share => SlotNews::Granted,
+            () = self.queue_is_long(), if until == Until::GrantedOrLong => SlotNews::QueueIsLong,
         }
     }
 }

@@ -75,11 +75,10 @@ impl SlotSource {
 pub(super) enum Grant {
     Own(Slot),
     Lent { _permit: OwnedSemaphorePermit },
-    Shared { _claim: Arc<Claim> },
 }
 
 impl Grant {
-    /// A nested compute's time is part of its parent's, and a batch reports its whole run.
+    /// A nested compute's time is part of its parent's.
     pub(super) fn own(&self) -> Option<&Slot> {
         if let Self::Own(slot) = self { Some(slot) } else { None }
     }
@@ -96,6 +95,11 @@ pub(super) enum QueueNews {
     IsLong,
 }
 
+pub(crate) enum SlotNews {
+    Granted,
+    QueueIsLong,
+}
+
 /// Whether a wait for a slot also ends when the queue turns out to be long.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Until {
@@ -104,7 +108,11 @@ pub(super) enum Until {
 }
 
 impl Queueing {
-    fn try_take(
+    pub(super) fn is_queued(&self) -> bool {
+        self.ticket.is_some()
+    }
+
+    pub(super) fn try_take(
         &self,
         limiter: &Limiter,
         parent: Option<&ParentSlot>,
@@ -115,7 +123,7 @@ impl Queueing {
         {
             return Some(Grant::Lent { _permit });
         }
-        if self.ticket.is_some() {
+        if self.is_queued() {
             return None;
         }
         limiter.try_slot(need).map(Grant::Own)
@@ -149,7 +157,22 @@ impl Queueing {
 }
 
 /// A slot that a flight holds.
-pub(crate) struct HeldSlot(Grant);
+pub(crate) struct HeldSlot(Held);
+
+enum Held {
+    Alone(Grant),
+    WithBatch { _claim: Arc<Claim> },
+}
+
+impl Held {
+    /// The slot on which the flight reports its compute. A batch reports its whole run.
+    fn own(&self) -> Option<&Slot> {
+        match self {
+            Self::Alone(grant) => grant.own(),
+            Self::WithBatch { .. } => None,
+        }
+    }
+}
 
 impl HeldSlot {
     /// Says how the compute went. `None` means that it says nothing about the origin.
@@ -162,11 +185,6 @@ impl HeldSlot {
     }
 }
 
-pub(crate) enum SlotNews {
-    Granted,
-    QueueIsLong,
-}
-
 /// One flight's request for a slot, and then that slot.
 pub(crate) struct SlotRequest {
     /// A flight needs one of its key's turns before it asks for a slot.
@@ -177,7 +195,7 @@ pub(crate) struct SlotRequest {
     queueing: Queueing,
     /// The batch's request, which this flight shares.
     claim: Option<Arc<Claim>>,
-    grant: Option<Grant>,
+    grant: Option<Held>,
 }
 
 impl SlotRequest {
@@ -219,8 +237,9 @@ impl SlotRequest {
         }
         let turn = self.turn.take().or_else(|| self.turns.clone().try_acquire_owned().ok());
         let Some(turn) = turn else { return false };
-        self.grant = self.queueing.try_take(limiter, self.source.parent.as_ref(), &self.need);
-        if self.grant.is_some() || self.queueing.ticket.is_some() {
+        let parent = self.source.parent.as_ref();
+        self.grant = self.queueing.try_take(limiter, parent, &self.need).map(Held::Alone);
+        if self.grant.is_some() || self.queueing.is_queued() {
             self.turn = Some(turn);
         }
         if self.grant.is_some() {
@@ -250,25 +269,26 @@ impl SlotRequest {
             self.turn = self.turns.clone().acquire_owned().await.ok();
         }
         let parent = self.source.parent.as_ref();
-        let news = match &self.source.batch {
+        let held = match &self.source.batch {
             Some(key) => {
                 let claim = self.claim.get_or_insert_with(|| key.claim());
-                Box::pin(claim.wait(limiter, parent, &self.need, until)).await
+                match Box::pin(claim.wait(limiter, parent, &self.need, until)).await {
+                    SlotNews::Granted => Held::WithBatch { _claim: claim.clone() },
+                    SlotNews::QueueIsLong => return SlotNews::QueueIsLong,
+                }
             }
-            None => self.queueing.wait(limiter, parent, &self.need, until).await,
+            None => match self.queueing.wait(limiter, parent, &self.need, until).await {
+                QueueNews::Granted(grant) => Held::Alone(grant),
+                QueueNews::IsLong => return SlotNews::QueueIsLong,
+            },
         };
-        match news {
-            QueueNews::Granted(grant) => {
-                self.grant = Some(grant);
-                SlotNews::Granted
-            }
-            QueueNews::IsLong => SlotNews::QueueIsLong,
-        }
+        self.grant = Some(held);
+        SlotNews::Granted
     }
 
     /// The compute goes to the origin now.
     pub(crate) fn begin(&self) {
-        if let Some(slot) = self.grant.as_ref().and_then(Grant::own) {
+        if let Some(slot) = self.grant.as_ref().and_then(Held::own) {
             slot.begin(1);
         }
     }
