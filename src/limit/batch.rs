@@ -6,9 +6,9 @@ use parking_lot::Mutex;
 use tokio::sync::{MutexGuard, watch};
 use tokio_util::sync::CancellationToken;
 
-use super::Limiter;
+use super::limiter::Limiter;
 use super::queue::{Need, Slot};
-use super::source::{Grant, ParentSlot, QueueNews, Queueing, SlotNews, Until};
+use super::queueing::{Grant, ParentSlot, QueueNews, Queueing, SlotNews, Until};
 
 /// The flights of a batch get this slot before their leases. Otherwise a compute that holds the last
 /// slot could wait for a key of the batch, while the batch waits for that slot.

@@ -2,24 +2,13 @@
 
 use std::time::Duration;
 
-use super::{Admission, pace};
+use super::state::{Admission, POOLS, Pool, pace};
 use crate::limit::order::Kind;
 use crate::limit::share::{OwnShare, Standing, Use};
 use crate::store::{self, Claim, Share};
 
 /// How often a process with a queue looks for starved lanes and for requests that hang.
 const TICK: Duration = Duration::from_millis(20);
-
-/// The limits whose shares come from the store.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Pool {
-    /// `max_recomputes`, which bounds only computes.
-    Cap,
-    /// The adaptive limit, which bounds all requests.
-    Adaptive,
-}
-
-const POOLS: [Pool; 2] = [Pool::Cap, Pool::Adaptive];
 
 /// An exchange that has begun.
 #[derive(Clone)]
@@ -32,55 +21,8 @@ pub(crate) struct Sent {
 }
 
 impl<T> Admission<T> {
-    fn share(&self, pool: Pool) -> Option<&OwnShare> {
-        match pool {
-            Pool::Cap => self.cap.as_ref(),
-            Pool::Adaptive => Some(&self.adaptive.as_ref()?.0),
-        }
-    }
-
-    pub(in crate::limit) fn share_mut(&mut self, pool: Pool) -> Option<&mut OwnShare> {
-        match pool {
-            Pool::Cap => self.cap.as_mut(),
-            Pool::Adaptive => Some(&mut self.adaptive.as_mut()?.0),
-        }
-    }
-
     fn shares_mut(&mut self) -> impl Iterator<Item = &mut OwnShare> {
         self.cap.iter_mut().chain(self.adaptive.iter_mut().map(|(share, _)| share))
-    }
-
-    pub(super) fn use_of(&self, pool: Pool) -> Use {
-        let computes = self.order.queued(Kind::is_compute);
-        let startable = |slots: usize| computes.min(slots.saturating_sub(self.computes.slots()));
-        match pool {
-            Pool::Cap => {
-                Use { running: self.computes.slots(), queued: startable(self.max_local_computes) }
-            }
-            Pool::Adaptive => {
-                let others = self.order.queued(|kind| !kind.is_compute());
-                let queued = others + startable(self.compute_slots());
-                Use { running: self.requests.slots(), queued }
-            }
-        }
-    }
-
-    pub(super) fn note_use(&mut self, now: Duration) {
-        for pool in POOLS {
-            let in_use = self.use_of(pool);
-            if let Some(share) = self.share_mut(pool) {
-                share.note_use(in_use);
-            }
-        }
-        if self.is_short_of(Pool::Adaptive)
-            && let Some((_, adaptive)) = &mut self.adaptive
-        {
-            adaptive.note_queue(now);
-        }
-    }
-
-    fn is_short_of(&self, pool: Pool) -> bool {
-        self.share(pool).is_some_and(|share| share.is_short) && self.use_of(pool).queued > 0
     }
 
     /// Whether requests wait for others to end, and not just for the store's answer.

@@ -1,6 +1,21 @@
-//! The requests that count against one limit.
+//! The requests that run, and how they count against one limit.
 
-use super::Running;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::limit::order::Kind;
+
+pub(super) struct Running {
+    pub lane: Arc<str>,
+    pub kind: Kind,
+    /// Otherwise it runs beyond the share, and its duration says nothing about the limit.
+    pub has_own_slot: bool,
+    pub granted: Duration,
+    /// When it went to the origin, if it is there now.
+    pub began: Option<Duration>,
+    /// It no longer counts against the adaptive limit.
+    pub is_written_off: bool,
+}
 
 /// A call in a spawned task cannot be seen to be nested, and its page would hold the slot that it
 /// waits for. So a value may borrow the slot of a running page, one for each page.
