@@ -117,7 +117,7 @@ macro_rules! field_readers {
     ($($read:path => $type:ty: $($field:ident),+;)+) => {$($(
         fn $field<'de, D: serde::Deserializer<'de>>(input: D) -> Result<$type, D::Error> {
             $read(input).map_err(|error| {
-                serde::de::Error::custom($crate::Error::invalid(stringify!($field), error))
+                serde::de::Error::custom($crate::error::Error::invalid(stringify!($field), error))
             })
         }
     )+)+};

@@ -19,10 +19,11 @@ use tokio_util::task::AbortOnDropHandle;
 use super::activity::Activity;
 use super::address::Endpoint;
 use super::dial::{back_off, within_limit};
+use super::error::{StoreError, StoreErrorKind};
+use super::health::Health;
 use super::node::{Context, Node, Replies, Traffic};
 use super::slots::{self, SLOTS, Shard, slot_of};
 use super::supervisor::{Locator, Supervisor};
-use crate::store::{Health, StoreError, StoreErrorKind};
 
 /// How often a command follows a redirect, or waits for its slot to finish moving.
 const MAX_REDIRECTS: u32 = 12;

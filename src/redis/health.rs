@@ -6,7 +6,14 @@ use parking_lot::Mutex;
 use redis::{RedisError, Value};
 
 use super::slots::is_unserved;
-use crate::store::Health;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Health {
+    Healthy,
+    /// Answers, but takes no writes: full, read-only, or short of rights.
+    Refusing,
+    Unreachable,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Trouble {

@@ -9,13 +9,14 @@ use redis::{Pipeline, RedisError, Value};
 
 use super::address::Topology;
 use super::cluster::Cluster;
+use super::error::StoreError;
+use super::health::Health;
 use super::hub::Hub;
 use super::node::{Context, Node, Replies, State, Traffic};
 use super::sentinel::Sentinels;
 use super::slots::is_elsewhere;
 use super::supervisor::{Locator, Supervisor};
 use super::{probe, subscriber};
-use crate::store::{Health, StoreError};
 
 enum Route {
     /// A single server, or the primary that the sentinels name.

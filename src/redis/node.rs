@@ -14,9 +14,9 @@ use super::activity::Activity;
 use super::address::Endpoint;
 use super::connection::Connection;
 use super::dial::{Dialer, within_limit};
-use super::health::{HealthLog, Trouble, first_trouble};
+use super::error::{StoreError, StoreErrorKind};
+use super::health::{Health, HealthLog, Trouble, first_trouble};
 use super::probe::{Probe, needs_cluster_url};
-use crate::store::{Health, StoreError, StoreErrorKind};
 
 /// A call to a server that keeps answering others fails after this many `redis_timeout`s.
 const CALL_TIMEOUTS: u32 = 40;

@@ -14,11 +14,11 @@ use super::activity::Activity;
 use super::address::Endpoint;
 use super::connection::Connection;
 use super::dial::{back_off, within_limit};
-use super::health::Trouble;
+use super::error::{StoreError, StoreErrorKind};
+use super::health::{Health, Trouble};
 use super::node::{Connections, Node, State};
 use super::probe;
 use super::sentinel::{Move, Sentinels};
-use crate::store::{Health, StoreError, StoreErrorKind};
 
 /// Refusals that the probe does not meet are logged at most this often.
 const WARNING_PAUSE: Duration = Duration::from_secs(60);

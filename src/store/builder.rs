@@ -1,4 +1,4 @@
-//! The settings of a store.
+//! Opens a store, with its settings.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -8,11 +8,50 @@ use std::time::Duration;
 use futures_util::{FutureExt, TryFutureExt};
 use serde::Deserialize;
 
-use super::redis::{self};
-use super::{DEFAULT_MEMORY_BYTES, Store};
+use super::handle::Store;
+use super::memory::Memory;
+use super::redis::Redis;
 use crate::error::{Error, SHORTEST, check_duration, field_readers};
-use crate::redis::Options;
-use crate::redis::{ClientCertificate, Login, LoginSource, Pem, TlsOptions, read_file};
+use crate::redis::{ClientCertificate, Login, LoginSource, Options, Pem, TlsOptions, read_file};
+
+const DEFAULT_MEMORY_BYTES: usize = 256 << 20;
+
+impl Store {
+    /// Checks the URL now and connects in the background, so a service starts without Redis.
+    ///
+    /// | Topology | URL |
+    /// |---|---|
+    /// | One server | `redis://[user:password@]host[:port][/db]` |
+    /// | Memory | `memory://[?limit=BYTES]` |
+    /// | Unix socket | `redis+unix://[user:password@]/path[?db=N]` |
+    /// | Cluster | `redis+cluster://[user:password@]host:port,host:port` |
+    /// | Sentinel | `redis+sentinel://[user:password@]host:port,host:port/name[/db]` |
+    ///
+    /// With the `tls` feature, `rediss` takes the place of `redis` for TLS. `valkey` and `valkeys`
+    /// mean the same as those two.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] names what is wrong with the URL.
+    pub fn open(url: &str) -> Result<Self, Error> {
+        Self::builder(url).build()
+    }
+
+    /// Like [`Store::open`], with settings.
+    pub fn builder(url: &str) -> StoreBuilder {
+        StoreBuilder::new(url)
+    }
+
+    /// A store for one process, of up to 256 MiB.
+    pub fn memory() -> Self {
+        Self::memory_with_limit(DEFAULT_MEMORY_BYTES)
+    }
+
+    /// A store for one process. Beyond this many bytes, the least recently used entries go.
+    pub fn memory_with_limit(bytes: usize) -> Self {
+        Self::with_backend(Memory::new(bytes))
+    }
+}
 
 /// The settings of a [`Store`].
 ///
@@ -89,7 +128,7 @@ fn password<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Option<String>
 }
 
 impl StoreBuilder {
-    pub(super) fn new(url: &str) -> Self {
+    fn new(url: &str) -> Self {
         Self {
             url: url.to_owned(),
             redis_timeout: None,
@@ -198,7 +237,7 @@ impl StoreBuilder {
         let password_in_file = self.password_file.as_deref().map(read_password).transpose()?;
         let password = self.password.or(password_in_file);
         let options = Options { password, login_source: self.login_source, tls, timeout };
-        Ok(Store::with_timeout(redis::Redis::open(&self.url, options)?, Some(timeout)))
+        Ok(Store::with_timeout(Redis::open(&self.url, options)?, Some(timeout)))
     }
 
     fn tls_options(&self) -> Result<TlsOptions, Error> {

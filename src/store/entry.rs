@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use bytes::{Buf, BufMut, Bytes};
 
-use super::generation::GenerationId;
 use super::keys::Digest;
 use crate::policy::{Lifetime, millis};
 
@@ -27,6 +26,9 @@ const MUST_REVALIDATE: u8 = 2;
 const TRACKS_DEPENDENCIES: u8 = 4;
 
 const EPOCH_TAG: &[u8; 8] = b"STPepoch";
+
+/// What an entry holds of the generation's record that it relies on.
+pub(crate) type GenerationId = [u8; 6];
 
 /// An entry's first bytes, the magic and a UUID, tell it from every other fill.
 pub(crate) const ID_LEN: usize = 20;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::entry::Head;
+use super::entry::{GenerationId, Head};
 use super::keys::Digest;
 
 /// The length of a cleared namespace's generation, in hex digits.
@@ -16,9 +16,6 @@ const EPOCH_DIGITS: usize = 8;
 /// After a clear, the record has to outlast every entry that names no generation, whatever
 /// `max_lifetime` the process had that stored the entry.
 pub(crate) const CLEARED_TTL: Duration = Duration::from_secs(11 * 365 * 24 * 3600);
-
-/// What an entry holds of the record that it relies on.
-pub(crate) type GenerationId = [u8; 6];
 
 /// The record's value, which is empty if there is no record.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -1,11 +1,11 @@
 //! The names of records and channels. Users' text appears in them only as a digest.
 
 use std::fmt;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use sha2::{Digest as _, Sha256};
 
-use super::backend::Token;
+use super::token::{PROCESS_ID, Token};
 use crate::error::Error;
 
 /// The format's version is in every name, so that two versions can share a Redis.
@@ -13,8 +13,6 @@ const PREFIX: &str = "stampede:1";
 
 /// Written and deleted at once, to learn whether Redis takes writes.
 pub(super) const PROBE: &str = "stampede:1:probe";
-
-pub(super) static PROCESS_ID: LazyLock<u32> = LazyLock::new(|| uuid::Uuid::new_v4().as_fields().0);
 
 pub(super) fn process_name() -> String {
     format!("{} pid {}", gethostname::gethostname().to_string_lossy(), std::process::id())

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::backend::Token;
 use super::keys::Digest;
+use super::token::Token;
 use crate::policy::millis;
 
 /// How a compute failed, as far as those who waited for it may know.

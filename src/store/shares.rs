@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::backend::Token;
 use super::keys::Namespace;
+use super::token::Token;
 
 /// The adaptive limit is forgotten after this long without a request.
 pub(crate) const LIMIT_TTL: Duration = Duration::from_secs(24 * 3600);

@@ -12,7 +12,7 @@ use rustls::{
     SignatureScheme,
 };
 
-use super::{ClientCertificate, Pem, TlsOptions};
+use super::options::{ClientCertificate, Pem, TlsOptions};
 use crate::error::Error;
 
 pub(super) fn new(options: &TlsOptions) -> Result<ClientConfig, Error> {

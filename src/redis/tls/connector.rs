@@ -7,7 +7,8 @@ use parking_lot::Mutex;
 use rustls::pki_types::ServerName;
 use tokio_rustls::TlsConnector;
 
-use super::{Pem, TlsOptions, config, read_file};
+use super::config;
+use super::options::{Pem, TlsOptions, read_file};
 use crate::error::Error;
 use crate::redis::activity::Socket;
 

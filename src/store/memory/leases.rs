@@ -5,13 +5,14 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::State;
-use crate::store::backend::{
-    Acquire, AcquireMode, AcquireReply, Finish, InUse, StoreError, StoreErrorKind, Token, Write,
-};
+use crate::redis::{StoreError, StoreErrorKind};
+use crate::store::call::{Acquire, AcquireMode, Finish, InUse, Write};
 use crate::store::entry::{Validity, epoch_validity, id_of};
 use crate::store::generation::Generation;
 use crate::store::invalidation::Invalidation;
 use crate::store::keys::{Digest, Key, Namespace};
+use crate::store::reply::AcquireReply;
+use crate::store::token::Token;
 
 impl State {
     pub(super) fn acquire(&mut self, call: Acquire) -> AcquireReply {

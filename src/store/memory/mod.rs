@@ -22,11 +22,14 @@ use self::records::Records;
 pub(crate) use self::shares::Shares;
 use self::tags::Tags;
 use self::writes::Writes;
-use super::Diagnosis;
-use super::backend::{Backend, Call, Epoch, Found, Reply, Runs, StoreError, Token};
+use super::backend::Backend;
+use super::call::Call;
+use super::diagnosis::Diagnosis;
 use super::entry::Validity;
 use super::keys::{Key, Namespace, lock_channel, process_name};
-use crate::redis::Hub;
+use super::reply::{Epoch, Found, Reply, Runs};
+use super::token::Token;
+use crate::redis::{Hub, StoreError};
 
 pub(super) struct Memory {
     state: Mutex<State>,

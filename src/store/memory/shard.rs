@@ -3,8 +3,11 @@
 use std::time::Duration;
 
 use super::State;
-use crate::store::backend::{Acquire, AcquireMode, AcquireReply, Call, Reply, StoreError, Token};
+use crate::redis::StoreError;
+use crate::store::call::{Acquire, AcquireMode, Call};
 use crate::store::entry::{Validity, epoch_validity};
+use crate::store::reply::{AcquireReply, Reply};
+use crate::store::token::Token;
 
 impl State {
     /// Answers as one shard does, whose scripts reach only the records of one resource.

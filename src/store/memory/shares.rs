@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use crate::store::backend::Token;
 use crate::store::shares::{Claim, Decision, Exchange, LIMIT_TTL, Share};
+use crate::store::token::Token;
 
 /// The shares of one limit.
 #[derive(Clone, Default)]

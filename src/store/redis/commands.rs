@@ -7,15 +7,15 @@ use redis::Value::{self, Array, BulkString as Text, Int};
 use super::downloads::Downloads;
 use super::script::{Eval, new_record_id, script};
 use super::{dependencies, handover, inspect, invalidations, leases, runs, shares, transfer};
-use crate::redis::{Link, Traffic};
-use crate::store::backend::{
-    Acquire, AcquireMode, AcquireReply, Call, Epoch, MAX_TAG_STAMPS, Reply, StoreError,
-    StoreErrorKind, Token, WRITE_MEMORY,
-};
+use crate::redis::{Link, StoreError, StoreErrorKind, Traffic};
+use crate::store::backend::{MAX_TAG_STAMPS, WRITE_MEMORY};
+use crate::store::call::{Acquire, AcquireMode, Call};
 use crate::store::entry::{TagPosition, Validity};
 use crate::store::generation::Generation;
 use crate::store::invalidation::Invalidation;
 use crate::store::keys::lock_channel;
+use crate::store::reply::{AcquireReply, Epoch, Reply};
+use crate::store::token::Token;
 
 pub(super) async fn run(
     link: &Link,

@@ -8,8 +8,8 @@ use futures_util::future::{join_all, try_join_all};
 use redis::Value;
 
 use super::script::{Eval, script};
-use crate::redis::{Link, Traffic};
-use crate::store::backend::{InUse, StoreError};
+use crate::redis::{Link, StoreError, Traffic};
+use crate::store::call::InUse;
 use crate::store::keys::{Digest, Key, Namespace};
 
 /// Lua cannot pass many more arguments to one command.

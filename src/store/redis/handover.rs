@@ -6,9 +6,10 @@ use bytes::Bytes;
 
 use super::script::{Eval, script};
 use super::transfer::{self, PIECE, SMALL};
-use crate::redis::{Link, Traffic};
-use crate::store::backend::{StoreError, Token, Write};
+use crate::redis::{Link, StoreError, Traffic};
+use crate::store::call::Write;
 use crate::store::keys::Key;
+use crate::store::token::Token;
 
 pub(super) async fn keep_voided(
     link: &Link,

@@ -9,9 +9,8 @@ use redis::{FromRedisValue, InfoDict, RedisResult};
 use tokio::time::Instant;
 
 use super::transfer;
-use crate::redis::{Link, Node, Traffic, within_limit};
-use crate::store::Diagnosis;
-use crate::store::backend::StoreError;
+use crate::redis::{Link, Node, StoreError, Traffic, within_limit};
+use crate::store::diagnosis::Diagnosis;
 use crate::store::keys::{Digest, Key, Namespace};
 
 async fn answer<T>(

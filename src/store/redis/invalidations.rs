@@ -14,8 +14,8 @@ use redis::Value::{self, Array, Int};
 
 use super::script::{Eval, script};
 use super::transfer;
-use crate::redis::{Link, SLOTS, Traffic, slot_of};
-use crate::store::backend::{MAX_TAG_STAMPS, StoreError, WRITE_MEMORY};
+use crate::redis::{Link, SLOTS, StoreError, Traffic, slot_of};
+use crate::store::backend::{MAX_TAG_STAMPS, WRITE_MEMORY};
 use crate::store::generation::{CLEARED_TTL, Generation};
 use crate::store::invalidation::{Count, Heartbeat, Invalidation, Outgoing};
 use crate::store::keys::{Key, Namespace};

@@ -5,14 +5,14 @@ use redis::Value;
 
 use super::script::{Eval, new_record_id, script};
 use super::transfer::{self, PIECE, SMALL};
-use crate::redis::{Link, Traffic};
-use crate::store::backend::{
-    Acquire, AcquireMode, Finish, MAX_TAG_STAMPS, StoreError, Token, WRITE_MEMORY,
-};
+use crate::redis::{Link, StoreError, Traffic};
+use crate::store::backend::{MAX_TAG_STAMPS, WRITE_MEMORY};
+use crate::store::call::{Acquire, AcquireMode, Finish};
 use crate::store::entry::id_of;
 use crate::store::generation::Generation;
 use crate::store::invalidation::Invalidation;
 use crate::store::keys::Key;
+use crate::store::token::Token;
 
 pub(super) async fn acquire(link: &Link, call: &Acquire) -> Result<Value, StoreError> {
     let key = &call.key;

@@ -1,4 +1,6 @@
-//! The Redis back end: this crate's commands and scripts. No other module names the `redis` crate.
+//! The Redis back end: the commands and Lua scripts that carry out each [`Call`].
+//!
+//! It decides what to send. The client in [`crate::redis`] has the connections, and finds the server.
 
 mod commands;
 mod dependencies;
@@ -17,11 +19,12 @@ use std::sync::Arc;
 use futures_util::future::BoxFuture;
 
 use self::downloads::Downloads;
-use super::backend::{Backend, Call, Health, Reply, Scope, StoreError};
+use super::backend::{Backend, Scope};
+use super::call::Call;
 use super::keys::{Digest, PROBE};
+use super::reply::Reply;
 use crate::error::Error;
-use crate::redis::Options;
-use crate::redis::{Client, Hub, Probe};
+use crate::redis::{Client, Health, Hub, Options, Probe, StoreError};
 
 pub(super) struct Redis {
     client: Client,

@@ -6,9 +6,9 @@ use futures_util::future::join_all;
 use redis::Value::{self, Array, BulkString as Text, Int};
 
 use super::script::{Eval, script};
-use crate::redis::{Link, Traffic};
-use crate::store::backend::{Failover, Runs, StoreError};
+use crate::redis::{Link, StoreError, Traffic};
 use crate::store::keys::Namespace;
+use crate::store::reply::{Failover, Runs};
 
 pub(super) async fn runs(
     link: &Link,

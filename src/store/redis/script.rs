@@ -6,8 +6,7 @@ use bytes::Bytes;
 use redis::Value;
 
 use crate::policy::millis;
-use crate::redis::{Link, Replies, Traffic};
-use crate::store::backend::StoreError;
+use crate::redis::{Link, Replies, StoreError, Traffic};
 
 pub(super) struct Script {
     pub source: &'static str,

@@ -9,10 +9,11 @@ use redis::Value;
 
 use super::downloads::{Download, Downloads};
 use super::script::{Eval, script};
-use crate::redis::{Link, Traffic};
-use crate::store::backend::{Extent, Found, StoreError, StoreErrorKind};
+use crate::redis::{Link, StoreError, StoreErrorKind, Traffic};
+use crate::store::call::Extent;
 use crate::store::entry::{Entry, ID_LEN, id_of};
 use crate::store::keys::Key;
+use crate::store::reply::Found;
 
 /// An entry up to this size is read with one command.
 pub(super) const SMALL: usize = 64 << 10;

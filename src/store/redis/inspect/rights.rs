@@ -3,9 +3,9 @@
 use redis::Value;
 
 use super::query;
-use crate::redis::{Link, Node, Traffic, within_limit};
-use crate::store::backend::{StoreError, Token};
+use crate::redis::{Link, Node, StoreError, Traffic, within_limit};
 use crate::store::keys::{Digest, Key, Namespace, lock_channel};
+use crate::store::token::Token;
 
 /// How a command is tried.
 #[derive(Clone, Copy, PartialEq, Eq)]

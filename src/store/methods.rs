@@ -1,50 +1,22 @@
-//! The back end's calls, each with its own type of reply.
+//! A method of the store for each call, with that call's own type of reply.
 
-use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytes::Bytes;
-use tokio::runtime::Handle;
-use tokio_util::task::AbortOnDropHandle;
 
-use super::backend::{
-    Acquire, AcquireReply, Call, Epoch, Extent, Finish, Found, InUse, Reply, Runs, StoreError,
-    StoreErrorKind, Token, Write,
-};
+use super::call::{Acquire, Call, Extent, Finish, InUse, Write};
+use super::diagnosis::Diagnosis;
 use super::entry::{TagPosition, Validity};
 use super::generation::Generation;
+use super::handle::Store;
 use super::invalidation::{Count, Heartbeat, Outgoing};
 use super::keys::{Digest, Key, Namespace};
+use super::reply::{AcquireReply, Epoch, Found, Runs};
 use super::shares::{Exchange, Share};
-use super::{Diagnosis, Store};
-
-const RELEASE_PAUSE: Duration = Duration::from_millis(200);
-const RELEASE_TRIES: u32 = 150;
+use super::token::Token;
+use crate::redis::StoreError;
 
 impl Store {
-    async fn call(&self, call: Call) -> Result<Reply, StoreError> {
-        // No caller has asked for these, so their failure is no error of a caller.
-        let counts = !matches!(call, Call::Heartbeat(_) | Call::Runs { .. });
-        let result = self.0.backend.call(call).await;
-        if counts && result.as_ref().is_err_and(|error| error.kind != StoreErrorKind::NotSent) {
-            self.0.errors.fetch_add(1, Relaxed);
-            #[cfg(feature = "metrics")]
-            metrics::counter!("stampede_redis_errors_total").increment(1);
-        }
-        result
-    }
-
-    /// Sends the call, and returns its reply as the type that such a call has.
-    pub(crate) async fn send<T: TryFrom<Reply>>(&self, call: Call) -> Result<T, StoreError> {
-        self.call(call).await?.try_into().map_err(|_| StoreError::odd_reply())
-    }
-
-    /// For the calls that reply yes or no.
-    pub(crate) async fn ask(&self, call: Call) -> Result<bool, StoreError> {
-        Ok(self.call(call).await? == Reply::Flag(true))
-    }
-
     pub(crate) async fn read(&self, key: Key, extent: Extent) -> Result<Found, StoreError> {
         self.send(Call::Read { key, extent }).await
     }
@@ -208,82 +180,5 @@ impl Store {
     /// Returns whether the store's user may touch keys.
     pub(crate) async fn touch(&self, all: Vec<InUse>) -> Result<bool, StoreError> {
         self.ask(Call::Touch(all)).await
-    }
-
-    /// Arms `release` to be sent in the background when the guard is dropped.
-    pub(crate) fn release_guard(&self, release: Call) -> ReleaseGuard {
-        ReleaseGuard {
-            store: self.clone(),
-            release: Some(release),
-            runtime: Handle::current(),
-            renewal: None,
-        }
-    }
-}
-
-/// Releases a lease or a lock when dropped, since the call that asked for it may have won
-/// even if its caller was cancelled or got no reply.
-#[derive(Debug)]
-pub(crate) struct ReleaseGuard {
-    store: Store,
-    release: Option<Call>,
-    /// The guard may be dropped where no runtime is current.
-    runtime: Handle,
-    /// Kept until the release has been sent.
-    renewal: Option<AbortOnDropHandle<()>>,
-}
-
-impl ReleaseGuard {
-    pub(crate) fn disarm(&mut self) {
-        self.release = None;
-    }
-
-    /// Sends this call in place of the plain release.
-    pub(crate) fn replace(&mut self, release: Call) {
-        self.release = Some(release);
-    }
-
-    /// Keeps the lease alive for as long as the guard, or its call in the background, may need it.
-    pub(crate) fn keep_renewal(&mut self, renewal: AbortOnDropHandle<()>) {
-        self.renewal = Some(renewal);
-    }
-
-    /// Disarms unless the error leaves it open whether the call ran.
-    pub(crate) fn disarm_unless_in_doubt(&mut self, error: &StoreError) {
-        if error.kind != StoreErrorKind::Unanswered {
-            self.disarm();
-        }
-    }
-
-    /// Sends the release now. If it does not get through, the background takes over.
-    /// Returns whether the token was still the owner, or `None` if that cannot be known.
-    pub(crate) async fn run(mut self) -> Result<Option<bool>, StoreError> {
-        let Some(release) = self.release.clone() else { return Ok(Some(false)) };
-        let reply = self.store.call(release).await?;
-        self.disarm();
-        Ok((reply != Reply::Unsure).then_some(reply == Reply::Flag(true)))
-    }
-}
-
-impl Drop for ReleaseGuard {
-    fn drop(&mut self) {
-        let Some(release) = self.release.take() else { return };
-        let mut store = self.store.clone();
-        let renewal = self.renewal.take();
-        // A frozen Redis runs the unanswered call when it thaws, so the release has to outwait it.
-        Handle::try_current().unwrap_or_else(|_| self.runtime.clone()).spawn(async move {
-            let _renewal = renewal;
-            for _ in 0..RELEASE_TRIES {
-                match store.call(release.clone()).await {
-                    Err(error) if error.kind != StoreErrorKind::Refused => {}
-                    _ => return,
-                }
-                let weak = Arc::downgrade(&store.0);
-                drop(store);
-                tokio::time::sleep(RELEASE_PAUSE).await;
-                let Some(shared) = weak.upgrade() else { return };
-                store = Store(shared);
-            }
-        });
     }
 }
