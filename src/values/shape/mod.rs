@@ -2,6 +2,7 @@
 //! The names of types and the order of fields are no part of it, so a refactoring keeps the shape.
 
 mod probe;
+mod question;
 mod sample;
 
 use std::any::TypeId;
@@ -10,7 +11,8 @@ use std::collections::{BTreeMap, HashMap};
 use parking_lot::RwLock;
 use serde::de::DeserializeOwned;
 
-use self::probe::{Question, Request, Step};
+use self::probe::Step;
+use self::question::{Question, Request};
 use crate::store::Digest;
 
 /// Deeper than real types go. It bounds a `Deserialize` that never repeats itself.

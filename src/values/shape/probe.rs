@@ -4,18 +4,16 @@
 //! So no value is built, and a field that takes only certain values, such as a URL, hides no other.
 
 use std::any::type_name;
-use std::fmt;
 use std::panic::catch_unwind;
 
+use serde::Deserializer;
 use serde::de::value::StrDeserializer;
 use serde::de::{
     DeserializeOwned, DeserializeSeed, EnumAccess, MapAccess, SeqAccess, VariantAccess, Visitor,
 };
-use serde::{Deserializer, de};
 
+use super::question::{Names, Question, Request, Stop};
 use super::sample::Sample;
-
-type Names = &'static [&'static str];
 
 /// The way into one part of a value.
 #[derive(Clone, Copy)]
@@ -24,45 +22,6 @@ pub(super) enum Step {
     Item(usize),
     /// A field or a variant.
     Name(&'static str),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Request {
-    Any,
-    Plain(&'static str),
-    Integer(&'static str),
-    Newtype,
-    Option,
-    List,
-    Tuple(usize),
-    Map,
-    Struct(Names),
-    Enum(Names),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Question {
-    pub request: Request,
-    /// The type that asks. It only shows that a part was met before, and is no part of a shape.
-    asker: &'static str,
-}
-
-/// Ends a probe. It has no question if the type gave up on the way.
-#[derive(Debug)]
-pub(super) struct Stop(pub Option<Question>);
-
-impl fmt::Display for Stop {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("the probe has ended")
-    }
-}
-
-impl std::error::Error for Stop {}
-
-impl de::Error for Stop {
-    fn custom<T: fmt::Display>(_: T) -> Self {
-        Self(None)
-    }
 }
 
 pub(super) fn question_at<T: DeserializeOwned>(path: &[Step]) -> Option<Question> {

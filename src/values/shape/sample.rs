@@ -4,9 +4,7 @@ use serde::de::value::{MapDeserializer, SeqDeserializer, StrDeserializer};
 use serde::de::{DeserializeSeed, EnumAccess, IntoDeserializer, VariantAccess, Visitor};
 use serde::{Deserializer, forward_to_deserialize_any};
 
-use super::probe::Stop;
-
-type Names = &'static [&'static str];
+use super::question::{Names, Stop};
 
 /// Ends the sample of a recursive enum.
 const MAX_DEPTH: usize = 8;

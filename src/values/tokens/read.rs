@@ -4,7 +4,7 @@ use serde::de::value::{Error, MapAccessDeserializer, StrDeserializer};
 use serde::de::{DeserializeOwned, DeserializeSeed, Error as _, MapAccess, SeqAccess, Visitor};
 use serde::{Deserializer, forward_to_deserialize_any};
 
-use super::Token;
+use super::token::Token;
 
 /// Fails if the value is nested more than `max_depth` times.
 pub(in crate::values) fn read<T: DeserializeOwned>(

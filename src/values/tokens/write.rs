@@ -3,7 +3,7 @@
 use serde::de::value::Error;
 use serde::{Serialize, Serializer, ser};
 
-use super::Token;
+use super::token::Token;
 
 /// Gives each token of `value` to `output`.
 pub(in crate::values) fn write<T: Serialize>(
