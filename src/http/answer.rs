@@ -68,7 +68,7 @@ pub(super) fn from_copy<B: Body<Error: Into<BoxError>> + Send + 'static>(
 
     let live_body = copy.content.live_body.as_ref().and_then(|live| live.downcast_ref());
     let mut response = Response::new(match live_body {
-        Some(reader) => ResponseBody::streaming(Reader::clone(reader)),
+        Some(reader) => Reader::clone(reader).into_body(),
         None => body.send(&options.engine.config),
     });
     *response.status_mut() = head.status;

@@ -12,7 +12,7 @@ use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 use tower::BoxError;
 
-use super::stream::Reader;
+type Frames = BoxStream<'static, Result<Frame<Bytes>, BoxError>>;
 
 pub(super) type BoxBody = Pin<Box<dyn Body<Data = Bytes, Error = BoxError> + Send>>;
 
@@ -31,7 +31,7 @@ pin_project! {
         // Of a HEAD or a 304. A length of zero would become a false `Content-Length`.
         Absent,
         Passed { #[pin] body: B },
-        Streaming { frames: Fuse<BoxStream<'static, Result<Frame<Bytes>, BoxError>>>, left: Option<u64> },
+        Streaming { frames: Fuse<Frames>, left: Option<u64> },
     }
 }
 
@@ -52,15 +52,14 @@ impl<B> ResponseBody<B> {
         Self { kind: Kind::Passed { body } }
     }
 
-    pub(super) fn streaming(reader: Reader) -> Self {
-        let left = reader.len;
-        Self { kind: Kind::Streaming { frames: reader.into_frames().fuse(), left } }
+    pub(super) fn streaming(frames: Frames, len: Option<u64>) -> Self {
+        Self { kind: Kind::Streaming { frames: frames.fuse(), left: len } }
     }
 
     pub(super) fn boxed(mut body: BoxBody) -> Self {
         let left = body.size_hint().exact();
         let frames = stream::poll_fn(move |cx| body.as_mut().poll_frame(cx));
-        Self { kind: Kind::Streaming { frames: frames.boxed().fuse(), left } }
+        Self::streaming(frames.boxed(), left)
     }
 }
 
@@ -86,7 +85,7 @@ impl<B: Body<Error: Into<BoxError>> + Send + 'static> ResponseBody<B> {
             }
             Poll::Ready(None)
         });
-        Self { kind: Kind::Streaming { frames: frames.boxed().fuse(), left } }
+        Self::streaming(frames.boxed(), left)
     }
 }
 

@@ -159,7 +159,7 @@ impl PendingEntry {
             if pump.needs_relay() {
                 tokio::spawn(pump.relay());
             }
-            return (own_body(ResponseBody::streaming(own)), ending.into());
+            return (own_body(own.into_body()), ending.into());
         }
 
         let mut head = self.draft(Vec::new(), None);
@@ -180,7 +180,7 @@ impl PendingEntry {
                 pump.relay().await;
             })),
         };
-        (own_body(ResponseBody::streaming(own)), Output::Streaming(Box::new(stream)))
+        (own_body(own.into_body()), Output::Streaming(Box::new(stream)))
     }
 
     fn audience(&self) -> Audience {

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use futures_util::stream::{self, BoxStream};
+use futures_util::stream;
 use http::HeaderMap;
 use http_body::Frame;
 use parking_lot::Mutex;
@@ -14,6 +14,7 @@ use tokio::sync::Notify;
 use tower::BoxError;
 
 use super::spill::{MAX_FRAME_SIZE, SpillFile};
+use crate::http::body::ResponseBody;
 
 /// What a chunk costs beside its bytes, so that tiny chunks are bounded too.
 pub(super) const CHUNK_OVERHEAD: usize = 192;
@@ -145,8 +146,10 @@ impl Reader {
         reader
     }
 
-    pub(crate) fn into_frames(self) -> BoxStream<'static, Result<Frame<Bytes>, BoxError>> {
-        Box::pin(stream::unfold(self, async |mut reader| Some((reader.next().await?, reader))))
+    pub(crate) fn into_body<B>(self) -> ResponseBody<B> {
+        let len = self.len;
+        let frames = stream::unfold(self, async |mut reader| Some((reader.next().await?, reader)));
+        ResponseBody::streaming(Box::pin(frames), len)
     }
 
     async fn next(&mut self) -> Option<Result<Frame<Bytes>, BoxError>> {

@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::{join, join_all};
-use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, stream};
 use http_body::Frame;
 use http_body_util::{BodyExt, Empty, StreamBody};
@@ -19,6 +18,7 @@ use super::pump::{Collected, Pump};
 use super::spill::{ON_DISK, SpillFile};
 use super::whole::{PINNED, WholeBody};
 use crate::config::Config;
+use crate::http::body::ResponseBody;
 
 const MIB: u64 = 1 << 20;
 const GIB: u64 = 1 << 30;
@@ -49,13 +49,13 @@ async fn oversize(chunk: Bytes, len: u64) -> (Pump, Reader) {
 }
 
 struct Client {
-    frames: BoxStream<'static, Result<Frame<Bytes>, BoxError>>,
+    body: ResponseBody<Empty<Bytes>>,
     offset: u64,
 }
 
 impl Client {
     async fn at(reader: &Reader, offset: u64) -> Self {
-        let mut client = Self { frames: reader.clone().into_frames(), offset: 0 };
+        let mut client = Self { body: reader.clone().into_body(), offset: 0 };
         client.read_to(offset).await;
         client
     }
@@ -67,7 +67,7 @@ impl Client {
     }
 
     async fn read_frame(&mut self) -> Option<Result<u64, BoxError>> {
-        let len = self.frames.next().await?.map(|frame| frame.data_ref().unwrap().len() as u64);
+        let len = self.body.frame().await?.map(|frame| frame.data_ref().unwrap().len() as u64);
         Some(len.inspect(|len| self.offset += len))
     }
 

@@ -72,15 +72,14 @@ impl WholeBody {
         };
         // With a known length, HTTP/1.1 would not be chunked and could carry no trailers.
         let len = self.trailers.is_none().then_some(self.len() as u64);
-        ResponseBody::streaming(Reader::new(buffer, 0, len))
+        Reader::new(buffer, 0, len).into_body()
     }
 
     pub(crate) fn send_range<B>(&self, range: Range<usize>, config: &Config) -> ResponseBody<B> {
         match self.surplus_buffer(config) {
-            Some(buffer) => ResponseBody::streaming(Reader::of_range(
-                buffer,
-                range.start as u64..range.end as u64,
-            )),
+            Some(buffer) => {
+                Reader::of_range(buffer, range.start as u64..range.end as u64).into_body()
+            }
             None => ResponseBody::whole(self.data.slice(range), None),
         }
     }
