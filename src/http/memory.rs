@@ -1,9 +1,10 @@
 //! What a layer and its clones learn from their traffic. All of it is bounded, and safe to lose.
 
+use std::sync::Arc;
+
 use quick_cache::DefaultHashBuilder;
 use quick_cache::sync::Cache;
 
-use super::address::Sighting;
 use super::advice::Advice;
 use crate::store::Digest;
 
@@ -17,6 +18,14 @@ pub(crate) struct Memory {
     /// The variants whose last response showed its caller's address.
     pub sightings: Cache<Digest, Sighting>,
     pub advice: Advice,
+}
+
+/// A response has shown this address of its caller.
+#[derive(Clone)]
+pub(crate) struct Sighting {
+    pub address: Arc<str>,
+    /// The response before it showed another, so every caller gets a page of its own.
+    pub depends_on_address: bool,
 }
 
 impl Default for Memory {

@@ -22,14 +22,6 @@ use crate::store::Digest;
 /// No real request has more. A response is searched once for each.
 const MAX_ADDRESSES: usize = 32;
 
-/// A response has shown this address of its caller.
-#[derive(Clone)]
-pub(crate) struct Sighting {
-    pub address: Arc<str>,
-    /// The response before it showed another, so every caller gets a page of its own.
-    pub depends_on_address: bool,
-}
-
 /// Returns what to look for in the response to a request that `layer` forwards, if anything.
 pub(super) fn watch(request: &Parts, layer: &OuterLayer, variant: Digest) -> Option<Arc<Watch>> {
     // All who share the entry have the same host and key parts, so the page may show those.

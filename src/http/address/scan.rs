@@ -15,8 +15,8 @@ use http_body::{Body, Frame, SizeHint};
 use memchr::memmem;
 use tower::BoxError;
 
-use super::Sighting;
 use crate::http::body::BoxBody;
+use crate::http::memory::Sighting;
 use crate::http::rules::fields::members;
 
 /// The longest text of an address, and so the most that can lie across two chunks.

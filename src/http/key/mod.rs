@@ -5,6 +5,7 @@ pub(super) mod extensions;
 pub(super) mod nesting;
 mod sharing;
 pub(super) mod url;
+mod view;
 
 use http::header::{ACCEPT, ACCEPT_CHARSET, ACCEPT_ENCODING, ACCEPT_LANGUAGE, COOKIE};
 use http::request::Parts;
@@ -14,8 +15,9 @@ use smallvec::SmallVec;
 
 use self::destination::{push_forwarding, push_route};
 use self::nesting::{OuterLayers, outer_layers};
-use self::sharing::{SortedHeaders, View, is_keyed, keyed_credentials};
+use self::sharing::{SortedHeaders, is_keyed, keyed_credentials};
 use self::url::{Url, original_uri};
+use self::view::View;
 use crate::http::lists::HeaderKind;
 use crate::http::options::cookies::{self, CookieRules};
 use crate::http::options::credentials::Credential;

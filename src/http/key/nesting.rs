@@ -16,8 +16,8 @@ use smallvec::SmallVec;
 use tokio::sync::Notify;
 
 use super::extensions::{UNREADABLE, unknown_types};
-use super::sharing::View;
 use super::url::{OwnedUrl, original_uri, route_pattern};
+use super::view::View;
 use crate::http::lists::{HeaderKind, header_kind};
 use crate::http::options::credentials::Credential;
 use crate::http::options::{Options, PartValues};
