@@ -4,6 +4,7 @@
 use http::{HeaderMap, HeaderName, StatusCode};
 
 use super::fields::{content_type_starts_with, members, number};
+use super::status::outcome_of_status;
 use crate::store::{Failure, Outcome};
 
 pub(crate) const GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
@@ -55,7 +56,7 @@ pub(crate) fn error_at_end(
     match status_in(last_fields) {
         Some(code) => error(code, headers, last_fields),
         None if status.is_success() => error(UNKNOWN, headers, last_fields),
-        None => Some(super::outcome_of_status(status, headers)),
+        None => Some(outcome_of_status(status, headers)),
     }
 }
 
@@ -99,7 +100,7 @@ fn error(code: u8, headers: &HeaderMap, last_fields: &HeaderMap) -> Option<Outco
         DEADLINE_EXCEEDED => StatusCode::GATEWAY_TIMEOUT,
         _ => StatusCode::INTERNAL_SERVER_ERROR,
     };
-    Some(match super::outcome_of_status(equivalent, headers) {
+    Some(match outcome_of_status(equivalent, headers) {
         Outcome::Failed(failure) => {
             let grpc_pushback = pushback_in(last_fields);
             Outcome::Failed(Failure { grpc_status: Some(code), grpc_pushback, ..failure })

@@ -1,4 +1,10 @@
+use std::time::Duration;
+
+use http::response::Parts;
+
 use super::*;
+use crate::policy::{Lifetime, Policy};
+use crate::stats::Event;
 
 const NOW: &str = "Sun, 06 Nov 1994 08:49:37 GMT";
 
