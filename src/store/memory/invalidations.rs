@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::{Buf, Bytes};
 
-use super::State;
+use super::state::State;
 use crate::store::generation::{CLEARED_TTL, Generation};
 use crate::store::invalidation::{Announcement, Count, Heartbeat, Invalidation, Outgoing};
 use crate::store::keys::{Digest, Key, Namespace};

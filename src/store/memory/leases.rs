@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::State;
+use super::state::State;
 use crate::redis::{StoreError, StoreErrorKind};
 use crate::store::call::{Acquire, AcquireMode, Finish, InUse, Write};
 use crate::store::entry::{Validity, epoch_validity, id_of};

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::State;
+use super::state::State;
 use crate::redis::StoreError;
 use crate::store::call::{Acquire, AcquireMode, Call};
 use crate::store::entry::{Validity, epoch_validity};

@@ -1,34 +1,19 @@
 //! The calls for operators, which no request needs.
 
+mod query;
 mod rights;
 
 use std::collections::BTreeSet;
 
 use bytes::Bytes;
-use redis::{FromRedisValue, InfoDict, RedisResult};
+use redis::InfoDict;
 use tokio::time::Instant;
 
+use self::query::{answer, query};
 use super::transfer;
-use crate::redis::{Link, Node, StoreError, Traffic, within_limit};
+use crate::redis::{Link, StoreError, Traffic};
 use crate::store::diagnosis::Diagnosis;
 use crate::store::keys::{Digest, Key, Namespace};
-
-async fn answer<T>(
-    link: &Link,
-    work: impl Future<Output = RedisResult<T>>,
-) -> Result<T, StoreError> {
-    within_limit(work).await.map_err(|error| link.refusal(&error))
-}
-
-/// Runs a command that a server may lack. A proxy such as twemproxy closes the connection at such a
-/// command, which must not hit the connections that requests use.
-async fn query<T: FromRedisValue>(
-    link: &Link,
-    node: &Node,
-    command: &redis::Cmd,
-) -> Result<T, StoreError> {
-    answer(link, node.connect_apart().await?.query(command)).await
-}
 
 /// No record lists all of a resource's entries, so this scans the keys.
 pub(super) async fn variants(link: &Link, key: &Key) -> Result<Vec<Digest>, StoreError> {

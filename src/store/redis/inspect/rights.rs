@@ -2,7 +2,7 @@
 
 use redis::Value;
 
-use super::query;
+use super::query::query;
 use crate::redis::{Link, Node, StoreError, Traffic, within_limit};
 use crate::store::keys::{Digest, Key, Namespace, lock_channel};
 use crate::store::token::Token;
