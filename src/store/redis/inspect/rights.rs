@@ -164,7 +164,9 @@ mod tests {
     #[test]
     fn the_list_has_exactly_the_commands_of_the_scripts_and_the_client() {
         let mut used = BTreeSet::new();
-        add_commands(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src/store/redis"), &mut used);
+        for folder in ["src/store/redis", "src/redis"] {
+            add_commands(&Path::new(env!("CARGO_MANIFEST_DIR")).join(folder), &mut used);
+        }
         let listed = COMMANDS.iter().map(|(_, command)| name_of(command).to_owned()).collect();
         assert_eq!(used, listed);
     }
