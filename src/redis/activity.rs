@@ -1,14 +1,12 @@
 //! When a server was last heard. That tells a late reply from a dead server.
 
-use std::io;
-use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::{Instant, sleep, sleep_until};
+use tokio_util::io::InspectReader;
 
 #[derive(Clone)]
 pub(super) struct Activity {
@@ -32,6 +30,16 @@ impl Activity {
         if let Some(server) = &self.server {
             *server.lock() = now;
         }
+    }
+
+    /// Notes each read. Writes do not count, since the kernel takes them for a frozen server too.
+    pub(super) fn watch<S: Socket>(&self, socket: S) -> impl Socket + use<S> {
+        let activity = self.clone();
+        InspectReader::new(socket, move |read: &[u8]| {
+            if !read.is_empty() {
+                activity.note();
+            }
+        })
     }
 
     /// Resolves when nothing has been heard for `limit`.
@@ -68,42 +76,3 @@ impl Activity {
 pub(super) trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Socket for T {}
-
-/// Notes each read. Writes do not count, since the kernel takes them for a frozen server too.
-pub(super) struct Watched<S> {
-    pub socket: S,
-    pub activity: Activity,
-}
-
-impl<S: Socket> AsyncRead for Watched<S> {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        buffer: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        let before = buffer.filled().len();
-        let polled = Pin::new(&mut self.socket).poll_read(cx, buffer);
-        if buffer.filled().len() > before {
-            self.activity.note();
-        }
-        polled
-    }
-}
-
-impl<S: Socket> AsyncWrite for Watched<S> {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        data: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.socket).poll_write(cx, data)
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.socket).poll_flush(cx)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.socket).poll_shutdown(cx)
-    }
-}

@@ -8,7 +8,7 @@ use socket2::{SockRef, TcpKeepalive};
 use tokio::net::TcpStream;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::activity::{Activity, Socket, Watched};
+use super::activity::{Activity, Socket};
 use super::address::{Address, Endpoint};
 use super::connection::Connection;
 use super::login::{Login, LoginSource};
@@ -126,7 +126,7 @@ impl Dialer {
             #[cfg(unix)]
             Endpoint::Unix(path) => {
                 let socket = tokio::net::UnixStream::connect(path).await?;
-                return Ok(Box::new(Watched { socket, activity: activity.clone() }));
+                return Ok(Box::new(activity.watch(socket)));
             }
             #[cfg(not(unix))]
             Endpoint::Unix(_) => {
@@ -138,7 +138,7 @@ impl Dialer {
         socket.set_nodelay(true)?;
         SockRef::from(&socket)
             .set_tcp_keepalive(&TcpKeepalive::new().with_time(Duration::from_secs(30)))?;
-        let socket = Watched { socket, activity: activity.clone() };
+        let socket = activity.watch(socket);
         match &self.tls {
             Some(tls) => Ok(tls.handshake(host, socket).await?),
             None => Ok(Box::new(socket)),
