@@ -10,7 +10,7 @@ use futures_util::future::BoxFuture;
 pub(crate) type LoginSource =
     Arc<dyn Fn() -> BoxFuture<'static, Result<Login, String>> + Send + Sync>;
 
-/// A user and a password for Redis, as [`StoreBuilder::login_with`](super::StoreBuilder::login_with)
+/// A user and a password for Redis, as [`StoreBuilder::login_with`](crate::StoreBuilder::login_with)
 /// gets them.
 #[derive(Clone, Default, PartialEq, Eq)]
 #[must_use]
