@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use self::scenario::{Cost, Route, Scenario};
-use super::admission::{Admission, Answer, Bounds, Pool, Sent};
+use super::admission::{Admission, Bounds, OriginOutcome, Pool, Sent};
 use super::exchange::TURN;
 use super::order::{Kind, Place, Priority};
 use super::share::Standing;
@@ -220,14 +220,17 @@ impl<'a> Run<'a> {
             matches!(query.cost, Cost::Work(left) | Cost::Wait(left) | Cost::Fail(left) if left.is_zero())
         };
         for query in self.queries.extract_if(.., has_ended) {
-            let answer =
-                if let Cost::Fail(_) = query.cost { Answer::Failure } else { Answer::Value };
+            let outcome = if let Cost::Fail(_) = query.cost {
+                OriginOutcome::Failure
+            } else {
+                OriginOutcome::Value
+            };
             let admission = &mut self.processes[query.process].admission;
-            admission.answer(query.id, answer, now);
+            admission.note_outcome(query.id, outcome, now);
             admission.end(query.id, now);
             self.computing.remove(&query.key);
             let callers = self.waiting.remove(&query.key).unwrap_or_default();
-            if answer == Answer::Value {
+            if outcome == OriginOutcome::Value {
                 self.stored.insert(query.key);
                 for caller in callers {
                     self.callers[caller].served = Some(now);

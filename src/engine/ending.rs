@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::job::Draft;
 use crate::coherence::EntryCopy;
-use crate::limit::Answer;
+use crate::limit::OriginOutcome;
 use crate::stats::FailureKind;
 use crate::store::{Failure, Outcome};
 
@@ -62,8 +62,8 @@ impl<V> Ending<V> {
 
 impl Ending {
     /// What the adaptive limit learns from the ending.
-    pub(crate) fn answer(&self) -> Answer {
-        if matches!(self, Self::Failed(..)) { Answer::Failure } else { Answer::Value }
+    pub(crate) fn answer(&self) -> OriginOutcome {
+        if matches!(self, Self::Failed(..)) { OriginOutcome::Failure } else { OriginOutcome::Value }
     }
 }
 

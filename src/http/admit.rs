@@ -18,7 +18,7 @@ use super::pass::Pass;
 use super::rules::grpc::is_grpc;
 use super::rules::outcome_if_unstored;
 use super::status::{self, Protocol};
-use crate::limit::{Answer as OriginAnswer, Kind, Slot};
+use crate::limit::{Kind, OriginOutcome, Slot};
 use crate::route::Route;
 use crate::stats::Event;
 use crate::store::Outcome;
@@ -69,16 +69,16 @@ pub(super) async fn hold<B, E>(
         biased;
         () = layer.taken_over() => slot.cancel(),
         result = &mut call => {
-            slot.answer(answer_of(result.as_ref().ok()));
+            slot.note_outcome(outcome_of(result.as_ref().ok()));
             return result;
         }
     }
     call.await
 }
 
-fn answer_of<B>(response: Option<&Response<B>>) -> OriginAnswer {
+fn outcome_of<B>(response: Option<&Response<B>>) -> OriginOutcome {
     match response.map(|it| outcome_if_unstored(it.status(), it.headers())) {
-        None | Some(Outcome::Failed(_)) => OriginAnswer::Failure,
-        Some(_) => OriginAnswer::Value,
+        None | Some(Outcome::Failed(_)) => OriginOutcome::Failure,
+        Some(_) => OriginOutcome::Value,
     }
 }

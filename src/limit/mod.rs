@@ -26,7 +26,7 @@ mod source;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use self::admission::Answer;
+pub(crate) use self::admission::OriginOutcome;
 pub(crate) use self::batch::{BatchKey, BatchSlot};
 pub(crate) use self::limiter::{Limiter, diagnose};
 pub(crate) use self::order::{Kind, Priority};

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot, watch};
 use tokio::time::Instant;
 
-use super::admission::{Admission, Answer, Bounds};
+use super::admission::{Admission, Bounds, OriginOutcome};
 use super::lanes::Lanes;
 use super::meter::Meter;
 use super::order::{Kind, Place, Priority};
@@ -227,8 +227,9 @@ impl Slot {
         self.queue.state.lock().admission.begin(self.id, keys, self.queue.created.elapsed());
     }
 
-    pub(crate) fn answer(&self, answer: Answer) {
-        self.queue.state.lock().admission.answer(self.id, answer, self.queue.created.elapsed());
+    pub(crate) fn note_outcome(&self, outcome: OriginOutcome) {
+        let mut state = self.queue.state.lock();
+        state.admission.note_outcome(self.id, outcome, self.queue.created.elapsed());
     }
 
     /// Gives the slot back, for a request that says nothing about the origin.

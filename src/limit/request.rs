@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::admission::Answer;
+use super::admission::OriginOutcome;
 use super::batch::Claim;
 use super::limiter::Limiter;
 use super::order::Priority;
@@ -32,10 +32,10 @@ impl Held {
 
 impl HeldSlot {
     /// Says how the compute went. `None` means that it says nothing about the origin.
-    pub(crate) fn answer(&self, answer: Option<Answer>) {
+    pub(crate) fn note_outcome(&self, outcome: Option<OriginOutcome>) {
         let Some(slot) = self.0.own() else { return };
-        match answer {
-            Some(answer) => slot.answer(answer),
+        match outcome {
+            Some(outcome) => slot.note_outcome(outcome),
             None => slot.cancel(),
         }
     }

@@ -24,7 +24,7 @@ use crate::engine::{
     ComputeInput, Ending, Inputs, Job, Output, Read, RunningCompute, Source, Unstored,
 };
 use crate::error::{ComputeError, Error};
-use crate::limit::{Answer, BatchKey, BatchSlot, Kind, Need, ParentSlot, Priority};
+use crate::limit::{BatchKey, BatchSlot, Kind, Need, OriginOutcome, ParentSlot, Priority};
 use crate::route::Route;
 use crate::store::Target;
 
@@ -175,7 +175,9 @@ impl<T, E> Batch<T, E> {
         }
         let loaded = (self.load)(keys).await;
         if let Some(slot) = slot {
-            slot.answer(if loaded.is_ok() { Answer::Value } else { Answer::Failure });
+            let outcome =
+                if loaded.is_ok() { OriginOutcome::Value } else { OriginOutcome::Failure };
+            slot.note_outcome(outcome);
         }
         let mut values = match loaded {
             Ok(values) => values,

@@ -21,7 +21,7 @@ use super::nesting::RunningCompute;
 use super::rejected::Rejected;
 use crate::coherence::{EntryCopy, Freshness, Moment};
 use crate::config::Timeouts;
-use crate::limit::{Answer, Slot};
+use crate::limit::{OriginOutcome, Slot};
 use crate::near::Marker;
 use crate::stats::Event;
 use crate::store::Target;
@@ -235,8 +235,8 @@ impl<'a, J: Job> Caller<'a, J> {
         if let Some(slot) = slot {
             match &output {
                 _ if self.job.context.findings().is_taken_over() => slot.cancel(),
-                Output::Ended(ending) => slot.answer(ending.answer()),
-                Output::Streaming(_) => slot.answer(Answer::Value),
+                Output::Ended(ending) => slot.note_outcome(ending.answer()),
+                Output::Streaming(_) => slot.note_outcome(OriginOutcome::Value),
             }
         }
         if why == Alone::Disabled {

@@ -172,7 +172,7 @@ impl Holder {
             compute.stage = Stage::Ended(Ending::TIMED_OUT);
         }
         let (Some(slot), Stage::Ended(ending)) = (slot, &compute.stage) else { return };
-        slot.answer((!compute.findings.is_taken_over()).then(|| ending.answer()));
+        slot.note_outcome((!compute.findings.is_taken_over()).then(|| ending.answer()));
 
         // A body that is too large to store still counts against the limits while the origin sends it.
         let is_still_streaming = matches!(ending, Ending::Value(it) if it.live_body.is_some());

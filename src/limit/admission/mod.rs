@@ -5,7 +5,7 @@ mod running;
 mod state;
 
 pub(super) use self::exchanges::Sent;
-pub(crate) use self::state::Answer;
+pub(crate) use self::state::OriginOutcome;
 #[cfg(test)]
 pub(super) use self::state::Pool;
 pub(super) use self::state::{Admission, Bounds};

@@ -24,7 +24,7 @@ const LONGEST_BACK_OFF: Duration = Duration::from_secs(1);
 
 /// How a request has ended at the origin.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Answer {
+pub(crate) enum OriginOutcome {
     Value,
     Failure,
 }
@@ -166,14 +166,14 @@ impl<T> Admission<T> {
         adaptive.began(id, &route, running + queued, share.processes, is_extra, now);
     }
 
-    pub(crate) fn answer(&mut self, id: u64, answer: Answer, now: Duration) {
+    pub(crate) fn note_outcome(&mut self, id: u64, outcome: OriginOutcome, now: Duration) {
         let Some(request) = self.running.get_mut(&id) else { return };
         let Some(began) = request.began.take() else { return };
         let Some(lane) = self.order.lanes.get_mut(&request.lane) else { return };
         if let Some((_, adaptive)) = &mut self.adaptive {
-            adaptive.ended(id, answer == Answer::Failure, now);
+            adaptive.ended(id, outcome == OriginOutcome::Failure, now);
         }
-        if answer == Answer::Value {
+        if outcome == OriginOutcome::Value {
             let took = now.saturating_sub(began);
             let mean = lane.mean.unwrap_or(took);
             if self.adaptive.as_ref().is_some_and(|(_, it)| it.is_prompt(&request.lane, took, mean))
@@ -190,12 +190,12 @@ impl<T> Admission<T> {
     pub(crate) fn abandon(&mut self, id: u64, now: Duration) {
         let began = self.running.get(&id).and_then(|request| request.began);
         if began.is_some_and(|began| now >= began + LEAST_PATIENCE) {
-            self.answer(id, Answer::Failure, now);
+            self.note_outcome(id, OriginOutcome::Failure, now);
         }
         self.end(id, now);
     }
 
-    /// Gives the request's slot back. If it has no answer, its duration is no evidence.
+    /// Gives the request's slot back. If it has no outcome, its duration is no evidence.
     pub(crate) fn end(&mut self, id: u64, now: Duration) {
         self.write_off(id, now);
         if let Some(request) = self.running.remove(&id).filter(|it| it.kind.is_compute()) {
