@@ -2,10 +2,10 @@
 
 use redis::Value;
 
-use super::query;
-use crate::redis::{Link, Node, Traffic, within_limit};
-use crate::store::backend::{StoreError, Token};
+use super::query::query;
+use crate::redis::{Link, Node, StoreError, Traffic, within_limit};
 use crate::store::keys::{Digest, Key, Namespace, lock_channel};
+use crate::store::token::Token;
 
 /// How a command is tried.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -164,7 +164,9 @@ mod tests {
     #[test]
     fn the_list_has_exactly_the_commands_of_the_scripts_and_the_client() {
         let mut used = BTreeSet::new();
-        add_commands(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src/store/redis"), &mut used);
+        for folder in ["src/store/redis", "src/redis"] {
+            add_commands(&Path::new(env!("CARGO_MANIFEST_DIR")).join(folder), &mut used);
+        }
         let listed = COMMANDS.iter().map(|(_, command)| name_of(command).to_owned()).collect();
         assert_eq!(used, listed);
     }
