@@ -36,7 +36,7 @@ const MAX_FAILURES: usize = 10;
 struct Simulated {
     world: Arc<World>,
     /// Whether everything ended.
-    ending: Result<(), String>,
+    outcome: Result<(), String>,
 }
 
 fn simulate(seed: u64, trace: Trace) -> Simulated {
@@ -46,17 +46,17 @@ fn simulate(seed: u64, trace: Trace) -> Simulated {
     runtime.block_on(async {
         let world = World::new(Scenario::draw(), trace);
         trace.note(format_args!("{:?}", world.scenario));
-        let ending = run::run(&world).await;
-        Simulated { world, ending }
+        let outcome = run::run(&world).await;
+        Simulated { world, outcome }
     })
 }
 
 fn check(seed: u64, trace: Trace) -> Tally {
-    let Simulated { world, ending } = simulate(seed, trace);
+    let Simulated { world, outcome } = simulate(seed, trace);
     let state = world.lock();
     trace.history(&state.history);
     let mut tally = Tally::default();
-    tally.expect(Check::NothingLeft, ending.is_ok(), || ending.unwrap_err());
+    tally.expect(Check::NothingLeft, outcome.is_ok(), || outcome.unwrap_err());
     checks::check_all(&world.scenario, &state.history, &state.ledger, &mut tally);
     tally
 }

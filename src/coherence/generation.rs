@@ -7,8 +7,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::log::InvalidationLog;
-use super::log::Moment;
+use super::log::{InvalidationLog, Moment};
 use crate::store::{Generation, GenerationCheck, Head, Invalidation, Namespace, Store};
 
 pub(crate) struct Generations {

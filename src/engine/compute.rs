@@ -10,10 +10,10 @@ use tokio::sync::Notify;
 use tokio::time::timeout;
 use tracing::{Instrument, Span};
 
-use super::ending::Ending;
 use super::findings::Findings;
 use super::job::{ComputeInput, Job, Output};
 use super::nesting::{Call, RunningCompute};
+use super::outcome::Outcome;
 use super::parts::Parts;
 use super::permit::Permit;
 use crate::coherence::EntryCopy;
@@ -100,7 +100,7 @@ impl<J: Job> SharedJob<J> {
         });
         let Ok(result) = timeout(self.context.timeouts.compute, compute.catch_unwind()).await
         else {
-            return Ending::TIMED_OUT.into();
+            return Outcome::TIMED_OUT.into();
         };
         match result {
             Ok((computed, output)) => {
@@ -109,7 +109,7 @@ impl<J: Job> SharedJob<J> {
             }
             Err(panic) => {
                 *self.computed.lock() = Some(Box::new(Err(panic)));
-                Ending::PANICKED.into()
+                Outcome::PANICKED.into()
             }
         }
     }
@@ -139,7 +139,7 @@ impl<J: Job> AnyJob for SharedJob<J> {
             this_compute.note_return();
             // Its caller may not get the value from an entry, which would have brought these tags.
             match &output {
-                Output::Ended(Ending::Value(draft)) => this_compute.add_own_tags(&draft.tags),
+                Output::Ended(Outcome::Value(draft)) => this_compute.add_own_tags(&draft.tags),
                 Output::Streaming(stream) => this_compute.add_own_tags(&stream.head.tags),
                 Output::Ended(_) => {}
             }

@@ -3,7 +3,7 @@
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use super::ending::{Ending, SharedEnding};
+use super::outcome::{Outcome, SharedOutcome};
 use crate::coherence::CopyStatus;
 use crate::stats::{Event, FailureKind};
 
@@ -33,31 +33,31 @@ impl Findings {
     }
 
     /// Returns `None` if the value was stored, or if the compute had no result at all.
-    pub(super) fn why_unstored(&self, ending: &SharedEnding, max_body: usize) -> Option<Event> {
+    pub(super) fn why_unstored(&self, outcome: &SharedOutcome, max_body: usize) -> Option<Event> {
         if self.is_taken_over() {
             return None;
         }
         if let Some(refusal) = self.refusal.get() {
             return Some(*refusal);
         }
-        match ending {
-            Ending::Value(copy)
+        match outcome {
+            Outcome::Value(copy)
                 if copy.content.live_body.is_some() || copy.content.entry.body.len() > max_body =>
             {
                 Some(Event::UnstoredStream)
             }
-            Ending::Value(copy) if copy.status == CopyStatus::Refused => {
+            Outcome::Value(copy) if copy.status == CopyStatus::Refused => {
                 Some(Event::UnstoredVoided)
             }
-            Ending::Value(_) | Ending::Failed(FailureKind::Error | FailureKind::Panic, _) => None,
-            Ending::Failed(FailureKind::Timeout, _) => Some(Event::UnstoredTimeout),
-            Ending::Failed(FailureKind::Body, _) => Some(Event::UnstoredBroken),
+            Outcome::Value(_) | Outcome::Failed(FailureKind::Error | FailureKind::Panic, _) => None,
+            Outcome::Failed(FailureKind::Timeout, _) => Some(Event::UnstoredTimeout),
+            Outcome::Failed(FailureKind::Body, _) => Some(Event::UnstoredBroken),
             // A job refuses a response by its head, so these were judged by their body.
-            Ending::Failed(FailureKind::Status, _) | Ending::Declined { .. } => {
+            Outcome::Failed(FailureKind::Status, _) | Outcome::Declined { .. } => {
                 Some(Event::UnstoredRejected)
             }
-            Ending::Unshareable | Ending::NotStorable => Some(Event::UnstoredStream),
-            Ending::Voided => Some(Event::UnstoredVoided),
+            Outcome::Unshareable | Outcome::NotStorable => Some(Event::UnstoredStream),
+            Outcome::Voided => Some(Event::UnstoredVoided),
         }
     }
 }

@@ -6,8 +6,8 @@ use futures_util::future::BoxFuture;
 use tokio::time::Instant;
 
 use super::draft::Draft;
-use super::ending::Ending;
 use super::findings::Findings;
+use super::outcome::Outcome;
 use crate::coherence::EntryCopy;
 use crate::limit::{BatchKey, Kind};
 use crate::route::Route;
@@ -141,13 +141,13 @@ pub(crate) struct ComputeInput {
 
 /// What a job's compute returns to the engine.
 pub(crate) enum Output {
-    Ended(Ending),
+    Ended(Outcome),
     Streaming(Box<Stream>),
 }
 
-impl From<Ending> for Output {
-    fn from(ending: Ending) -> Self {
-        Self::Ended(ending)
+impl From<Outcome> for Output {
+    fn from(outcome: Outcome) -> Self {
+        Self::Ended(outcome)
     }
 }
 
@@ -159,7 +159,7 @@ pub(crate) struct Stream {
     /// Reads the body. It runs in a task of its own, and may outlive the flight.
     pub pump: Option<BoxFuture<'static, ()>>,
     /// Resolves with the whole value or a failure, or with `None` once the body cannot be stored.
-    pub collected: BoxFuture<'static, Option<Ending>>,
+    pub collected: BoxFuture<'static, Option<Outcome>>,
     /// Reads a body that cannot be stored to its end, and says whether it arrived whole.
     pub drained: BoxFuture<'static, bool>,
     /// Resolves when the origin no longer works on the body.

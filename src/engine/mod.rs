@@ -5,7 +5,6 @@
 mod caller;
 mod compute;
 mod draft;
-mod ending;
 mod fetch;
 mod findings;
 mod flight;
@@ -15,6 +14,7 @@ mod job;
 mod markers;
 mod memo;
 mod nesting;
+mod outcome;
 mod parts;
 mod permit;
 mod reads;
@@ -24,7 +24,6 @@ mod uncached;
 
 pub(crate) use self::caller::{Caller, Step};
 pub(crate) use self::draft::Draft;
-pub(crate) use self::ending::Ending;
 pub(crate) use self::findings::Findings;
 pub(crate) use self::handle::Engine;
 pub(crate) use self::inputs::Inputs;
@@ -32,6 +31,7 @@ pub(crate) use self::job::{
     Audience, ComputeInput, FetchError, Job, Output, Read, Source, Stream, Unstored,
 };
 pub(crate) use self::nesting::RunningCompute;
+pub(crate) use self::outcome::Outcome;
 pub(crate) use self::parts::Parts;
 #[cfg(test)]
 pub(crate) use self::permit::{Alone, NoLease, Permit};

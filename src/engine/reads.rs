@@ -11,10 +11,9 @@ use crate::coherence::{Age, Coherence, Content, CopyStatus, EntryCopy, Freshness
 use crate::near::NearCache;
 use crate::shared_calls::SharedCalls;
 use crate::store::{
-    Dependency, Entry, Extent, Found, Generation, Head, Invalidation, StoreError, Target, Validity,
-    id_of,
+    Dependency, Digest, Entry, Extent, Found, Generation, Head, Invalidation, Namespace, Store,
+    StoreError, Target, Validity, id_of,
 };
-use crate::store::{Digest, Namespace, Store};
 
 /// A fresh copy beyond this size is confirmed by its id, and not downloaded again.
 const LARGE: usize = 512;

@@ -21,7 +21,7 @@ use super::status::{self, Protocol};
 use crate::limit::{Kind, OriginOutcome, Slot};
 use crate::route::Route;
 use crate::stats::Event;
-use crate::store::Outcome;
+use crate::store::OutcomeRecord;
 
 /// A request's body of this size arrives with its head, or just after it.
 const SMALL_BODY: u64 = 64 << 10;
@@ -78,7 +78,7 @@ pub(super) async fn hold<B, E>(
 
 fn outcome_of<B>(response: Option<&Response<B>>) -> OriginOutcome {
     match response.map(|it| outcome_if_unstored(it.status(), it.headers())) {
-        None | Some(Outcome::Failed(_)) => OriginOutcome::Failure,
+        None | Some(OutcomeRecord::Failed(_)) => OriginOutcome::Failure,
         Some(_) => OriginOutcome::Value,
     }
 }

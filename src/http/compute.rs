@@ -26,10 +26,10 @@ use super::stored::{ResponseHead, Stored};
 use super::stream::WholeBody;
 use super::tags::call_tagged;
 use super::{losses, named};
-use crate::engine::{ComputeInput, Ending, Output};
+use crate::engine::{ComputeInput, Outcome, Output};
 use crate::route::Route;
 use crate::stats::{Event, FailureKind};
-use crate::store::{Failure, Outcome};
+use crate::store::{Failure, OutcomeRecord};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Revalidation {
@@ -49,7 +49,7 @@ struct StoredResponse {
 struct Refusal {
     why: Event,
     /// What it means for the waiters.
-    outcome: Outcome,
+    outcome: OutcomeRecord,
 }
 
 /// One request's way to the inner service.
@@ -88,12 +88,12 @@ impl Compute {
             let fate = Fate::TakenOver;
             let forwarded =
                 forwarded.map(|(response, _)| Forwarded { response, forward: Forward::Miss, fate });
-            return (forwarded, Ending::Unshareable.into());
+            return (forwarded, Outcome::Unshareable.into());
         }
         let (response, revalidation) = match forwarded {
             Ok(forwarded) => forwarded,
             Err(error) => {
-                return (Err(error), Ending::Failed(FailureKind::Error, Failure::ERROR).into());
+                return (Err(error), Outcome::Failed(FailureKind::Error, Failure::ERROR).into());
             }
         };
         let forward = match (&self.input.copy, revalidation) {
@@ -211,7 +211,7 @@ impl Compute {
         if revalidation == Revalidation::Mismatched {
             return Err(Refusal {
                 why: Event::UnstoredValidator,
-                outcome: Outcome::Declined { gone: true },
+                outcome: OutcomeRecord::Declined { gone: true },
             });
         }
         if let Some(outcome) = grpc::error_in_head(&head.headers) {
@@ -262,12 +262,12 @@ impl Compute {
         if !self.input.is_shared {
             // Only its body could show that the page is fit for sharing again, and that is not read.
             let is_suspect = asked.watch.is_some_and(|watch| watch.follows_sighting());
-            let ending = if is_suspect {
-                Ending::Unshareable
+            let outcome = if is_suspect {
+                Outcome::Unshareable
             } else {
-                Ending::Value(entry.draft(Vec::new(), None))
+                Outcome::Value(entry.draft(Vec::new(), None))
             };
-            return (body, Fate::Alone, ending.into());
+            return (body, Fate::Alone, outcome.into());
         }
         let family = self.input.target.key.family;
         let keyed = &self.key.keyed_headers;
@@ -292,17 +292,17 @@ impl Compute {
                 Err(unreadable) => {
                     findings.refuse(Event::UnstoredAddress);
                     let fate = Fate::Unstored(Event::UnstoredAddress);
-                    return (ResponseBody::boxed(unreadable), fate, Ending::Unshareable.into());
+                    return (ResponseBody::boxed(unreadable), fate, Outcome::Unshareable.into());
                 }
             };
         }
         let (OwnBody { body, generated_etag }, output) =
             entry.read_body(body, promised, options).await;
         let why = findings.refusal().or(match output {
-            Output::Ended(Ending::Failed(FailureKind::Status, _)) => Some(Event::UnstoredRejected),
-            Output::Ended(Ending::Failed(..)) => Some(Event::UnstoredBroken),
-            Output::Ended(Ending::Declined { .. }) => Some(Event::UnstoredRejected),
-            Output::Ended(Ending::Unshareable) => Some(Event::UnstoredStream),
+            Output::Ended(Outcome::Failed(FailureKind::Status, _)) => Some(Event::UnstoredRejected),
+            Output::Ended(Outcome::Failed(..)) => Some(Event::UnstoredBroken),
+            Output::Ended(Outcome::Declined { .. }) => Some(Event::UnstoredRejected),
+            Output::Ended(Outcome::Unshareable) => Some(Event::UnstoredStream),
             _ if is_too_large => Some(Event::UnstoredStream),
             _ => None,
         });

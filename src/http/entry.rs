@@ -21,12 +21,12 @@ use super::rules::grpc::{self, is_grpc};
 use super::rules::{Context, Storable, etag, fields};
 use super::stored::{GENERATED_ETAG, ResponseHead, Stored};
 use super::stream::{Collected, FrameFilter, Pump, WholeBody};
-use crate::engine::{Audience, Draft, Ending, Findings, Output, Stream};
+use crate::engine::{Audience, Draft, Findings, Outcome, Output, Stream};
 use crate::stats::{Event, FailureKind};
 use crate::store::{Failure, Target};
 
 /// The body broke off, or reports an error.
-const BAD_BODY: Ending = Ending::Failed(FailureKind::Body, Failure::ERROR);
+const BAD_BODY: Outcome = Outcome::Failed(FailureKind::Body, Failure::ERROR);
 
 /// How long a response's head waits for a body of known length, so that it can have an `ETag`. Over
 /// a network even a small body arrives just after its head.
@@ -147,19 +147,19 @@ impl PendingEntry {
         };
         let generated_etag = self.head.generated_etag.clone();
         let own_body = |body| OwnBody { body, generated_etag };
-        let ending = match collected {
+        let outcome = match collected {
             Some(Collected::Whole(chunks, trailers)) if chunks.len() <= 1 => {
                 let data = chunks.first().cloned().unwrap_or_default();
                 let body = WholeBody::new(data, trailers.clone()).send(&options.engine.config);
                 return (own_body(body), self.judge(chunks, trailers).into());
             }
-            collected => collected.and_then(|collected| self.ending(collected)),
+            collected => collected.and_then(|collected| self.outcome(collected)),
         };
-        if let Some(ending) = ending {
+        if let Some(outcome) = outcome {
             if pump.needs_relay() {
                 tokio::spawn(pump.relay());
             }
-            return (own_body(own.into_body()), ending.into());
+            return (own_body(own.into_body()), outcome.into());
         }
 
         let mut head = self.draft(Vec::new(), None);
@@ -171,12 +171,12 @@ impl PendingEntry {
         let stream = Stream {
             head,
             audience: self.audience(),
-            collected: collected.map(move |ending| ending.unwrap_or_else(broken)).boxed(),
+            collected: collected.map(move |outcome| outcome.unwrap_or_else(broken)).boxed(),
             drained: pump.drain().boxed(),
             origin_idle: pump.origin_idle().boxed(),
             pump: Some(Box::pin(async move {
                 let collected = self.collect(&mut pump).await;
-                let _ = report.send(self.ending(collected));
+                let _ = report.send(self.outcome(collected));
                 pump.relay().await;
             })),
         };
@@ -221,36 +221,36 @@ impl PendingEntry {
     }
 
     /// Returns `None` for a body that goes on but cannot be stored.
-    fn ending(&self, collected: Collected) -> Option<Ending> {
+    fn outcome(&self, collected: Collected) -> Option<Outcome> {
         match collected {
             Collected::Whole(chunks, trailers) => Some(self.judge(chunks, trailers)),
             Collected::Broken => Some(BAD_BODY),
             Collected::Oversize if self.judged.is_none() => {
                 let watch = self.watch.as_ref()?;
                 if watch.has_found_own() {
-                    return self.ending_if_address_is_shown();
+                    return self.outcome_if_address_is_shown();
                 }
-                watch.depended_on_address().then_some(Ending::Unshareable)
+                watch.depended_on_address().then_some(Outcome::Unshareable)
             }
             // The body may only have stalled, which must not cost the stale copy.
             Collected::Oversize if self.has_fallback => Some(BAD_BODY),
-            Collected::Oversize => Some(Ending::Unshareable),
+            Collected::Oversize => Some(Outcome::Unshareable),
         }
     }
 
-    fn ending_if_address_is_shown(&self) -> Option<Ending> {
+    fn outcome_if_address_is_shown(&self) -> Option<Outcome> {
         let sighting = self.watch.as_ref()?.conclude()?;
         self.findings.refuse(Event::UnstoredAddress);
         // After a voided compute the waiters start again, and the stale copy stays.
-        Some(if sighting.depends_on_address { Ending::Unshareable } else { Ending::Voided })
+        Some(if sighting.depends_on_address { Outcome::Unshareable } else { Outcome::Voided })
     }
 
     /// Turns down a response that shows its caller's address, or reports an error in spite of its status.
-    fn judge(&self, body: Vec<Bytes>, trailers: Option<Box<HeaderMap>>) -> Ending {
-        if let Some(ending) = self.ending_if_address_is_shown() {
-            return ending;
+    fn judge(&self, body: Vec<Bytes>, trailers: Option<Box<HeaderMap>>) -> Outcome {
+        if let Some(outcome) = self.outcome_if_address_is_shown() {
+            return outcome;
         }
-        let Some(head) = &self.judged else { return Ending::Value(self.draft(body, trailers)) };
+        let Some(head) = &self.judged else { return Outcome::Value(self.draft(body, trailers)) };
         if is_grpc(&head.headers)
             && let Some(error) = grpc::error_at_end(head.status, &head.headers, trailers.as_deref())
         {
@@ -259,11 +259,11 @@ impl PendingEntry {
         let is_accepted =
             self.store_if.iter().all(|accept| accept(head, &body.concat(), trailers.as_deref()));
         if is_accepted {
-            Ending::Value(self.draft(body, trailers))
+            Outcome::Value(self.draft(body, trailers))
         } else if self.has_fallback {
             BAD_BODY
         } else {
-            Ending::Declined { gone: false }
+            Outcome::Declined { gone: false }
         }
     }
 

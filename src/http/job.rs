@@ -24,12 +24,12 @@ use super::stored::{Prepared, PreparedResponse};
 use super::{address, admit, losses, status};
 use crate::coherence::{EntryCopy, Freshness};
 use crate::engine::{
-    ComputeInput, Ending, Engine, FetchError, Job, Output, Read, Source, Unstored,
+    ComputeInput, Engine, FetchError, Job, Outcome, Output, Read, Source, Unstored,
 };
 use crate::limit::Kind;
 use crate::route::Route;
 use crate::stats::Event;
-use crate::store::{Failure, Outcome, Target};
+use crate::store::{Failure, OutcomeRecord, Target};
 
 /// A request that may yet go to the inner service.
 pub(super) struct PendingRequest<S, B> {
@@ -171,7 +171,7 @@ impl<S: Inner<B>, B: Send + 'static> PendingRequest<S, B> {
         if let Ok(response) = &answer
             && !matches!(
                 outcome_if_unstored(response.status(), response.headers()),
-                Outcome::Failed(_)
+                OutcomeRecord::Failed(_)
             )
         {
             return answer;
@@ -290,7 +290,7 @@ impl<S: Inner<B>, B: Send + 'static> Job for PendingRequest<S, B> {
                 () = layer.taken_over() => {
                     findings.note_taken_over();
                     let rest = compute.map(|(forwarded, _)| forwarded).boxed();
-                    (Progress::TakenOver(rest), Ending::Unshareable.into())
+                    (Progress::TakenOver(rest), Outcome::Unshareable.into())
                 }
                 (forwarded, output) = &mut compute => (Progress::Done(forwarded), output),
             }

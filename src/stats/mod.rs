@@ -10,5 +10,4 @@ mod snapshot;
 
 pub(crate) use self::counters::{Counters, Raised};
 pub(crate) use self::events::{Event, FailureKind, Level, Timer};
-
 pub use self::snapshot::Stats;

@@ -37,10 +37,9 @@ pub use self::handle::Store;
 pub(crate) use self::invalidation::*;
 pub(crate) use self::keys::{Digest, Key, Namespace, lock_channel};
 pub(crate) use self::name::{Name, Target};
-pub(crate) use self::outcome::{Failure, Handover, Outcome};
+pub(crate) use self::outcome::{Failure, Handover, OutcomeRecord};
 pub(crate) use self::release::ReleaseGuard;
 pub(crate) use self::reply::*;
 pub(crate) use self::shares::*;
 pub(crate) use self::token::Token;
-
 pub(crate) use crate::redis::{Health, StoreError, StoreErrorKind};

@@ -30,7 +30,7 @@ impl Failure {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Outcome {
+pub(crate) enum OutcomeRecord {
     Failed(Failure),
     /// Every caller has to run its own.
     Unshareable,
@@ -55,7 +55,7 @@ pub(crate) struct Handover {
     pub stored_after: Duration,
 }
 
-impl Outcome {
+impl OutcomeRecord {
     /// The token makes each record differ from the last. For its final `linger`, a record speaks
     /// only to those who waited for that compute.
     pub(crate) fn encode(self, token: &Token, linger: Duration) -> Bytes {

@@ -21,7 +21,7 @@ use super::reading::{decode, is_stale_and_foreign, look_further};
 use crate::cache::Cache;
 use crate::coherence::EntryCopy;
 use crate::engine::{
-    ComputeInput, Ending, Inputs, Job, Output, Read, RunningCompute, Source, Unstored,
+    ComputeInput, Inputs, Job, Outcome, Output, Read, RunningCompute, Source, Unstored,
 };
 use crate::error::{ComputeError, Error};
 use crate::limit::{BatchKey, BatchSlot, Kind, Need, OriginOutcome, ParentSlot, Priority};
@@ -275,13 +275,13 @@ where
                 running.add_inputs(&batch.cache.engine.parts, &inputs);
             }
             let Some(mut computed) = computed else {
-                return (KeyResult::LeftOut, Ending::Declined { gone: true }.into());
+                return (KeyResult::LeftOut, Outcome::Declined { gone: true }.into());
             };
-            let mut ending = computed.ending(&batch.cache.engine, &input, jitter);
-            if let Ending::Value(draft) = &mut ending {
+            let mut outcome = computed.outcome(&batch.cache.engine, &input, jitter);
+            if let Outcome::Value(draft) = &mut outcome {
                 draft.ended = Some(ended);
             }
-            (KeyResult::Value(computed.value), ending.into())
+            (KeyResult::Value(computed.value), outcome.into())
         })
     }
 

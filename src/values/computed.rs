@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use super::codec;
 use super::fingerprint::write_the_same;
 use super::trailer::Trailer;
-use crate::engine::{ComputeInput, Draft, Ending, Engine, RunningCompute};
+use crate::engine::{ComputeInput, Draft, Engine, Outcome, RunningCompute};
 use crate::error::Error;
 use crate::policy::Policy;
 use crate::stats::Event;
@@ -73,7 +73,12 @@ impl<T: Serialize + 'static> Computed<T> {
 
 impl<T: Serialize + DeserializeOwned + 'static> Computed<T> {
     /// If the value is to be stored, this replaces it by what later callers will read.
-    pub(super) fn ending(&mut self, engine: &Engine, input: &ComputeInput, jitter: f64) -> Ending {
+    pub(super) fn outcome(
+        &mut self,
+        engine: &Engine,
+        input: &ComputeInput,
+        jitter: f64,
+    ) -> Outcome {
         let warn = |error: Error| tracing::warn!(%error, "a computed value cannot be stored");
         match self.draft(&input.target, jitter) {
             Ok(Some(mut draft)) => {
@@ -85,7 +90,7 @@ impl<T: Serialize + DeserializeOwned + 'static> Computed<T> {
                     }
                     // A value that is too large is still shared within the process.
                     check_size(&draft, engine).unwrap_or_else(warn);
-                    return Ending::Value(draft);
+                    return Outcome::Value(draft);
                 }
                 engine.counters.count_unreadable::<T>();
             }
@@ -97,7 +102,7 @@ impl<T: Serialize + DeserializeOwned + 'static> Computed<T> {
         if let Some(running) = RunningCompute::current() {
             running.add_own_tags(&self.tags);
         }
-        Ending::Unshareable
+        Outcome::Unshareable
     }
 
     /// Returns the draft's value, if that is the one that was written.

@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use super::reading::{decode, decode_once, is_stale_and_foreign, look_further};
 use crate::coherence::EntryCopy;
 use crate::engine::{
-    ComputeInput, Ending, Engine, FetchError, Job, Output, Read, Source, Unstored,
+    ComputeInput, Engine, FetchError, Job, Outcome, Output, Read, Source, Unstored,
 };
 use crate::error::{ComputeError, Error};
 use crate::route::Route;
@@ -52,7 +52,7 @@ pub(super) struct ValueJob<T, V, E> {
     pub is_refresh: bool,
 }
 
-pub(super) const FAILED: Ending = Ending::Failed(FailureKind::Error, Failure::ERROR);
+pub(super) const FAILED: Outcome = Outcome::Failed(FailureKind::Error, Failure::ERROR);
 
 impl<T, V, E> Job for ValueJob<T, V, E>
 where

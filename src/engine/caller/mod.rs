@@ -13,17 +13,17 @@ use tokio::time::Instant;
 use tracing::Span;
 
 use super::compute::{AnyJob, JobContext, SharedJob};
-use super::ending::Ending;
 use super::flight::{Miss, Waiter};
 use super::handle::Engine;
 use super::job::{FetchError, Job, MarkedStale, Output, Read, Source, Unstored};
 use super::markers::Marker;
 use super::nesting::RunningCompute;
+use super::outcome::Outcome;
+use super::parts::Parts;
 use super::permit::{Alone, Permit};
 use super::rejected::Rejected;
 use crate::coherence::{EntryCopy, Freshness, Moment};
 use crate::config::Timeouts;
-use crate::engine::parts::Parts;
 use crate::limit::{OriginOutcome, Slot};
 use crate::stats::Event;
 use crate::store::Target;
@@ -239,7 +239,7 @@ impl<'a, J: Job> Caller<'a, J> {
         if let Some(slot) = slot {
             match &output {
                 _ if self.job.context.findings().is_taken_over() => slot.cancel(),
-                Output::Ended(ending) => slot.note_outcome(ending.answer()),
+                Output::Ended(outcome) => slot.note_outcome(outcome.at_origin()),
                 Output::Streaming(_) => slot.note_outcome(OriginOutcome::Value),
             }
         }
@@ -247,7 +247,7 @@ impl<'a, J: Job> Caller<'a, J> {
             return self.finish(Event::BypassDisabled, None);
         }
         match output {
-            Output::Ended(Ending::Failed(kind, failure)) => {
+            Output::Ended(Outcome::Failed(kind, failure)) => {
                 counters.count_failure(kind, failure.status, key.variant);
                 let error = FetchError::HolderFailed(failure);
                 if let Some(output) = self.fallback(copy, error, Whose::Own).await {
@@ -255,7 +255,7 @@ impl<'a, J: Job> Caller<'a, J> {
                 }
             }
             // The answers can be shared again, so hit-for-pass ends early.
-            Output::Ended(Ending::Value(draft))
+            Output::Ended(Outcome::Value(draft))
                 if draft.lifetime.is_shareable() && self.setbacks == 0 =>
             {
                 markers.remove(key.variant);

@@ -1,4 +1,4 @@
-//! A caller's time in a flight: its deadlines, and what it makes of the flight's ending.
+//! A caller's time in a flight: its deadlines, and what it makes of the flight's outcome.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,9 +8,9 @@ use tokio::time::{Instant, timeout};
 
 use super::{Caller, Fetched, Whose};
 use crate::coherence::{CopyStatus, EntryCopy, Trust};
-use crate::engine::ending::{Ending, SharedEnding};
 use crate::engine::flight::{Deadlines, STORE_ALLOWANCE, Waited, Waiter};
 use crate::engine::job::{FetchError, Job, Source, Unstored};
+use crate::engine::outcome::{Outcome, SharedOutcome};
 use crate::engine::parts::Parts;
 use crate::engine::permit::Alone;
 use crate::stats::{Event, Timer};
@@ -76,9 +76,9 @@ impl<J: Job> Caller<'_, J> {
     ) -> Option<Fetched<J>> {
         let Parts { config, coherence, near, reader, .. } = &*self.engine.parts;
         let error = match waited {
-            Waited::AsHolder(ending) => return Some(self.finish_as_holder(ending, stale).await),
-            Waited::AsWaiter(ending) => match ending? {
-                Ending::Value(copy) => {
+            Waited::AsHolder(outcome) => return Some(self.finish_as_holder(outcome, stale).await),
+            Waited::AsWaiter(outcome) => match outcome? {
+                Outcome::Value(copy) => {
                     // A value that is only provisional is the best that a compute can give now.
                     let is_too_old = copy.marked_stale && self.rejected.is_too_old(&copy);
                     if is_too_old || coherence.trust(&copy, self.arrived) != Trust::Valid {
@@ -90,13 +90,13 @@ impl<J: Job> Caller<'_, J> {
                     }
                     return self.serve(&copy, Source::Flight).map(Ok);
                 }
-                Ending::Failed(_, failure) => FetchError::HolderFailed(failure),
-                Ending::NotStorable | Ending::Voided => return None,
-                Ending::Declined { .. } => {
+                Outcome::Failed(_, failure) => FetchError::HolderFailed(failure),
+                Outcome::NotStorable | Outcome::Voided => return None,
+                Outcome::Declined { .. } => {
                     self.setbacks += 1;
                     return None;
                 }
-                Ending::Unshareable => {
+                Outcome::Unshareable => {
                     let stale = stale.filter(|stale| !coherence.is_invalidated(stale));
                     let copy = near.unconfirmed_copy(&self.target.name).or(stale);
                     return Some(self.compute_alone(Alone::HitForPass, copy).await);
@@ -124,12 +124,12 @@ impl<J: Job> Caller<'_, J> {
 
     async fn finish_as_holder(
         &mut self,
-        ending: Option<SharedEnding>,
+        outcome: Option<SharedOutcome>,
         stale: Option<Arc<EntryCopy>>,
     ) -> Fetched<J> {
-        let has_entry = matches!(ending, Some(Ending::Value(_)));
-        let unstored = match ending {
-            Some(Ending::Value(copy)) => {
+        let has_entry = matches!(outcome, Some(Outcome::Value(_)));
+        let unstored = match outcome {
+            Some(Outcome::Value(copy)) => {
                 self.note_read(&copy);
                 if copy.content.live_body.is_some() {
                     Some(Unstored::Oversize)
@@ -139,15 +139,15 @@ impl<J: Job> Caller<'_, J> {
                     None
                 }
             }
-            Some(Ending::Failed(_, failure)) => {
+            Some(Outcome::Failed(_, failure)) => {
                 let error = FetchError::HolderFailed(failure);
                 if let Some(output) = self.fallback(stale, error, Whose::Own).await {
                     return Ok(output);
                 }
                 Some(Unstored::Rejected)
             }
-            Some(Ending::Declined { .. }) => Some(Unstored::Rejected),
-            Some(Ending::Unshareable | Ending::NotStorable | Ending::Voided) => None,
+            Some(Outcome::Declined { .. }) => Some(Unstored::Rejected),
+            Some(Outcome::Unshareable | Outcome::NotStorable | Outcome::Voided) => None,
             None => {
                 // A flight that was stopped as stalled has left its compute running.
                 let _ =

@@ -5,8 +5,8 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use crate::config::Timeouts;
-use crate::engine::ending::Ending;
 use crate::engine::markers::Marker;
+use crate::engine::outcome::Outcome;
 use crate::limit::Priority;
 
 #[derive(Clone, Debug)]
@@ -38,7 +38,7 @@ pub(super) enum Event<V> {
     Computed,
     /// The grace of a shutdown is over.
     GraceOver,
-    Filled(Ending<V>),
+    Filled(Outcome<V>),
 }
 
 /// What the next job asks of the flight.
@@ -93,12 +93,12 @@ pub(super) enum Action<V> {
     FreeSlot,
     /// Give back the lease, and store nothing.
     ReleaseLease,
-    /// Store the compute's ending. That gives back the slot, and the lease if there is one.
+    /// Store the compute's outcome. That gives back the slot, and the lease if there is one.
     Fill,
     /// Remember this about the key, for so long.
     Mark(Marker, Duration),
     CountTakeover,
     WarnOfContradiction,
     /// End the wait of every waiter. With `None` they start again.
-    Answer(Option<Ending<V>>),
+    Answer(Option<Outcome<V>>),
 }

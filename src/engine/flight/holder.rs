@@ -13,10 +13,10 @@ use super::lease::{Baseline, Lease};
 use super::waiters::Waiters;
 use crate::coherence::{CopyStatus, EntryCopy, Moment};
 use crate::engine::draft::Draft;
-use crate::engine::ending::{Ending, SharedEnding};
 use crate::engine::findings::Findings;
 use crate::engine::job::{Audience, Output, Stream};
 use crate::engine::nesting::RunningCompute;
+use crate::engine::outcome::{Outcome, SharedOutcome};
 use crate::engine::parts::Parts;
 use crate::engine::permit::Permit;
 use crate::limit::{HeldSlot, SlotSource};
@@ -55,8 +55,8 @@ struct Compute {
 
 enum Stage {
     Running(JoinHandle<Output>),
-    Streaming(BoxFuture<'static, Ending>),
-    Ended(Ending),
+    Streaming(BoxFuture<'static, Outcome>),
+    Ended(Outcome),
 }
 
 impl Holder {
@@ -135,13 +135,13 @@ impl Holder {
     pub(super) async fn next_event(&mut self) -> TaskEvent {
         let Some(compute) = &mut self.compute else { return Event::Computed };
         let output = match &mut compute.stage {
-            Stage::Running(task) => task.await.unwrap_or(Output::Ended(Ending::PANICKED)),
+            Stage::Running(task) => task.await.unwrap_or(Output::Ended(Outcome::PANICKED)),
             Stage::Streaming(body) => Output::Ended(body.await),
             Stage::Ended(_) => return Event::Computed,
         };
         let stream = match output {
-            Output::Ended(ending) => {
-                compute.stage = Stage::Ended(ending);
+            Output::Ended(outcome) => {
+                compute.stage = Stage::Ended(outcome);
                 return Event::Computed;
             }
             Output::Streaming(stream) => stream,
@@ -154,7 +154,7 @@ impl Holder {
             Box::pin(withhold(waiters, head, collected, drained))
         } else if audience == Audience::Holder {
             waiters.release_holder();
-            Box::pin(async { collected.await.unwrap_or(Ending::Value(head)) })
+            Box::pin(async { collected.await.unwrap_or(Outcome::Value(head)) })
         } else {
             let fill = Fill {
                 parts: self.parts.clone(),
@@ -172,13 +172,13 @@ impl Holder {
     pub(super) fn end_compute(&mut self, slot: Option<HeldSlot>) {
         let Some(compute) = &mut self.compute else { return };
         if !matches!(compute.stage, Stage::Ended(_)) {
-            compute.stage = Stage::Ended(Ending::TIMED_OUT);
+            compute.stage = Stage::Ended(Outcome::TIMED_OUT);
         }
-        let (Some(slot), Stage::Ended(ending)) = (slot, &compute.stage) else { return };
-        slot.note_outcome((!compute.findings.is_taken_over()).then(|| ending.answer()));
+        let (Some(slot), Stage::Ended(outcome)) = (slot, &compute.stage) else { return };
+        slot.note_outcome((!compute.findings.is_taken_over()).then(|| outcome.at_origin()));
 
         // A body that is too large to store still counts against the limits while the origin sends it.
-        let is_still_streaming = matches!(ending, Ending::Value(it) if it.live_body.is_some());
+        let is_still_streaming = matches!(outcome, Outcome::Value(it) if it.live_body.is_some());
         if is_still_streaming && let Some(origin_idle) = compute.origin_idle.take() {
             let until = compute.began.at + compute.timeout;
             let shutdown = self.parts.shutdown.deadline.clone();
@@ -189,14 +189,14 @@ impl Holder {
         }
     }
 
-    /// Stores the ending, and gives back the lease.
-    pub(super) async fn fill(&mut self) -> SharedEnding {
-        let Some(compute) = self.compute.take() else { return Ending::TIMED_OUT };
+    /// Stores the outcome, and gives back the lease.
+    pub(super) async fn fill(&mut self) -> SharedOutcome {
+        let Some(compute) = self.compute.take() else { return Outcome::TIMED_OUT };
         let Compute { began, counters, findings, route, running, stage, nested, replaces, .. } =
             *compute;
-        let Stage::Ended(ending) = stage else { return Ending::TIMED_OUT };
+        let Stage::Ended(outcome) = stage else { return Outcome::TIMED_OUT };
         let target = self.waiters.target.clone();
-        if let Ending::Failed(kind, failure) = ending {
+        if let Outcome::Failed(kind, failure) = outcome {
             counters.count_failure(kind, failure.status, target.key.variant);
         }
         drop(running);
@@ -207,15 +207,15 @@ impl Holder {
         let baseline = self.baseline.take();
         let variant = target.key.variant;
         let fill = Fill { parts: self.parts.clone(), target, baseline, began, compute: nested };
-        let filled = fill.finish(self.lease.take(), ending).await;
-        if let Some(reason) = findings.why_unstored(&filled.ending, self.parts.config.max_body) {
+        let filled = fill.finish(self.lease.take(), outcome).await;
+        if let Some(reason) = findings.why_unstored(&filled.outcome, self.parts.config.max_body) {
             counters.count_unstored(reason, &route);
         }
         if filled.has_removed_entry && replaces.is_some() {
             // A process of 28a3719 would take the entry for evicted, and keep its copy as a fallback.
             let _ = self.parts.invalidator.send(vec![Invalidation::Removed(variant).into()]).await;
         }
-        filled.ending
+        filled.outcome
     }
 }
 
@@ -225,8 +225,8 @@ async fn share(
     waiters: Arc<Waiters>,
     fill: Fill,
     head: Box<Draft>,
-    collected: BoxFuture<'static, Option<Ending>>,
-) -> Ending {
+    collected: BoxFuture<'static, Option<Outcome>>,
+) -> Outcome {
     let mut copy = head.lifetime.is_shareable().then(|| fill.streaming_copy((*head).clone()));
     waiters.set_stream(copy.clone());
     let confirm_newcomers = async {
@@ -240,7 +240,7 @@ async fn share(
     };
     tokio::select! {
         biased;
-        ending = collected => ending.unwrap_or(Ending::Value(head)),
+        outcome = collected => outcome.unwrap_or(Outcome::Value(head)),
         never = confirm_newcomers => never,
     }
 }
@@ -249,16 +249,20 @@ async fn share(
 async fn withhold(
     waiters: Arc<Waiters>,
     head: Box<Draft>,
-    collected: BoxFuture<'static, Option<Ending>>,
+    collected: BoxFuture<'static, Option<Outcome>>,
     drained: BoxFuture<'static, bool>,
-) -> Ending {
-    if let Some(ending) = collected.await {
-        return ending;
+) -> Outcome {
+    if let Some(outcome) = collected.await {
+        return outcome;
     }
     let is_whole = tokio::select! {
         biased;
-        () = waiters.all_callers_have_left() => return Ending::NotStorable,
+        () = waiters.all_callers_have_left() => return Outcome::NotStorable,
         is_whole = drained => is_whole,
     };
-    if is_whole { Ending::Value(head) } else { Ending::Failed(FailureKind::Body, Failure::TIMEOUT) }
+    if is_whole {
+        Outcome::Value(head)
+    } else {
+        Outcome::Failed(FailureKind::Body, Failure::TIMEOUT)
+    }
 }

@@ -9,11 +9,11 @@ use tokio::time::Instant;
 use super::event::{Action, Demand, Event, Finding, Reply};
 use super::phase::{Phase, ReadCause};
 use crate::config::Config;
-use crate::engine::ending::Ending;
 use crate::engine::markers::Marker;
+use crate::engine::outcome::Outcome;
 use crate::engine::permit::{NoLease, Permit};
 use crate::limit::Priority;
-use crate::store::{Outcome, Validity, epoch_validity};
+use crate::store::{OutcomeRecord, Validity, epoch_validity};
 
 /// A slow store must not fail a request, so `wait` does not cover calls to the store. But calls that
 /// have led nowhere for this long count as waiting, or they could go on for ever.
@@ -171,13 +171,13 @@ impl Flight {
                 self.enter(Phase::Reading(ReadCause::Released))
             }
 
-            (Phase::Reading(_), Event::Found(copy)) => self.end(Some(Ending::Value(copy))),
+            (Phase::Reading(_), Event::Found(copy)) => self.end(Some(Outcome::Value(copy))),
             (Phase::Reading(cause), Event::Read(finding)) => self.on_read(cause, finding, now),
 
             (Phase::Starting(permit), Event::Started { longest_hold }) => {
                 self.enter(Phase::Computing { permit, deadline: now + longest_hold })
             }
-            (Phase::Starting(_), Event::Found(copy)) => self.end(Some(Ending::Value(copy))),
+            (Phase::Starting(_), Event::Found(copy)) => self.end(Some(Outcome::Value(copy))),
             (Phase::Starting(_), Event::NoJob) => self.end(None),
 
             (Phase::Computing { permit, deadline }, Event::HeadArrived) => {
@@ -200,7 +200,7 @@ impl Flight {
                 vec![Action::Fill]
             }
 
-            (Phase::Filling, Event::Filled(ending)) => self.end(Some(ending)),
+            (Phase::Filling, Event::Filled(outcome)) => self.end(Some(outcome)),
             _ => Vec::new(),
         }
     }
@@ -224,7 +224,7 @@ impl Flight {
             Reply::Changed => self.enter(Phase::Reading(ReadCause::Changed)),
             Reply::Ended { record, left, has_fallback } => {
                 let is_new = self.seen.outcome.replace(record.clone()).is_some();
-                let Some((outcome, linger)) = Outcome::decode(&record) else {
+                let Some((outcome, linger)) = OutcomeRecord::decode(&record) else {
                     return self.acquire(now);
                 };
                 let applies_for = left.saturating_sub(linger);
@@ -269,22 +269,22 @@ impl Flight {
         let still_applies = !applies_for.is_zero();
         let config = &self.config;
         let mark = match outcome {
-            Outcome::Unshareable if is_new || still_applies => {
+            OutcomeRecord::Unshareable if is_new || still_applies => {
                 Some(Action::Mark(Marker::HitForPass, applies_for.min(config.effective_near_ttl())))
             }
-            Outcome::Failed(_) if is_new || (has_fallback && still_applies) => {
+            OutcomeRecord::Failed(_) if is_new || (has_fallback && still_applies) => {
                 Some(Action::Mark(Marker::BackOff, applies_for.min(config.retry_after)))
             }
-            Outcome::Declined { .. } if is_new => None,
-            Outcome::Voided if is_new => {
+            OutcomeRecord::Declined { .. } if is_new => None,
+            OutcomeRecord::Voided if is_new => {
                 self.seen.voided = self.seen.voided.saturating_add(1);
                 return self.acquire(now);
             }
-            Outcome::HandedOver(handover) if is_new => {
+            OutcomeRecord::HandedOver(handover) if is_new => {
                 self.seen.voided = 0;
                 return self.enter(Phase::Reading(ReadCause::HandedOver(handover)));
             }
-            Outcome::NotStorable => {
+            OutcomeRecord::NotStorable => {
                 self.seen.is_not_storable = is_new || still_applies;
                 // A refresh would only be dropped again, so refreshes are spaced as after a failure.
                 let age = config.pass_for.saturating_sub(applies_for);
@@ -388,9 +388,9 @@ impl Flight {
         actions
     }
 
-    fn end<V>(&mut self, ending: Option<Ending<V>>) -> Actions<V> {
+    fn end<V>(&mut self, outcome: Option<Outcome<V>>) -> Actions<V> {
         let mut actions = self.let_go(Phase::Ended);
-        actions.push(Action::Answer(ending));
+        actions.push(Action::Answer(outcome));
         actions
     }
 
@@ -411,7 +411,7 @@ impl Flight {
 /// Another process's outcome record.
 #[derive(Clone, Copy)]
 struct FoundOutcome {
-    outcome: Outcome,
+    outcome: OutcomeRecord,
     /// A record that was written during this flight always applies.
     is_new: bool,
     /// An older record applies until its `retry_after` or `pass_for` has run out.

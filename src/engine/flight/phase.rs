@@ -48,7 +48,7 @@ pub(super) enum Phase {
     Computing { permit: Permit, deadline: Instant },
     /// For the rest of the response's body.
     Streaming { permit: Permit, deadline: Instant },
-    /// For the store to take the compute's ending, and the lease and the slot back.
+    /// For the store to take the compute's outcome, and the lease and the slot back.
     Filling,
     /// For nothing more.
     Ended,

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
 use super::waiters::Waiters;
-use crate::engine::ending::SharedEnding;
+use crate::engine::outcome::SharedOutcome;
 use crate::engine::parts::Parts;
 use crate::redis::Subscription;
 use crate::store::{Digest, Namespace};
@@ -49,7 +49,7 @@ impl Registry {
     }
 
     /// The flight is unlisted first, so that a caller's next request cannot join it again.
-    pub(super) fn end(&self, flight: &Arc<Waiters>, ending: Option<SharedEnding>) {
+    pub(super) fn end(&self, flight: &Arc<Waiters>, outcome: Option<SharedOutcome>) {
         let variant = flight.target.key.variant;
         let mut by_key = self.by_key.lock();
         if let Some(listed) = by_key.get_mut(&variant) {
@@ -59,7 +59,7 @@ impl Registry {
             }
         }
         drop(by_key);
-        flight.answer(ending);
+        flight.answer(outcome);
     }
 
     /// Tells a key's flights when any process releases its lease. All queued flights share this.

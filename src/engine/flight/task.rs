@@ -120,7 +120,7 @@ impl Task {
             Action::WarnOfContradiction => {
                 self.registry.warn_of_contradiction(&self.parts.namespace)
             }
-            Action::Answer(ending) => self.registry.end(&self.waiters, ending),
+            Action::Answer(outcome) => self.registry.end(&self.waiters, outcome),
         }
     }
 

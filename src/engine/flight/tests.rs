@@ -9,12 +9,12 @@ use super::event::{Action, Demand, Event, Finding, Reply};
 use super::machine::{Flight, STORE_ALLOWANCE};
 use super::phase::{Phase, ReadCause};
 use crate::config::Config;
-use crate::engine::ending::Ending;
 use crate::engine::markers::Marker;
+use crate::engine::outcome::Outcome;
 use crate::engine::permit::{NoLease, Permit};
 use crate::limit::Priority;
 use crate::stats::FailureKind;
-use crate::store::{Digest, Failure, Handover, Outcome, Token};
+use crate::store::{Digest, Failure, Handover, OutcomeRecord, Token};
 
 type TestEvent = Event<()>;
 
@@ -23,9 +23,9 @@ const HOLD: Duration = Duration::from_secs(36);
 const STARTED: TestEvent = Event::Started { longest_hold: HOLD };
 const WON: TestEvent = Event::Replied(Reply::Won);
 const CHANGED: TestEvent = Event::Replied(Reply::Changed);
-const HANDED_OVER: Outcome =
-    Outcome::HandedOver(Handover { variant: Digest([7; Digest::LEN]), stored_after: LEASE });
-const VALUE: Action<()> = Action::Answer(Some(Ending::Value(())));
+const HANDED_OVER: OutcomeRecord =
+    OutcomeRecord::HandedOver(Handover { variant: Digest([7; Digest::LEN]), stored_after: LEASE });
+const VALUE: Action<()> = Action::Answer(Some(Outcome::Value(())));
 const START_AGAIN: Action<()> = Action::Answer(None);
 
 fn demand(priority: Priority) -> Demand {
@@ -36,7 +36,7 @@ fn busy(epoch: u8) -> TestEvent {
     Event::Replied(Reply::Busy { epoch: format!("a-{epoch}:0").into(), left: LEASE })
 }
 
-fn ended(outcome: Outcome, applies_for: Duration) -> TestEvent {
+fn ended(outcome: OutcomeRecord, applies_for: Duration) -> TestEvent {
     let record = outcome.encode(&Token::new(), Duration::ZERO);
     Event::Replied(Reply::Ended { record, left: applies_for, has_fallback: false })
 }
@@ -74,7 +74,7 @@ fn a_holder_goes_from_the_queue_to_the_fill() {
         (STARTED, Phase::Computing { permit, deadline }, vec![]),
         (HeadArrived, Phase::Streaming { permit, deadline }, vec![]),
         (Computed, Phase::Filling, vec![Action::Fill]),
-        (Filled(Ending::Value(())), Phase::Ended, vec![VALUE]),
+        (Filled(Outcome::Value(())), Phase::Ended, vec![VALUE]),
     ];
     let mut events = Vec::new();
     for (event, phase, actions) in steps {
@@ -108,7 +108,7 @@ fn each_compute_without_the_lease_names_its_reason() {
     use Event::*;
     let now = Instant::now();
     let contradiction = [CHANGED, Read(Finding::Unchanged), Deadline];
-    let not_storable = ended(Outcome::NotStorable, LEASE);
+    let not_storable = ended(OutcomeRecord::NotStorable, LEASE);
     for (events, reason) in [
         (vec![Replied(Reply::Down)], NoLease::StoreDown),
         (vec![Replied(Reply::Silent)], NoLease::StoreDown),
@@ -158,17 +158,22 @@ fn an_outcome_applies_if_it_is_from_during_the_flight_or_still_in_force() {
     use Action::*;
     use Event::*;
     let now = Instant::now();
-    let failed = Outcome::Failed(Failure::ERROR);
+    let failed = OutcomeRecord::Failed(Failure::ERROR);
     let second = Duration::from_secs(1);
     check(&[SlotGranted, ended(failed, second)], now, Phase::Acquiring, &[]);
-    check(&[SlotGranted, ended(Outcome::Unshareable, Duration::ZERO)], now, Phase::Acquiring, &[]);
     check(
-        &[SlotGranted, ended(Outcome::Unshareable, LEASE)],
+        &[SlotGranted, ended(OutcomeRecord::Unshareable, Duration::ZERO)],
+        now,
+        Phase::Acquiring,
+        &[],
+    );
+    check(
+        &[SlotGranted, ended(OutcomeRecord::Unshareable, LEASE)],
         now,
         Phase::Ended,
-        &[Mark(Marker::HitForPass, second), FreeSlot, Answer(Some(Ending::Unshareable))],
+        &[Mark(Marker::HitForPass, second), FreeSlot, Answer(Some(Outcome::Unshareable))],
     );
-    let failure = Ending::Failed(FailureKind::Status, Failure::ERROR);
+    let failure = Outcome::Failed(FailureKind::Status, Failure::ERROR);
     check(
         &[SlotGranted, busy(1), Deadline, ended(failed, second)],
         now,
@@ -190,7 +195,7 @@ fn a_handed_over_value_is_read_only_if_its_record_is_from_during_the_flight() {
 #[test]
 fn a_flight_waits_for_the_holder_again_once_a_not_storable_record_has_run_out() {
     let now = Instant::now();
-    let events = [Event::SlotGranted, ended(Outcome::NotStorable, Duration::ZERO), busy(1)];
+    let events = [Event::SlotGranted, ended(OutcomeRecord::NotStorable, Duration::ZERO), busy(1)];
     check(&events, now, Phase::Waiting { next_poll: now + LEASE / 2 }, &[Action::FreeSlot]);
 }
 
@@ -247,12 +252,12 @@ struct Holdings {
 
 fn random_event(rng: &mut fastrand::Rng, flight: &Flight) -> TestEvent {
     let outcomes = [
-        Outcome::Failed(Failure::ERROR),
-        Outcome::Unshareable,
-        Outcome::NotStorable,
-        Outcome::Voided,
+        OutcomeRecord::Failed(Failure::ERROR),
+        OutcomeRecord::Unshareable,
+        OutcomeRecord::NotStorable,
+        OutcomeRecord::Voided,
         HANDED_OVER,
-        Outcome::Declined { gone: false },
+        OutcomeRecord::Declined { gone: false },
     ];
     let findings = [Finding::NewValue, Finding::NoValue, Finding::Unchanged, Finding::Unanswered];
     match rng.u8(..26) {
@@ -281,7 +286,7 @@ fn random_event(rng: &mut fastrand::Rng, flight: &Flight) -> TestEvent {
         22 => Event::HeadArrived,
         23 => Event::Computed,
         24 => Event::GraceOver,
-        _ => Event::Filled(Ending::Value(())),
+        _ => Event::Filled(Outcome::Value(())),
     }
 }
 
@@ -292,7 +297,7 @@ fn certain_event(flight: &Flight) -> TestEvent {
         Phase::Acquiring => Event::Replied(Reply::Silent),
         Phase::Reading(_) => Event::Read(Finding::Unanswered),
         Phase::Starting(_) => Event::NoJob,
-        Phase::Filling => Event::Filled(Ending::TIMED_OUT),
+        Phase::Filling => Event::Filled(Outcome::TIMED_OUT),
         phase => {
             assert!(flight.deadline().is_some(), "nothing ends {phase:?}");
             Event::Deadline

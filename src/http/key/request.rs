@@ -12,9 +12,8 @@ use super::sharing::{SortedHeaders, is_keyed, keyed_credentials};
 use super::url::{Url, original_uri};
 use super::view::View;
 use crate::http::lists::HeaderKind;
-use crate::http::options::cookies;
 use crate::http::options::credentials::Credential;
-use crate::http::options::{Options, PartKind, PartValues};
+use crate::http::options::{Options, PartKind, PartValues, cookies};
 use crate::stats::Event;
 use crate::store::{Digest, Name};
 

@@ -5,7 +5,7 @@ use http::{HeaderMap, HeaderName, StatusCode};
 
 use super::fields::{content_type_starts_with, members, number};
 use super::status::outcome_of_status;
-use crate::store::{Failure, Outcome};
+use crate::store::{Failure, OutcomeRecord};
 
 pub(crate) const GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
 pub(crate) const PUSHBACK: HeaderName = HeaderName::from_static("grpc-retry-pushback-ms");
@@ -39,7 +39,7 @@ pub(crate) fn is_grpc_web(headers: &HeaderMap) -> bool {
 
 /// What the error of a trailers-only response, which has its status in its head, means for the
 /// waiters. Returns `None` for any other response.
-pub(crate) fn error_in_head(headers: &HeaderMap) -> Option<Outcome> {
+pub(crate) fn error_in_head(headers: &HeaderMap) -> Option<OutcomeRecord> {
     if !is_grpc(headers) {
         return None;
     }
@@ -51,7 +51,7 @@ pub(crate) fn error_at_end(
     status: StatusCode,
     headers: &HeaderMap,
     trailers: Option<&HeaderMap>,
-) -> Option<Outcome> {
+) -> Option<OutcomeRecord> {
     let last_fields = trailers.unwrap_or(headers);
     match status_in(last_fields) {
         Some(code) => error(code, headers, last_fields),
@@ -84,7 +84,7 @@ fn pushback_in(fields: &HeaderMap) -> Option<i32> {
 }
 
 /// `last_fields` are the trailers, or the head if there are none.
-fn error(code: u8, headers: &HeaderMap, last_fields: &HeaderMap) -> Option<Outcome> {
+fn error(code: u8, headers: &HeaderMap, last_fields: &HeaderMap) -> Option<OutcomeRecord> {
     let equivalent = match code {
         OK => return None,
         // Its equivalent is 499, which has no name and is treated like 400.
@@ -101,9 +101,9 @@ fn error(code: u8, headers: &HeaderMap, last_fields: &HeaderMap) -> Option<Outco
         _ => StatusCode::INTERNAL_SERVER_ERROR,
     };
     Some(match outcome_of_status(equivalent, headers) {
-        Outcome::Failed(failure) => {
+        OutcomeRecord::Failed(failure) => {
             let grpc_pushback = pushback_in(last_fields);
-            Outcome::Failed(Failure { grpc_status: Some(code), grpc_pushback, ..failure })
+            OutcomeRecord::Failed(Failure { grpc_status: Some(code), grpc_pushback, ..failure })
         }
         declined => declined,
     })

@@ -6,20 +6,20 @@ use http::header::{DATE, RETRY_AFTER};
 use http::{HeaderMap, StatusCode};
 
 use super::fields::{date, members, number};
-use crate::store::{Failure, Outcome};
+use crate::store::{Failure, OutcomeRecord};
 
 pub(super) fn is_failure(status: StatusCode) -> bool {
     matches!(status.as_u16(), 408 | 429 | 500..)
 }
 
-pub(super) fn outcome_of_status(status: StatusCode, headers: &HeaderMap) -> Outcome {
+pub(super) fn outcome_of_status(status: StatusCode, headers: &HeaderMap) -> OutcomeRecord {
     if is_failure(status) {
         let retry_after = retry_after(headers).unwrap_or(0).try_into().unwrap_or(u32::MAX);
-        Outcome::Failed(Failure { retry_after, ..Failure::of_status(status.as_u16()) })
+        OutcomeRecord::Failed(Failure { retry_after, ..Failure::of_status(status.as_u16()) })
     } else if status.is_client_error() {
-        Outcome::Declined { gone: matches!(status.as_u16(), 401 | 403 | 404 | 410) }
+        OutcomeRecord::Declined { gone: matches!(status.as_u16(), 401 | 403 | 404 | 410) }
     } else {
-        Outcome::Unshareable
+        OutcomeRecord::Unshareable
     }
 }
 

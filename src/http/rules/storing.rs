@@ -15,7 +15,7 @@ use super::status::{is_failure, outcome_of_status};
 use crate::http::tags;
 use crate::policy::{Lifetime, Policy};
 use crate::stats::Event;
-use crate::store::{Digest, Outcome};
+use crate::store::{Digest, OutcomeRecord};
 
 /// How long past its lifetime an entry is kept for the sake of its validators.
 const KEPT_FOR_REVALIDATION: Duration = Duration::from_secs(300);
@@ -177,6 +177,6 @@ fn has_validator(response: &Parts) -> bool {
 }
 
 /// What a response that is not stored means for those who wait.
-pub(crate) fn outcome_if_unstored(status: StatusCode, headers: &HeaderMap) -> Outcome {
+pub(crate) fn outcome_if_unstored(status: StatusCode, headers: &HeaderMap) -> OutcomeRecord {
     grpc::error_in_head(headers).unwrap_or_else(|| outcome_of_status(status, headers))
 }

@@ -1,24 +1,24 @@
 //! The steps of a fill, in their order.
 
 use super::basis::{Fill, Verdict};
-use crate::engine::ending::{Ending, SharedEnding};
 use crate::engine::flight::lease::Lease;
 use crate::engine::markers::Marker;
+use crate::engine::outcome::{Outcome, SharedOutcome};
 use crate::engine::parts::Parts;
 use crate::stats::Event;
 use crate::store::Validity;
 
 pub(crate) struct Filled {
     /// What to tell the waiters.
-    pub ending: SharedEnding,
+    pub outcome: SharedOutcome,
     pub verdict: Verdict,
     pub has_removed_entry: bool,
 }
 
 impl Fill {
-    pub(crate) async fn finish(self, lease: Option<Lease>, ending: Ending) -> Filled {
+    pub(crate) async fn finish(self, lease: Option<Lease>, outcome: Outcome) -> Filled {
         let Parts { counters, coherence, near, .. } = &*self.parts;
-        let plan = self.plan(ending, lease.is_some()).await;
+        let plan = self.plan(outcome, lease.is_some()).await;
         if let Some(value) = plan.stored().first() {
             coherence.failovers.watch(value.content.entry.head.lifetime.kept);
         }
@@ -43,7 +43,7 @@ impl Fill {
             }
         }
         if let Some(compute) = &self.compute
-            && matches!(plan.no_fill, None | Some(Ending::NotStorable))
+            && matches!(plan.no_fill, None | Some(Outcome::NotStorable))
         {
             for copy in &copies {
                 compute.remember(copy, self.valid_as_of());
@@ -51,41 +51,41 @@ impl Fill {
         }
         let is_recorded = token.is_some() && matches!(verdict, Verdict::Known(_));
         let has_removed_entry = is_recorded && plan.removes_entry();
-        let ending = match (plan.no_fill, copies.into_iter().next()) {
-            (None | Some(Ending::NotStorable), Some(value)) => Ending::Value(value),
-            (no_fill, _) => no_fill.unwrap_or(Ending::Voided),
+        let outcome = match (plan.no_fill, copies.into_iter().next()) {
+            (None | Some(Outcome::NotStorable), Some(value)) => Outcome::Value(value),
+            (no_fill, _) => no_fill.unwrap_or(Outcome::Voided),
         };
-        self.mark(&ending, is_recorded);
-        Filled { ending, verdict, has_removed_entry }
+        self.mark(&outcome, is_recorded);
+        Filled { outcome, verdict, has_removed_entry }
     }
 
-    /// Remembers what the ending means for the key's next callers in this process.
-    fn mark(&self, ending: &SharedEnding, is_recorded: bool) {
+    /// Remembers what the outcome means for the key's next callers in this process.
+    fn mark(&self, outcome: &SharedOutcome, is_recorded: bool) {
         let Parts { config, markers, .. } = &*self.parts;
         let variant = self.target.key.variant;
-        match ending {
+        match outcome {
             // The compute has waited for newer inputs and got none, so another would get none either.
-            Ending::Value(copy)
+            Outcome::Value(copy)
                 if copy.head().lifetime.fresh.is_zero()
                     && copy.head().is_provisional
                     && self.has_waited_for_inputs() =>
             {
                 markers.set(variant, Marker::BackOff, config.retry_after);
             }
-            Ending::Value(_) => markers.remove(variant),
+            Outcome::Value(_) => markers.remove(variant),
             // Another process can clear the store's record, so the store is soon asked again.
-            Ending::Unshareable if is_recorded => {
+            Outcome::Unshareable if is_recorded => {
                 markers.set(
                     variant,
                     Marker::HitForPass,
                     config.pass_for.min(config.effective_near_ttl()),
                 );
             }
-            Ending::Unshareable => markers.set(variant, Marker::HitForPass, config.pass_for),
-            Ending::Failed(..) | Ending::NotStorable => {
+            Outcome::Unshareable => markers.set(variant, Marker::HitForPass, config.pass_for),
+            Outcome::Failed(..) | Outcome::NotStorable => {
                 markers.set(variant, Marker::BackOff, config.retry_after);
             }
-            Ending::Declined { .. } | Ending::Voided => {}
+            Outcome::Declined { .. } | Outcome::Voided => {}
         }
     }
 

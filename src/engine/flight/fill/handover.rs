@@ -13,7 +13,7 @@ use super::basis::Fill;
 use super::plan::Plan;
 use crate::coherence::{Age, Content, CopyStatus, EntryCopy, Trusted};
 use crate::engine::parts::Parts;
-use crate::store::{Digest, Entry, Extent, Handover, Outcome, Target, Token, Write};
+use crate::store::{Digest, Entry, Extent, Handover, OutcomeRecord, Target, Token, Write};
 
 /// How long the store keeps the value. Readers work out its age from this, so it is part of the format.
 const KEPT: Duration = Duration::from_secs(2);
@@ -37,7 +37,7 @@ impl Fill {
             store.keep_voided(key.clone(), token, write).await?;
             // Only now is it sure that the value was stored no later than this.
             let handover = Handover { variant, stored_after: began.elapsed() + ROUNDING };
-            let record = Outcome::HandedOver(handover).encode(&token, linger);
+            let record = OutcomeRecord::HandedOver(handover).encode(&token, linger);
             store.set_outcome(key, record, linger).await
         });
     }

@@ -6,9 +6,9 @@ use std::time::Duration;
 use super::basis::{Fill, Verdict};
 use crate::coherence::Named;
 use crate::engine::draft::Draft;
-use crate::engine::ending::Ending;
 use crate::engine::flight::lease::{Attempt, Seen};
 use crate::engine::nesting::RunningCompute;
+use crate::engine::outcome::Outcome;
 use crate::engine::parts::Parts;
 use crate::store::{AcquireMode, Invalidation, StoreError, StoreErrorKind};
 
@@ -29,7 +29,7 @@ impl Parts {
         let began = self.coherence.log.now();
         let fill =
             Fill { parts: self.clone(), target, baseline: Some(baseline), began, compute: None };
-        match fill.finish(Some(lease), Ending::Value(draft)).await.verdict {
+        match fill.finish(Some(lease), Outcome::Value(draft)).await.verdict {
             Verdict::Known(_) => Ok(()),
             Verdict::NoBaseline => {
                 let cause = "the tags or the generation cannot be read";

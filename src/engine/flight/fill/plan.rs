@@ -1,4 +1,4 @@
-//! Turns a compute's ending into the entries and the record that it leaves behind.
+//! Turns a compute's outcome into the entries and the record that it leaves behind.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,8 +10,8 @@ use super::basis::Fill;
 use crate::coherence::{Content, doubt};
 use crate::config::Config;
 use crate::engine::draft::Draft;
-use crate::engine::ending::{Ending, SharedEnding};
 use crate::engine::inputs::{Inputs, MAX_DEPENDENCIES};
+use crate::engine::outcome::{Outcome, SharedOutcome};
 use crate::engine::parts::Parts;
 use crate::error::SHORTEST;
 use crate::policy::Lifetime;
@@ -24,7 +24,7 @@ pub(super) struct Plan {
     /// The value, and then the Vary indexes that lead to it.
     pub entries: Vec<PlannedEntry>,
     /// Why the waiters in other processes get no value, if they get none.
-    pub no_fill: Option<SharedEnding>,
+    pub no_fill: Option<SharedOutcome>,
 }
 
 pub(super) struct PlannedEntry {
@@ -35,22 +35,22 @@ pub(super) struct PlannedEntry {
 impl Plan {
     /// The entries that go to the store and the near cache.
     pub(super) fn stored(&self) -> &[PlannedEntry] {
-        if matches!(self.no_fill, Some(Ending::NotStorable)) { &[] } else { &self.entries }
+        if matches!(self.no_fill, Some(Outcome::NotStorable)) { &[] } else { &self.entries }
     }
 
     /// Whether the old entry must not be served any more, although nothing replaces it.
     pub(super) fn removes_entry(&self) -> bool {
         self.entries.is_empty()
-            && matches!(self.no_fill, Some(Ending::Unshareable | Ending::Declined { gone: true }))
+            && matches!(self.no_fill, Some(Outcome::Unshareable | Outcome::Declined { gone: true }))
     }
 }
 
 impl Fill {
-    pub(super) async fn plan(&self, ending: Ending, has_lease: bool) -> Plan {
+    pub(super) async fn plan(&self, outcome: Outcome, has_lease: bool) -> Plan {
         let Parts { config, counters, coherence, .. } = &*self.parts;
-        let draft = match ending.into_value() {
+        let draft = match outcome.into_value() {
             Ok(draft) => draft,
-            Err(ending) => return Plan { entries: Vec::new(), no_fill: Some(ending) },
+            Err(outcome) => return Plan { entries: Vec::new(), no_fill: Some(outcome) },
         };
         let mut inputs = self.inputs();
         let len: usize = draft.body.iter().map(Bytes::len).sum();
@@ -61,11 +61,11 @@ impl Fill {
         }
         let no_fill = match (draft.lifetime.is_shareable(), is_not_storable) {
             (true, false) => None,
-            (true, true) => Some(Ending::NotStorable),
+            (true, true) => Some(Outcome::NotStorable),
             // A value that is stale on arrival is stored for the sake of its validators.
-            (false, false) => Some(Ending::Unshareable),
+            (false, false) => Some(Outcome::Unshareable),
             (false, true) => {
-                return Plan { entries: Vec::new(), no_fill: Some(Ending::Unshareable) };
+                return Plan { entries: Vec::new(), no_fill: Some(Outcome::Unshareable) };
             }
         };
         // While the store is down nothing is confirmed, and the result stays in this process anyway.

@@ -7,11 +7,11 @@ use futures_util::future::join;
 
 use super::basis::{Fill, Verdict};
 use super::plan::{Plan, PlannedEntry};
-use crate::engine::ending::Ending;
 use crate::engine::flight::lease::{Baseline, Lease};
+use crate::engine::outcome::Outcome;
 use crate::engine::parts::Parts;
 use crate::store::{
-    Call, Finish, Head, Health, Outcome, Scope, StoreError, Token, Validity, Write,
+    Call, Finish, Head, Health, OutcomeRecord, Scope, StoreError, Token, Validity, Write,
 };
 
 impl Fill {
@@ -75,7 +75,7 @@ impl Fill {
             encoded: content.entry.encoded.clone(),
             keep: content.entry.head.lifetime.kept,
         };
-        let outcome = plan.no_fill.as_ref().and_then(Ending::outcome);
+        let outcome = plan.no_fill.as_ref().and_then(Outcome::to_record);
         let config = &self.parts.config;
         let epoch_margin = if config.track_dependencies {
             let longest = self.compute.as_ref().map(|compute| compute.longest_timeout);
@@ -108,8 +108,8 @@ impl Fill {
         let is_other_shard_down = store.health(Scope::Key(&self.target.key)) == Health::Healthy
             && store.health(Scope::All) != Health::Healthy;
         let outcome = match why {
-            Verdict::Known(_) => Some(Outcome::Voided),
-            _ if is_other_shard_down => Some(Outcome::NotStorable),
+            Verdict::Known(_) => Some(OutcomeRecord::Voided),
+            _ if is_other_shard_down => Some(OutcomeRecord::NotStorable),
             _ => None,
         };
         lease.release.replace(Call::Finish(Finish {
@@ -120,12 +120,14 @@ impl Fill {
     }
 
     /// Returns the outcome's record, and how long the store keeps it.
-    fn record(&self, outcome: Outcome, token: Token) -> (Bytes, Duration) {
+    fn record(&self, outcome: OutcomeRecord, token: Token) -> (Bytes, Duration) {
         let config = &self.parts.config;
         let applies_for = match outcome {
-            Outcome::Failed(_) => config.retry_after,
-            Outcome::Unshareable | Outcome::NotStorable => config.pass_for,
-            Outcome::Declined { .. } | Outcome::Voided | Outcome::HandedOver(_) => Duration::ZERO,
+            OutcomeRecord::Failed(_) => config.retry_after,
+            OutcomeRecord::Unshareable | OutcomeRecord::NotStorable => config.pass_for,
+            OutcomeRecord::Declined { .. }
+            | OutcomeRecord::Voided
+            | OutcomeRecord::HandedOver(_) => Duration::ZERO,
         };
         (outcome.encode(&token, config.linger()), applies_for + config.linger())
     }

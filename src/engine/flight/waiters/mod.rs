@@ -13,11 +13,10 @@ use tokio::time::Instant;
 
 use super::event::Demand;
 use super::runner::Runner;
-use crate::coherence::Coherence;
-use crate::coherence::{EntryCopy, Freshness, Moment, Trust};
+use crate::coherence::{Coherence, EntryCopy, Freshness, Moment, Trust};
 use crate::engine::compute::AnyJob;
-use crate::engine::ending::SharedEnding;
 use crate::engine::job::MarkedStale;
+use crate::engine::outcome::SharedOutcome;
 use crate::limit::{Kind, Need, Precedence, Priority, SlotSource};
 use crate::stats::Raised;
 use crate::store::{Target, Validity};
@@ -71,7 +70,7 @@ enum Progress {
     Blocked,
     /// The value is streaming. It is `None` if only the holder's caller may have it.
     Streaming(Option<Arc<EntryCopy>>),
-    Ended(Option<SharedEnding>),
+    Ended(Option<SharedOutcome>),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -288,12 +287,12 @@ impl Waiters {
     }
 
     /// Only the first call counts.
-    pub(super) fn answer(&self, ending: Option<SharedEnding>) {
+    pub(super) fn answer(&self, outcome: Option<SharedOutcome>) {
         let mut state = self.state.lock();
         if matches!(state.progress, Progress::Ended(_)) {
             return;
         }
-        state.progress = Progress::Ended(ending);
+        state.progress = Progress::Ended(outcome);
         // A job may hold a user's value, whose destructor must not run under the lock.
         let jobs = std::mem::take(&mut state.jobs);
         drop(state);

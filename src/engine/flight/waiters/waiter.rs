@@ -10,14 +10,14 @@ use tokio::time::{Instant, sleep_until};
 use super::{Place, Progress, QueuedJob, State, Waiters};
 use crate::coherence::{EntryCopy, Trust};
 use crate::engine::compute::AnyJob;
-use crate::engine::ending::{Ending, SharedEnding};
+use crate::engine::outcome::{Outcome, SharedOutcome};
 use crate::stats::Level;
 
-/// How a caller's wait has ended. `None` means that there is no ending to tell.
+/// How a caller's wait has ended. `None` means that there is no outcome to tell.
 pub(crate) enum Waited {
-    /// The flight ran this caller's job. It has no ending yet if the value is streaming.
-    AsHolder(Option<SharedEnding>),
-    AsWaiter(Option<SharedEnding>),
+    /// The flight ran this caller's job. It has no outcome yet if the value is streaming.
+    AsHolder(Option<SharedOutcome>),
+    AsWaiter(Option<SharedOutcome>),
     /// The soft time-out has passed, and the flight has a stale copy.
     SoftTimedOut,
     TimedOut,
@@ -142,13 +142,13 @@ impl Waiter {
         let mut state = self.waiters.state.lock();
         let is_holder = self.is_holder(&state);
         match state.progress.clone() {
-            Progress::Ended(ending) if is_holder => return Some(Waited::AsHolder(ending)),
-            Progress::Ended(ending) => return Some(Waited::AsWaiter(ending)),
+            Progress::Ended(outcome) if is_holder => return Some(Waited::AsHolder(outcome)),
+            Progress::Ended(outcome) => return Some(Waited::AsWaiter(outcome)),
             Progress::Streaming(_) if is_holder => return Some(Waited::AsHolder(None)),
             _ if is_holder && state.is_holder_released => return Some(Waited::AsHolder(None)),
-            Progress::Streaming(None) => return Some(Waited::AsWaiter(Some(Ending::Unshareable))),
+            Progress::Streaming(None) => return Some(Waited::AsWaiter(Some(Outcome::Unshareable))),
             Progress::Streaming(Some(stream)) => match trust(&stream) {
-                Trust::Valid => return Some(Waited::AsWaiter(Some(Ending::Value(stream)))),
+                Trust::Valid => return Some(Waited::AsWaiter(Some(Outcome::Value(stream)))),
                 Trust::Invalidated => return Some(Waited::AsWaiter(None)),
                 Trust::Unconfirmed => {
                     state.needs_confirmation = true;
