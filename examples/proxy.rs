@@ -99,6 +99,15 @@ struct Flags {
     /// The upstream's Vary names every request header that its answer depends on
     #[arg(long)]
     trust_vary: bool,
+    /// The upstream's build; each has its own entries, and all share their invalidations
+    #[arg(long, value_name = "TEXT")]
+    app_version: Option<String>,
+    /// The share of hits that are compared with the upstream's answer, from 0 to 1
+    #[arg(long, value_name = "SHARE", default_value_t = 0.0)]
+    verify_hits: f64,
+    /// Every request gets the upstream's own answer, and the hits that it would have had are compared
+    #[arg(long)]
+    shadow: bool,
     /// Serves Prometheus text here
     #[arg(long, value_name = "ADDR")]
     metrics: Option<SocketAddr>,
@@ -152,7 +161,12 @@ async fn run(flags: Flags) -> anyhow::Result<()> {
         .compute_timeout(flags.compute_timeout)
         .max_body(flags.max_body)
         .max_body_time(flags.max_body_time)
-        .poll(flags.poll);
+        .poll(flags.poll)
+        .verify_hits(flags.verify_hits)
+        .shadow(flags.shadow);
+    if let Some(version) = &flags.app_version {
+        cache = cache.version(version);
+    }
     if let Some(soft_timeout) = flags.soft_timeout {
         cache = cache.soft_timeout(soft_timeout);
     }

@@ -10,6 +10,8 @@ use crate::error::{Error, SHORTEST, check_duration, field_readers};
 /// Redis takes no string beyond 512 MiB, and an entry holds more than its body.
 const LARGEST_BODY: usize = 256 << 20;
 
+const LONGEST_VERSION: usize = 128;
+
 /// A cache's settings as read from your configuration, for [`CacheBuilder::settings`](crate::CacheBuilder::settings).
 ///
 /// The fields are named after the builder's methods, and all are optional. Durations are
@@ -31,6 +33,36 @@ impl TryFrom<Config> for Settings {
 
     fn try_from(config: Config) -> Result<Self, Error> {
         config.check().map(|()| Self(config))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(transparent)]
+pub(crate) struct Version(Option<String>);
+
+impl<T: Into<String>> From<T> for Version {
+    fn from(text: T) -> Self {
+        Self(Some(text.into()))
+    }
+}
+
+impl Version {
+    /// A version that was read from a file or a command ends in a line break.
+    pub(crate) fn text(&self) -> Option<&str> {
+        self.0.as_deref().map(str::trim)
+    }
+}
+
+/// A number from 0 to 1, once it has been checked.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(transparent)]
+pub(crate) struct Share(pub f64);
+
+impl Eq for Share {}
+
+impl From<f64> for Share {
+    fn from(share: f64) -> Self {
+        Self(share)
     }
 }
 
@@ -71,6 +103,34 @@ macro_rules! for_all_settings {
             /// Processes can thus be switched one at a time. Nothing protects the origin meanwhile. To do without
             /// Redis alone, use the store URL `memory://`.
             enabled(bool) "enabled" by Deserialize::deserialize => bool = true;
+            /// The build of your service, such as its git commit. Each version has its own entries, so a deploy
+            /// that changes a template serves none of the old pages. None by default.
+            ///
+            /// All versions of a namespace share its invalidations, tags, `clear`, limit and locks. A new
+            /// version starts cold, and after a rollback the old entries that no write has ended are hits again.
+            /// The text is 1 to 128 bytes without control characters, and spaces around it do not count.
+            version(impl Into<String>) "version" by Deserialize::deserialize => Version = Version(None);
+            /// The share of fresh hits, from 0 to 1, whose request or closure runs in the background, to be
+            /// compared with the entry. 0 by default.
+            ///
+            /// If they differ, a caller at least 1 s later gives a second run. An entry that both runs contradict
+            /// alike, and that no invalidation has ended, is `outdated`: it is logged and invalidated. If the runs
+            /// differ from each other, the route is logged as `unstable`. See
+            /// [`Stats::verified_hits`](crate::Stats::verified_hits).
+            ///
+            /// The origin gets at most twice this share of the hits. A run comes last in the limit's queue, and is
+            /// dropped unless a slot is free. A batch is drawn as a whole, and takes one run.
+            verify_hits(f64) "verify_hits" by Deserialize::deserialize => Share = Share(0.0);
+            /// With `true`, every caller gets the origin's own answer, and none waits for another, queues or is
+            /// refused. Off by default.
+            ///
+            /// The cache still fills and invalidates, and its statistics count what it would have done. Each hit
+            /// that it would have had is compared with the origin's answer, as by [`verify_hits`](Self::verify_hits).
+            /// It makes no call to the origin of its own, and [`get`](crate::Cache::get) returns `None`.
+            ///
+            /// A miss still takes its round trips to Redis. A request that may fill an entry loses its analytics
+            /// cookies. Processes can be switched one at a time.
+            shadow(bool) "shadow" by Deserialize::deserialize => bool = false;
             /// The lease's TTL: 3 s by default. After a holder crashes, its waiters are delayed by this
             /// long at most. A live holder renews its lease every third of it.
             ///
@@ -224,7 +284,31 @@ impl Config {
         if self.max_body > LARGEST_BODY {
             return Err(Error::invalid("max_body", "must be at most 256 MiB"));
         }
+        if !(0.0..=1.0).contains(&self.verify_hits.0) {
+            return Err(Error::invalid(
+                "verify_hits",
+                "must be a share from 0 to 1, such as 0.001",
+            ));
+        }
+        if let Some(text) = self.version.text()
+            && (text.is_empty() || text.len() > LONGEST_VERSION || text.contains(char::is_control))
+        {
+            return Err(Error::invalid(
+                "version",
+                "must be 1 to 128 bytes, without control characters",
+            ));
+        }
         Ok(())
+    }
+
+    /// In the shadow no caller is held back, so the limits do not apply.
+    pub(crate) fn in_effect(mut self) -> Self {
+        if self.shadow {
+            self.max_recomputes = None;
+            self.adaptive_recomputes = false;
+            self.max_local_computes = usize::MAX;
+        }
+        self
     }
 
     pub(crate) fn timeouts(&self) -> Timeouts {

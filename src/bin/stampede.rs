@@ -57,7 +57,7 @@ struct Connection {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Shows each variant of a URL or key
+    /// Shows each variant of a URL or key, and why a request for it may be a miss
     #[command(group = clap::ArgGroup::new("what").required(true))]
     Inspect {
         /// With the host that the service sees
@@ -65,6 +65,9 @@ enum Command {
         url: Option<String>,
         #[arg(long, group = "what")]
         key: Option<String>,
+        /// The service's `version`, so that only the entries of others count as misses
+        #[arg(long, value_name = "TEXT")]
+        app_version: Option<String>,
         #[arg(long)]
         json: bool,
     },
@@ -131,20 +134,17 @@ async fn run(flags: Flags) -> Report {
     if let Some(lag) = flags.replica_lag {
         cache = cache.replica_lag(lag);
     }
+    if let Command::Inspect { app_version: Some(version), .. } = &flags.command {
+        cache = cache.version(version);
+    }
     let cache = cache.build()?;
     // A purge is urgent, and this warning may scan all of Redis.
     if !matches!(flags.command, Command::Invalidate { .. } | Command::Clear) {
         warn_if_empty(&cache, &flags.namespace).await;
     }
     match flags.command {
-        Command::Inspect { url, key, json } => {
-            let found = match url {
-                Some(url) => cache.inspect_url(&url).await?,
-                None => cache.inspect(&key.unwrap_or_default()).await?,
-            };
-            let lines =
-                if json { vec![serde_json::to_string_pretty(&found)?] } else { describe(&found) };
-            Ok((lines, u8::from(stored(&found) == 0)))
+        Command::Inspect { url, key, json, .. } => {
+            inspect(&cache, url, &key.unwrap_or_default(), json).await
         }
         Command::Invalidate { soft, targets } => {
             invalidate(&cache, &flags.namespace, soft, targets).await
@@ -161,6 +161,24 @@ async fn run(flags: Flags) -> Report {
             Ok((lines.unwrap_or_else(none), 0))
         }
     }
+}
+
+async fn inspect(cache: &Cache, url: Option<String>, key: &str, json: bool) -> Report {
+    let found = match &url {
+        Some(url) => cache.inspect_url(url).await?,
+        None => cache.inspect(key).await?,
+    };
+    let code = u8::from(stored(&found) == 0);
+    if json {
+        return Ok((vec![serde_json::to_string_pretty(&found)?], code));
+    }
+    let reasons = match &url {
+        Some(url) => cache.explain_miss_of_url(url).await?,
+        None => cache.explain_miss(key).await?,
+    };
+    let mut lines = describe(&found);
+    lines.extend(reasons.iter().map(|reason| format!("a reason for a miss: {reason}")));
+    Ok((lines, code))
 }
 
 /// Every command succeeds on a misspelt namespace. If Redis fails, the command itself will say so.
@@ -199,7 +217,8 @@ fn describe(all: &[Inspection]) -> Vec<String> {
             .lease_holder
             .as_ref()
             .map_or("no lease".to_owned(), |holder| format!("lease held by {holder}"));
-        format!("{}  {entry}, {lease}", found.variant)
+        let version = found.version.as_ref().map(|version| format!(", version {version:?}"));
+        format!("{}  {entry}, {lease}{}", found.variant, version.unwrap_or_default())
     };
     if all.is_empty() {
         vec!["nothing is stored".to_owned()]

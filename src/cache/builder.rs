@@ -44,7 +44,7 @@ macro_rules! methods {
         impl CacheBuilder {$(
             $(#[$doc])+
             pub fn $name(mut self, $name: $argument) -> Self {
-                self.config.$name = $name.into();
+                self.config.$name = From::from($name);
                 self
             }
         )+}
@@ -66,7 +66,8 @@ impl CacheBuilder {
     /// [`Error::Invalid`] names the setting that cannot work.
     pub fn build(self) -> Result<Cache, Error> {
         self.config.check()?;
-        let engine = Engine::new(self.store, Namespace::new(&self.namespace)?, self.config)?;
+        let namespace = Namespace::new(&self.namespace)?.with_version(self.config.version.text());
+        let engine = Engine::new(self.store, namespace, self.config.in_effect())?;
         Ok(Cache { timeouts: engine.config.timeouts(), engine: Arc::new(engine) })
     }
 }

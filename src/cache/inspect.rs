@@ -28,6 +28,8 @@ pub struct Inspection {
     pub kept_for: Duration,
     /// The size of the body or value, in bytes.
     pub size: usize,
+    /// The [`version`](crate::CacheBuilder::version) that has stored the entry.
+    pub version: Option<String>,
     /// The host name and process id of the lease's holder, if the variant is being computed.
     pub lease_holder: Option<String>,
 }
@@ -128,6 +130,7 @@ impl Inspection {
             },
             kept_for: lifetime.kept.saturating_sub(age),
             size: copy.map_or(0, |copy| copy.content.entry.body.len()),
+            version: copy.and_then(|copy| copy.head().notes.version()).map(str::to_owned),
             lease_holder,
         }
     }

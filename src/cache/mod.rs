@@ -1,6 +1,7 @@
 //! The public handle of the engine: its builder, its reports and its invalidation calls.
 
 mod builder;
+mod explain;
 mod handle;
 mod inspect;
 mod invalidate;

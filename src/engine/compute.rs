@@ -2,6 +2,7 @@
 
 use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
@@ -98,8 +99,10 @@ impl<J: Job> SharedJob<J> {
             let compute = self.job.lock().compute(input);
             compute.await
         });
-        let Ok(result) = timeout(self.context.timeouts.compute, compute.catch_unwind()).await
-        else {
+        let JobContext { cache, timeouts, .. } = &self.context;
+        // In the shadow, the caller gets its own answer however long that takes.
+        let limit = if cache.config.shadow { Duration::MAX } else { timeouts.compute };
+        let Ok(result) = timeout(limit, compute.catch_unwind()).await else {
             return Outcome::TIMED_OUT.into();
         };
         match result {
@@ -130,9 +133,8 @@ impl<J: Job> AnyJob for SharedJob<J> {
             let namespace = key.namespace.as_str();
             tracing::info_span!("compute", namespace, key = %key.variant, ?permit).or_current()
         });
-        let is_shared = !matches!(permit, Permit::Alone(_));
         let findings = self.context.findings().clone();
-        let input = ComputeInput { findings, target, copy: replaces, is_shared };
+        let input = ComputeInput { findings, target, copy: replaces, permit };
         let this_compute = running.clone();
         let run = async move {
             let mut output = self.compute(input).await;

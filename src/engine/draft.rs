@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use crate::coherence::LiveBody;
 use crate::policy::Lifetime;
-use crate::store::{Digest, Target};
+use crate::store::{Tag, Target};
 
 /// A value that a compute offers for storing.
 #[derive(Clone)]
@@ -20,7 +20,7 @@ pub(crate) struct Draft {
     pub early_refresh: bool,
     /// Otherwise the value is only for those who wait for it in this process.
     pub may_be_stored: bool,
-    pub tags: Vec<Digest>,
+    pub tags: Vec<Tag>,
     pub meta: Bytes,
     pub body: Vec<Bytes>,
     /// A value that has this is shared within the process, and never stored.

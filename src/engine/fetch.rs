@@ -22,13 +22,13 @@ use crate::store::Target;
 
 impl Engine {
     /// Returns the near copy if it may be served now. This is all that a near hit costs. A read inside
-    /// a compute has more to do, and gets nothing here.
+    /// a compute or in the shadow has more to do, and gets nothing here.
     #[inline]
     pub(crate) fn near_hit(&self, name: &[u8], now: Instant) -> Option<NearHit> {
         let copy = self.parts.near.valid_hit(name, now)?;
         let is_servable = copy.freshness(now) <= Freshness::Stale
             && (self.config.serve_marked_stale || !copy.is_outdated(now));
-        (is_servable && !RunningCompute::is_running()).then_some(copy)
+        (is_servable && !self.config.shadow && !RunningCompute::is_running()).then_some(copy)
     }
 
     /// Answers the job from the cache or from a compute, of which the fleet runs one for each key.

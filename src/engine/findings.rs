@@ -1,4 +1,4 @@
-//! What only a job's compute can tell the statistics.
+//! What only a job's compute can tell the statistics and the checks.
 
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -11,6 +11,7 @@ use crate::stats::{Event, FailureKind};
 pub(crate) struct Findings {
     is_taken_over: AtomicBool,
     refusal: OnceLock<Event>,
+    unstorable_status: OnceLock<u16>,
 }
 
 impl Findings {
@@ -30,6 +31,15 @@ impl Findings {
 
     pub(crate) fn refusal(&self) -> Option<Event> {
         self.refusal.get().copied()
+    }
+
+    /// Says what the origin has answered in place of a value that could be stored.
+    pub(crate) fn note_unstorable(&self, status: u16) {
+        self.unstorable_status.get_or_init(|| status);
+    }
+
+    pub(super) fn unstorable_status(&self) -> Option<u16> {
+        self.unstorable_status.get().copied()
     }
 
     /// Returns `None` if the value was stored, or if the compute had no result at all.

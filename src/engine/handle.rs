@@ -12,6 +12,7 @@ use tokio::time::{Instant, timeout};
 use super::flight::Flights;
 use super::nesting::RunningCompute;
 use super::parts::Parts;
+use super::suspects::Verifier;
 use crate::coherence::Named;
 use crate::config::Config;
 use crate::error::Error;
@@ -30,6 +31,8 @@ pub(crate) struct Engine {
     pub counters: Arc<Counters>,
     pub parts: Arc<Parts>,
     pub flights: Arc<Flights>,
+    /// `None` unless hits are compared with the origin.
+    pub(super) verifier: Option<Arc<Verifier>>,
     /// The counters of each name that a layer or a handle has been given.
     names: Arc<Mutex<BTreeMap<String, Arc<Counters>>>>,
 }
@@ -38,6 +41,7 @@ impl Engine {
     pub(crate) fn new(store: Store, namespace: Namespace, config: Config) -> Result<Self, Error> {
         let parts = Parts::new(store, namespace.clone(), config.clone())?;
         Ok(Self {
+            verifier: Verifier::new(&config)?,
             namespace,
             config,
             counters: parts.counters.clone(),

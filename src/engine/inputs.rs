@@ -43,6 +43,15 @@ pub(crate) struct Doubts {
     pub lapses_at: Option<Instant>,
 }
 
+impl Doubts {
+    pub(super) fn any(&self) -> bool {
+        self.is_outdated
+            || self.is_unconfirmed
+            || self.fresh_until.is_some()
+            || self.lapses_at.is_some()
+    }
+}
+
 impl Inputs {
     /// What reading this copy adds to a compute's inputs.
     pub(super) fn of_copy(copy: &EntryCopy, follows: Follows, is_confirmed: bool) -> Self {

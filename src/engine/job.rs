@@ -8,6 +8,8 @@ use tokio::time::Instant;
 use super::draft::Draft;
 use super::findings::Findings;
 use super::outcome::Outcome;
+use super::permit::Permit;
+use super::sample::Compare;
 use crate::coherence::EntryCopy;
 use crate::limit::{BatchKey, Kind};
 use crate::route::Route;
@@ -21,6 +23,8 @@ pub(crate) trait Job: Send + 'static {
     type Computed: Send + 'static;
 
     const KIND: Kind = Kind::Value;
+
+    const COMPARE: Compare;
 
     fn read(&mut self, copy: &EntryCopy, source: Source) -> Read<Self::Output>;
 
@@ -61,10 +65,29 @@ pub(crate) trait Job: Send + 'static {
         false
     }
 
+    /// The job's hit is verified if this number, which is uniform in [0, 1), is below `verify_hits`.
+    fn draw_for_check(&self) -> f64 {
+        fastrand::f64()
+    }
+
+    /// Readies the job, whose caller has had a hit, for the run that verifies the hit.
+    fn prepare_check(&mut self) {}
+
+    /// What else than its key has led the caller to this target.
+    fn selector(&self, target: &Target) -> Option<Selector>;
+
     /// If the job is one key of a batch, its share of the batch's slot.
     fn batch(&self) -> Option<BatchKey> {
         None
     }
+}
+
+/// Why a caller needs another entry than others of its key.
+pub(crate) enum Selector {
+    /// The names of the request's headers that select its variant.
+    Headers(Vec<String>),
+    /// The key's own entry has another shape.
+    Shape,
 }
 
 /// What a caller makes of a copy that is marked stale.
@@ -134,8 +157,7 @@ pub(crate) struct ComputeInput {
     pub target: Arc<Target>,
     /// The copy that this compute replaces, and may revalidate.
     pub copy: Option<Arc<EntryCopy>>,
-    /// Otherwise the compute is for its own caller alone, and nothing is stored.
-    pub is_shared: bool,
+    pub permit: Permit,
     pub findings: Arc<Findings>,
 }
 
@@ -143,6 +165,16 @@ pub(crate) struct ComputeInput {
 pub(crate) enum Output {
     Ended(Outcome),
     Streaming(Box<Stream>),
+}
+
+impl Output {
+    /// Returns `None` for a body that is too large or too slow to store.
+    pub(super) async fn whole(self) -> Option<Outcome> {
+        match self {
+            Self::Ended(outcome) => Some(outcome),
+            Self::Streaming(stream) => stream.collected.await,
+        }
+    }
 }
 
 impl From<Outcome> for Output {

@@ -13,14 +13,19 @@ mod inputs;
 mod job;
 mod markers;
 mod memo;
+mod miss;
 mod nesting;
 mod outcome;
 mod parts;
 mod permit;
 mod reads;
 mod rejected;
+mod replicas;
 mod revalidation;
+mod sample;
+mod suspects;
 mod uncached;
+mod verify;
 
 pub(crate) use self::caller::{Caller, Step};
 pub(crate) use self::draft::Draft;
@@ -28,12 +33,14 @@ pub(crate) use self::findings::Findings;
 pub(crate) use self::handle::Engine;
 pub(crate) use self::inputs::Inputs;
 pub(crate) use self::job::{
-    Audience, ComputeInput, FetchError, Job, Output, Read, Source, Stream, Unstored,
+    Audience, ComputeInput, FetchError, Job, Output, Read, Selector, Source, Stream, Unstored,
 };
+pub(crate) use self::miss::MissReason;
 pub(crate) use self::nesting::RunningCompute;
 pub(crate) use self::outcome::Outcome;
 pub(crate) use self::parts::Parts;
 #[cfg(test)]
 pub(crate) use self::permit::{Alone, NoLease, Permit};
+pub(crate) use self::sample::{Compare, Sample};
 #[cfg(test)]
 pub(crate) use self::uncached::WRITE_WAIT;

@@ -6,13 +6,13 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::inputs::{Follows, Inputs};
+use super::inputs::{Doubts, Follows, Inputs};
 use super::memo::Memo;
 use super::parts::Parts;
 use super::permit::Permit;
 use crate::coherence::{EntryCopy, Moment};
 use crate::limit::ParentSlot;
-use crate::store::{Digest, Invalidation, is_epoch_tag};
+use crate::store::{Digest, Invalidation, Tag};
 
 pub(crate) struct RunningCompute {
     cache: Arc<Parts>,
@@ -69,13 +69,15 @@ tokio::task_local! {
 impl RunningCompute {
     pub(super) fn new(call: &Call<'_>, variant: Digest, permit: Permit) -> Arc<Self> {
         let cache = call.cache.clone();
-        let own =
-            if cache.config.track_dependencies { Follows::TagsAndKeys } else { Follows::Nothing };
+        let is_followed = cache.config.track_dependencies && !permit.is_only_compared();
+        let own = if is_followed { Follows::TagsAndKeys } else { Follows::Nothing };
         // If the result is not stored, the compute is a mere part of its parent.
         let of_parent = call.parent.map(|parent| parent.follows(&cache));
         let follows = own.max(of_parent.unwrap_or_default());
         let slot = match permit {
-            Permit::Lease | Permit::NoLease(_) => Some(ParentSlot::new(call.parent_slot)),
+            Permit::Lease | Permit::NoLease(_) | Permit::Check => {
+                Some(ParentSlot::new(call.parent_slot))
+            }
             Permit::Alone(_) => call.parent_slot.cloned(),
         };
         let parent_timeout = call.parent.map(|parent| parent.longest_timeout);
@@ -213,6 +215,10 @@ impl RunningCompute {
         self.reads.lock().inputs.clone()
     }
 
+    pub(super) fn doubts(&self) -> Doubts {
+        self.reads.lock().inputs.doubts
+    }
+
     /// The part of the inputs that the compute's own entry takes over.
     pub(super) fn inputs_of_entry(&self) -> Inputs {
         let reads = self.reads.lock();
@@ -228,8 +234,8 @@ impl RunningCompute {
     }
 
     /// Adds the tags of this compute's result, for the compute around this one.
-    pub(crate) fn add_own_tags(&self, tags: &[Digest]) {
-        self.reads.lock().inputs.tags.extend(tags.iter().filter(|tag| !is_epoch_tag(tag)));
+    pub(crate) fn add_own_tags(&self, tags: &[Tag]) {
+        self.reads.lock().inputs.tags.extend(tags.iter().map(|tag| tag.digest));
     }
 
     pub(super) fn note_read(&self, cache: &Parts, copy: &EntryCopy) {

@@ -9,6 +9,8 @@ pub(crate) enum Permit {
     NoLease(NoLease),
     /// One caller computes for itself, in no flight. It counts as a request that is not cached.
     Alone(Alone),
+    /// The compute verifies a hit in the background, and has a slot. Nothing is stored.
+    Check,
 }
 
 /// Why a flight computes without the lease. Nothing is stored in the store.
@@ -41,6 +43,20 @@ pub(crate) enum Alone {
     NoProgress,
     /// The caller would have been refused, and `pass_after_wait` is set.
     PassAfterWait,
+    /// Under `shadow`, the caller would have had a hit or waited.
+    Shadow,
+}
+
+impl Permit {
+    /// Whether the compute runs as it would for a fill, though its result is at most compared.
+    pub(crate) fn is_only_compared(self) -> bool {
+        matches!(self, Self::Check | Self::Alone(Alone::Shadow))
+    }
+
+    /// Otherwise the compute is for its own caller alone, and its result is of no use to the cache.
+    pub(crate) fn is_shared(self) -> bool {
+        !matches!(self, Self::Alone(_)) || self.is_only_compared()
+    }
 }
 
 impl NoLease {

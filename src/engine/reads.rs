@@ -27,6 +27,8 @@ pub(crate) struct ReadResult {
     /// The id of whatever is stored under the key, valid or not.
     pub entry_id: Bytes,
     pub copy: Option<Arc<EntryCopy>>,
+    /// The stored entry, if an invalidation has ended it.
+    pub invalid: Option<Arc<Content>>,
     /// The resource's epoch, or nothing if it has none.
     pub epoch: Bytes,
     /// Whether the store answered.
@@ -40,6 +42,7 @@ impl ReadResult {
         Self {
             entry_id,
             copy: Some(copy.clone()),
+            invalid: None,
             epoch: copy.head().epoch.clone(),
             answered: true,
         }
@@ -124,8 +127,13 @@ impl Reader {
         };
         let mut generation =
             found.generation.map(|value| generations.note(Generation(value), sent, Duration::ZERO));
-        let mut read =
-            ReadResult { entry_id, copy: None, epoch: found.epoch.clone(), answered: true };
+        let mut read = ReadResult {
+            entry_id,
+            copy: None,
+            invalid: None,
+            epoch: found.epoch.clone(),
+            answered: true,
+        };
         let Some(content) = content else { return Ok(read) };
 
         let head = &content.entry.head;
@@ -161,6 +169,7 @@ impl Reader {
             validity = validity.max(log.since(sent.sequence, target, Some(head)));
         }
         if validity == Validity::Invalidated {
+            read.invalid = Some(content);
             return Ok(read);
         }
         // The copy is only as recent as the generation that it was checked against.
@@ -257,7 +266,7 @@ impl Reader {
         }
     }
 
-    async fn check_each_epoch(
+    pub(super) async fn check_each_epoch(
         &self,
         all: &[Dependency],
         keep: Duration,

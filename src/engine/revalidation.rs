@@ -13,6 +13,10 @@ impl Engine {
     /// yes must not renew a copy whose inputs are in doubt, nor one that an invalidation may
     /// have ended. The store is asked, since that invalidation's message may still be on its way.
     pub(crate) async fn may_revalidate(&self, copy: &EntryCopy) -> bool {
+        // In the shadow, the origin's answer goes to the caller as it is.
+        if self.config.shadow {
+            return false;
+        }
         let head = copy.head();
         // The entry may have been built from values that it does not name.
         let has_unknown_inputs = self.config.track_dependencies && !head.tracks_dependencies;

@@ -20,7 +20,7 @@ use super::key::RequestKey;
 use super::key::nesting::OuterLayer;
 use super::rules::request::{forbids_storing, remove_upgrade_offer};
 use super::rules::{self, Context, Storable, conditional, etag, fields, grpc, tokens};
-use super::shared_request::{make_shareable, offer_readable_codings};
+use super::shared_request::{has_own_demands, make_shareable, offer_readable_codings};
 use super::status::Forward;
 use super::stored::{ResponseHead, Stored};
 use super::stream::WholeBody;
@@ -98,7 +98,7 @@ impl Compute {
         };
         let forward = match (&self.input.copy, revalidation) {
             (_, Revalidation::Confirmed) => Forward::Revalidated,
-            (_, Revalidation::Mismatched) if !self.input.is_shared => Forward::Revalidated,
+            (_, Revalidation::Mismatched) if !self.input.permit.is_shared() => Forward::Revalidated,
             (Some(_), _) => Forward::Stale,
             (None, _) => Forward::Miss,
         };
@@ -109,11 +109,27 @@ impl Compute {
             Err(Refusal { why, outcome }) => {
                 self.input.findings.refuse(why);
                 let body = self.without_body_if_head(&mut head, body, &asked);
-                (body, Fate::Unstored(why), Output::Ended(outcome.into()))
+                // A 304, say, is no news for the key's other callers, who start again.
+                if self.is_shadow() && has_own_demands(&asked.headers) {
+                    (body, Fate::Unstored(why), Outcome::Voided.into())
+                } else {
+                    self.input.findings.note_unstorable(head.status.as_u16());
+                    (body, Fate::Unstored(why), Output::Ended(outcome.into()))
+                }
             }
         };
-        let fate = if self.input.is_shared { fate } else { Fate::Alone };
+        let fate = if !self.input.permit.is_shared() {
+            Fate::Alone
+        } else if self.is_shadow() {
+            Fate::Shadow
+        } else {
+            fate
+        };
         (Ok(Forwarded { response: Response::from_parts(head, body), forward, fate }), output)
+    }
+
+    fn is_shadow(&self) -> bool {
+        self.layer.options.engine.config.shadow
     }
 
     fn prepare<B>(&self, request: Request<B>) -> (Asked, Request<B>) {
@@ -125,7 +141,7 @@ impl Compute {
             watch: address::watch(&head, &self.layer, self.input.target.key.variant),
         };
         remove_upgrade_offer(&mut head.headers);
-        if self.input.is_shared {
+        if self.input.permit.is_shared() {
             make_shareable(&mut head, &self.layer.options);
             if asked.watch.is_some() {
                 offer_readable_codings(&mut head.headers);
@@ -174,7 +190,7 @@ impl Compute {
         }
         *response.status_mut() = head.status;
         *response.headers_mut() = updated.unwrap_or(head.headers);
-        *response.body_mut() = if self.input.is_shared {
+        *response.body_mut() = if self.input.permit.is_shared() {
             // The body goes into the new entry before it goes to a client.
             ResponseBody::whole(body, head.trailers)
         } else {
@@ -235,10 +251,10 @@ impl Compute {
         // A 304 need not name the tags again.
         if let Some(copy) = input.copy.as_ref().filter(|_| revalidation == Revalidation::Confirmed)
         {
-            storable.tags.extend(&copy.head().tags);
+            storable.tags.extend(copy.head().named_tags());
         }
-        storable.tags.sort_unstable();
-        storable.tags.dedup();
+        storable.tags.sort_by_key(|tag| tag.digest);
+        storable.tags.dedup_by_key(|tag| tag.digest);
         Ok(storable)
     }
 
@@ -258,8 +274,11 @@ impl Compute {
         let fresh_until =
             Instant::now() + storable.lifetime.fresh.min(options.engine.config.max_lifetime);
         self.key.select(&storable.vary, &asked.headers, options);
+        // In the shadow, the caller's own response gains and loses no header.
+        let mut copy_of_head = self.is_shadow().then(|| head.clone());
+        let head = copy_of_head.as_mut().unwrap_or(head);
         let mut entry = PendingEntry::new(options, &self.key, head, storable, context, findings);
-        if !self.input.is_shared {
+        if !self.input.permit.is_shared() {
             // Only its body could show that the page is fit for sharing again, and that is not read.
             let is_suspect = asked.watch.is_some_and(|watch| watch.follows_sighting());
             let outcome = if is_suspect {
@@ -269,9 +288,11 @@ impl Compute {
             };
             return (body, Fate::Alone, outcome.into());
         }
-        let family = self.input.target.key.family;
-        let keyed = &self.key.keyed_headers;
-        losses::note_miss(options, &self.route, family, keyed, &asked.headers, fresh_until);
+        if !self.input.permit.is_only_compared() {
+            let family = self.input.target.key.family;
+            let keyed = &self.key.keyed_headers;
+            losses::note_miss(options, &self.route, family, keyed, &asked.headers, fresh_until);
+        }
 
         if is_head {
             entry.go_without_etag();
@@ -319,7 +340,7 @@ impl Compute {
         body: ResponseBody<B>,
         asked: &Asked,
     ) -> ResponseBody<B> {
-        if asked.method != Method::HEAD || !self.input.is_shared {
+        if asked.method != Method::HEAD || !self.input.permit.is_shared() {
             return body;
         }
         if let Some(len) = body.size_hint().exact().filter(|len| *len > 0) {

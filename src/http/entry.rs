@@ -22,8 +22,9 @@ use super::rules::{Context, Storable, etag, fields};
 use super::stored::{GENERATED_ETAG, ResponseHead, Stored};
 use super::stream::{Collected, FrameFilter, Pump, WholeBody};
 use crate::engine::{Audience, Draft, Findings, Outcome, Output, Stream};
+use crate::error::LONGEST;
 use crate::stats::{Event, FailureKind};
-use crate::store::{Failure, Target};
+use crate::store::{Digest, Failure, Target};
 
 /// The body broke off, or reports an error.
 const BAD_BODY: Outcome = Outcome::Failed(FailureKind::Body, Failure::ERROR);
@@ -136,9 +137,13 @@ impl PendingEntry {
         promised: Option<u64>,
         options: &Options,
     ) -> (OwnBody<B>, Output) {
-        let (mut pump, own) =
-            Pump::new(body, promised, &options.engine.config, options.timeouts.compute);
-        let collected = if self.waits_for_etag {
+        let config = &options.engine.config;
+        // In the shadow, the caller's body is neither held back nor cut off.
+        let stall_limit = if config.shadow { LONGEST } else { options.timeouts.compute };
+        let (mut pump, own) = Pump::new(body, promised, config, stall_limit);
+        let collected = if config.shadow {
+            self.collect(&mut pump).now_or_never()
+        } else if self.waits_for_etag {
             Some(self.collect(&mut pump).await)
         } else if self.needs_etag && (promised.is_some() || own.len.is_some()) {
             timeout(ETAG_WAIT, self.collect(&mut pump)).await.ok()
@@ -214,8 +219,9 @@ impl PendingEntry {
         if self.needs_etag
             && let Collected::Whole(body, _) = &collected
         {
-            self.head.generated_etag =
-                etag::generate(&self.target.key.variant, &self.head.headers, body);
+            // The name has no version, so a page that a deploy leaves as it is keeps its `ETag`.
+            let variant = Digest::of(&self.target.name);
+            self.head.generated_etag = etag::generate(&variant, &self.head.headers, body);
         }
         collected
     }

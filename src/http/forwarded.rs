@@ -25,6 +25,8 @@ pub(super) enum Fate {
     Unstored(Event),
     /// It was never to be shared.
     Alone,
+    /// Under `shadow`, its caller gets it as it is, whatever the cache makes of it.
+    Shadow,
     /// An inner layer has decided.
     TakenOver,
 }
@@ -39,6 +41,10 @@ impl<B: Body<Error: Into<BoxError>> + Send + 'static> Forwarded<B> {
         let Self { mut response, forward, fate } = self;
         let status = match (fate, unstored) {
             (Fate::TakenOver, _) => return response,
+            (Fate::Shadow, _) => {
+                status::append(response.headers_mut(), status::SHADOW);
+                return response;
+            }
             (Fate::Stored, None) => status::computed(forward, Ok(())),
             (Fate::Stored, Some(Unstored::Voided)) => {
                 status::computed(forward, Err(Event::UnstoredVoided))

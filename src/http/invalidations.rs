@@ -4,9 +4,8 @@ use http::Uri;
 
 use super::key::url::Url;
 use super::options::query::QueryRules;
-use super::stored::Stored;
-use crate::cache::{Cache, Inspection};
-use crate::coherence::{EntryCopy, Named};
+use crate::cache::Cache;
+use crate::coherence::Named;
 use crate::error::Error;
 use crate::store::{Digest, Invalidation, Name};
 
@@ -173,32 +172,9 @@ impl Cache {
     pub async fn mark_url_stale(&self, url: &str) -> Result<(), Error> {
         self.invalidate_all(Invalidations::new().stale_url(url)).await
     }
-
-    /// Like [`inspect`](Self::inspect), for each variant and user of this absolute URL.
-    ///
-    /// # Errors
-    ///
-    /// As [`inspect`](Self::inspect), and [`Error::Invalid`] for a URL without a host.
-    pub async fn inspect_url(&self, url: &str) -> Result<Vec<Inspection>, Error> {
-        let rules = &QueryRules::default();
-        let mut names = spellings(&parse(url, None)?, url, |url| {
-            let mut name = url.resource(rules);
-            name.canonical = url.canonical(rules);
-            name
-        });
-        names.dedup_by_key(|name| name.resource());
-        let is_response = |copy: &EntryCopy| {
-            Stored::decode(&copy.content.entry).is_some_and(|stored| stored.head.is_some())
-        };
-        let mut found = Vec::new();
-        for name in names {
-            found.extend(self.inspect_resource(&name, is_response).await?);
-        }
-        Ok(found)
-    }
 }
 
-fn parse(text: &str, base: Option<&url::Url>) -> Result<url::Url, Error> {
+pub(super) fn parse(text: &str, base: Option<&url::Url>) -> Result<url::Url, Error> {
     let url = url::Url::options().base_url(base).parse(text).ok().filter(url::Url::has_host);
     url.ok_or_else(|| {
         Error::invalid("url", "must be absolute, like `https://shop.example/products/7`")
@@ -221,7 +197,7 @@ fn host_of(url: &url::Url) -> &[u8] {
 }
 
 /// Keys hold a target as it was sent. A browser sends `url`, and other clients send `text` as it is.
-fn spellings<T>(url: &url::Url, text: &str, each: impl Fn(Url<'_>) -> T) -> Vec<T> {
+pub(super) fn spellings<T>(url: &url::Url, text: &str, each: impl Fn(Url<'_>) -> T) -> Vec<T> {
     let host = Some(host_of(url));
     let as_written = text.trim().parse::<Uri>().ok().filter(|uri| uri.path().starts_with('/'));
     let as_written = as_written.map(|uri| each(Url { host, path: uri.path(), query: uri.query() }));

@@ -8,8 +8,10 @@ use http::{HeaderMap, Method, Request};
 use tokio::time::Instant;
 
 use super::answer::{self, RequestHead};
+use super::compare::differences;
 use super::compute::Compute;
 use super::forwarded::Forwarded;
+use super::future::ResponseFuture;
 use super::inner::{Answer, Inner};
 use super::key::nesting::{self, OuterLayer, RouteMemory};
 use super::key::{RequestKey, resource_url};
@@ -24,7 +26,8 @@ use super::stored::{Prepared, PreparedResponse};
 use super::{address, admit, losses, status};
 use crate::coherence::{EntryCopy, Freshness};
 use crate::engine::{
-    ComputeInput, Engine, FetchError, Job, Outcome, Output, Read, Source, Unstored,
+    Compare, ComputeInput, Engine, FetchError, Job, Outcome, Output, Read, Selector, Source,
+    Unstored,
 };
 use crate::limit::Kind;
 use crate::route::Route;
@@ -132,11 +135,22 @@ impl<S: Inner<B>, B: Send + 'static> PendingRequest<S, B> {
             old_copy = Some(copy.clone());
             read
         };
-        if let Some(answer) =
-            engine.peek(target.clone(), Freshness::Stale, is_vary_index, read).await
-        {
-            if let Some(copy) =
-                old_copy.filter(|copy| may_refresh(&self.head, copy, Instant::now(), &self.options))
+        let hit = engine.peek(target.clone(), Freshness::Stale, is_vary_index, read).await;
+        if engine.config.shadow {
+            let (inner, request, layer) = self.take_request();
+            let pass = Pass {
+                layer,
+                reason: Event::BypassRequest,
+                has_status: true,
+                is_counted: hit.is_some(),
+            };
+            drop(hit);
+            return ResponseFuture::passing(inner, request, pass).await;
+        }
+        if let Some(answer) = hit {
+            if let Some(copy) = old_copy
+                && copy.needs_refresh(Instant::now())
+                && may_stand_for(&self.head, &copy, &self.options)
             {
                 engine.refresh(&copy, self.options.timeouts, || *self);
             }
@@ -157,7 +171,8 @@ impl<S: Inner<B>, B: Send + 'static> PendingRequest<S, B> {
         }
         let route = admit::route_of(&self.head, &self.options);
         let (inner, request, layer) = self.take_request();
-        let pass = Pass { layer, reason: Event::BypassRequest, has_status: true };
+        let pass =
+            Pass { layer, reason: Event::BypassRequest, has_status: true, is_counted: false };
         let answer = admit::read(inner, request, pass, route).await;
         self.stale_if_failed(engine, target, answer).await
     }
@@ -235,16 +250,10 @@ impl<S: Inner<B>, B: Send + 'static> PendingRequest<S, B> {
     }
 }
 
-/// Whether this request should start a refresh of `copy`. A HEAD must not fill a GET's entry.
-#[inline]
-pub(super) fn may_refresh(
-    request: &Parts,
-    copy: &EntryCopy,
-    now: Instant,
-    options: &Options,
-) -> bool {
-    copy.needs_refresh(now)
-        && request.method != Method::HEAD
+/// Whether this request may run in the background, to refresh or verify `copy`. A router may send a
+/// HEAD to another handler than a GET.
+pub(super) fn may_stand_for(request: &Parts, copy: &EntryCopy, options: &Options) -> bool {
+    request.method != Method::HEAD
         && !forbids_storing(&request.headers)
         && !address::rules_out_sharing(request, options, copy.target.key.variant)
 }
@@ -265,6 +274,7 @@ impl<S: Inner<B>, B: Send + 'static> Job for PendingRequest<S, B> {
     type Computed = Progress<Result<Forwarded<S::Body>, S::Error>>;
 
     const KIND: Kind = Kind::Page;
+    const COMPARE: Compare = differences;
 
     fn read(&mut self, copy: &EntryCopy, source: Source) -> Read<Self::Output> {
         match self.answer_from(copy, source) {
@@ -317,6 +327,10 @@ impl<S: Inner<B>, B: Send + 'static> Job for PendingRequest<S, B> {
 
     fn computes_alone(&self, target: &Target) -> bool {
         address::rules_out_sharing(&self.head, &self.options, target.key.variant)
+    }
+
+    fn selector(&self, target: &Target) -> Option<Selector> {
+        Some(Selector::Headers(target.texts(b'v').map(str::to_owned).collect()))
     }
 
     fn only_redirects(&self, copy: &EntryCopy) -> bool {

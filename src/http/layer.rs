@@ -13,7 +13,7 @@ use super::options::{KeyPart, Options, PartKind};
 use super::service::Stampede;
 use crate::cache::Cache;
 use crate::policy::Policy;
-use crate::store::Digest;
+use crate::store::Tag;
 
 /// Caches a service's answers to GET, and lets one request in the whole fleet compute each.
 ///
@@ -224,7 +224,7 @@ impl StampedeLayer {
         I: IntoIterator<Item: AsRef<str>>,
     {
         let digests = move |request: &Parts| {
-            tags(request).into_iter().map(|tag| Digest::of(tag.as_ref())).collect()
+            tags(request).into_iter().map(|tag| Tag::new(tag.as_ref())).collect()
         };
         self.with(|options| options.taggers.push(Arc::new(digests)))
     }

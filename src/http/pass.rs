@@ -15,6 +15,8 @@ pub(super) struct Pass {
     pub reason: Event,
     /// Other protocols than HTTP get no `Cache-Status`.
     pub has_status: bool,
+    /// Under `shadow`, the request has been counted as the hit that it would have been.
+    pub is_counted: bool,
 }
 
 impl Pass {
@@ -45,7 +47,7 @@ impl Drop for Pass {
     fn drop(&mut self) {
         let counters = &self.layer.options.engine.counters;
         match self.reason {
-            _ if self.layer.is_taken_over() => {}
+            _ if self.is_counted || self.layer.is_taken_over() => {}
             Event::Refused => counters.count_refusal(),
             reason => counters.count(reason),
         }

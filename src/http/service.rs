@@ -15,7 +15,7 @@ use super::answer::{self, RequestHead};
 use super::body::ResponseBody;
 use super::future::ResponseFuture;
 use super::inner::Inner;
-use super::job::{PendingRequest, Unsent, match_variant, may_refresh};
+use super::job::{PendingRequest, Unsent, match_variant, may_stand_for};
 use super::key::nesting::{self, RouteMemory};
 use super::key::{BodyDigest, RequestKey};
 use super::options::{Options, PartValues};
@@ -166,9 +166,17 @@ impl<S: Clone> Stampede<S> {
             let response = answer::from_copy(&copy, stored, Source::Near, head, now, options);
             engine.count_hit(&copy, Source::Near, now);
             losses::note_hit(&request, options);
-            if may_refresh(&request, &copy, now, options) {
+            let needs_refresh = copy.needs_refresh(now);
+            if (needs_refresh || engine.wants_check(&copy, now, fastrand::f64))
+                && may_stand_for(&request, &copy, options)
+            {
                 let route = RouteMemory::of(&request, options);
-                engine.refresh(&copy, options.timeouts, || job(key, request, body, parts, route));
+                let job = || job(key, request, body, parts, route);
+                if needs_refresh {
+                    engine.refresh(&copy, options.timeouts, job);
+                } else {
+                    engine.check(&copy, options.timeouts, job);
+                }
             }
             return ResponseFuture::ready(response);
         }
@@ -206,7 +214,7 @@ impl<S: Clone> Stampede<S> {
             || (reason == Event::BypassRequest && switches_protocol(&request.headers));
         let is_write = reason == Event::BypassMethod
             && !(method.is_safe() || method == "QUERY" || method == Method::CONNECT);
-        let pass = Pass { layer, reason, has_status: !is_other_protocol };
+        let pass = Pass { layer, reason, has_status: !is_other_protocol, is_counted: false };
         let request = Request::from_parts(request, body);
         let inner = self.inner.clone();
         match counted_as {

@@ -4,7 +4,7 @@ use http::header::{ACCEPT_ENCODING, COOKIE};
 use http::request::Parts;
 use http::{HeaderMap, HeaderValue, Method};
 
-use super::address::is_readable_coding;
+use super::codings::is_readable_coding;
 use super::key::nesting::outer_layers;
 use super::lists::{HeaderKind, header_kind};
 use super::options::{Options, PartValues, cookies};
@@ -14,7 +14,22 @@ use super::rules::fields::{members, remove_if};
 /// How many cookies are tried one by one, if a key function reads some of them.
 const MAX_COOKIES_TRIED: usize = 32;
 
+/// Under `shadow` the request keeps its conditions and its deadline, since nobody else gets its answer.
 pub(super) fn make_shareable(request: &mut Parts, options: &Options) {
+    if !options.engine.config.shadow {
+        remove_own_demands(request);
+    }
+    remove_analytics_cookies(request, options);
+}
+
+/// Whether the request has a condition, a range or a deadline.
+pub(super) fn has_own_demands(request: &HeaderMap) -> bool {
+    request
+        .keys()
+        .any(|name| CONDITIONS.contains(name) || header_kind(name.as_str()) == HeaderKind::Deadline)
+}
+
+fn remove_own_demands(request: &mut Parts) {
     if matches!(request.method, Method::GET | Method::HEAD) {
         // The waiters need the whole response, whatever this caller asked for.
         request.method = Method::GET;
@@ -24,7 +39,6 @@ pub(super) fn make_shareable(request: &mut Parts, options: &Options) {
     }
     // One caller's deadline must not fail the others. `compute_timeout` bounds the compute.
     remove_if(&mut request.headers, |name| header_kind(name.as_str()) == HeaderKind::Deadline);
-    remove_analytics_cookies(request, options);
 }
 
 /// The layer has to search the response for the caller's address, so it offers only codings that it

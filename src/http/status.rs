@@ -24,6 +24,7 @@ pub(super) const STALE_IF_ERROR: HeaderValue = status!("hit; detail=stale-if-err
 pub(super) const COLLAPSED: HeaderValue = status!("fwd=miss; collapsed");
 pub(super) const REVALIDATED: HeaderValue = status!("fwd=stale; fwd-status=304");
 pub(super) const TIMED_OUT: HeaderValue = status!("fwd=miss; detail=timeout");
+pub(super) const SHADOW: HeaderValue = status!("fwd=bypass; detail=shadow");
 pub(super) const REFUSED: HeaderValue = status!("detail=refused");
 pub(super) const CYCLE: HeaderValue = status!("detail=cycle");
 pub(super) const NOT_CACHED: HeaderValue = status!("detail=only-if-cached");

@@ -116,8 +116,12 @@ impl Stored {
     }
 
     pub(super) fn decode(entry: &Entry) -> Option<Self> {
+        Self::of_meta(&entry.head.meta)
+    }
+
+    pub(super) fn of_meta(meta: &[u8]) -> Option<Self> {
         // Header values that were slices of the entry would keep its body alive.
-        let input = &mut Bytes::copy_from_slice(&entry.head.meta);
+        let input = &mut Bytes::copy_from_slice(meta);
         let kind = input.try_get_u8().ok()?;
         let vary =
             (0..input.try_get_u32().ok()?).map(|_| take_name(input)).collect::<Option<_>>()?;

@@ -10,7 +10,7 @@ use tower::ServiceExt;
 use super::inner::Inner;
 use super::key::nesting::outer_layers;
 use super::rules::fields::members;
-use crate::store::Digest;
+use crate::store::Tag;
 
 /// A response extension that names the response's tags, as `Cache-Groups` does, without showing
 /// them to clients.
@@ -34,8 +34,8 @@ use crate::store::Digest;
 #[derive(Clone, Default)]
 pub struct Tags {
     names: Vec<String>,
-    /// The tags that layers have added, which know only the digests.
-    digests: Vec<Digest>,
+    /// The tags that layers have added.
+    of_layers: Vec<Tag>,
 }
 
 impl fmt::Debug for Tags {
@@ -56,10 +56,10 @@ pub(super) async fn call_tagged<S: Inner<B>, B>(
     request: Request<B>,
 ) -> Result<Response<S::Body>, S::Error> {
     let layers = outer_layers(request.extensions());
-    let tags: Vec<_> = layers.iter().flat_map(|layer| &layer.tags).copied().collect();
+    let tags: Vec<_> = layers.iter().flat_map(|layer| &layer.tags).cloned().collect();
     let mut response = inner.oneshot(request).await?;
     if !tags.is_empty() {
-        response.extensions_mut().get_or_insert_default::<Tags>().digests.extend(tags);
+        response.extensions_mut().get_or_insert_default::<Tags>().of_layers.extend(tags);
     }
     Ok(response)
 }
@@ -68,7 +68,7 @@ impl Tags {
     /// Any text will do as a tag, for [`Cache::invalidate_tag`](crate::Cache::invalidate_tag).
     pub fn new(tags: impl IntoIterator<Item: AsRef<str>>) -> Self {
         let names = tags.into_iter().map(|tag| tag.as_ref().to_owned()).collect();
-        Self { names, digests: Vec::new() }
+        Self { names, of_layers: Vec::new() }
     }
 
     /// The tags that your program has put in, in that order. Those that a layer adds, as with
@@ -79,12 +79,12 @@ impl Tags {
 }
 
 /// Returns `None` if `Cache-Groups` is malformed.
-pub(super) fn of_response(response: &Parts) -> Option<Vec<Digest>> {
+pub(super) fn of_response(response: &Parts) -> Option<Vec<Tag>> {
     let TagField { names, malformed } = TagField::read(&response.headers, "cache-groups");
-    let mut tags: Vec<_> = names.iter().map(Digest::of).collect();
+    let mut tags: Vec<_> = names.iter().map(Tag::new).collect();
     if let Some(extension) = response.extensions.get::<Tags>() {
-        tags.extend(extension.names().map(Digest::of));
-        tags.extend(&extension.digests);
+        tags.extend(extension.names().map(Tag::new));
+        tags.extend_from_slice(&extension.of_layers);
     }
     (malformed == 0).then_some(tags)
 }

@@ -45,6 +45,11 @@ impl NearCache {
         (self.coherence.trust(&hit, Moment::latest(now)) == Trust::Valid).then_some(hit)
     }
 
+    /// Returns the copy, valid or not.
+    pub(crate) fn any_copy(&self, name: &[u8]) -> Option<Arc<EntryCopy>> {
+        self.copies.peek(name)
+    }
+
     /// Returns the copy unless it is known to be invalidated.
     pub(crate) fn unconfirmed_copy(&self, name: &[u8]) -> Option<Arc<EntryCopy>> {
         self.copies.get(name).filter(|copy| !self.coherence.is_invalidated(copy))

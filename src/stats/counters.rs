@@ -190,6 +190,11 @@ impl Counters {
         }
     }
 
+    /// Whether this is the first time that the route gives cause for a log line on that subject.
+    pub(crate) fn is_first_remark(&self, route: &Route, subject: &'static str) -> bool {
+        self.totals.is_first_remark(route, subject)
+    }
+
     pub(crate) fn set_backlog(&self, len: usize) {
         self.totals.backlog.store(len, Relaxed);
         #[cfg(feature = "metrics")]
@@ -253,6 +258,7 @@ impl Counters {
             bypassed: totals.by_label(Metric::Bypass),
             failed_computes: totals.by_label(Metric::Failure),
             unstored_computes: totals.by_label(Metric::Unstored),
+            verified_hits: totals.by_label(Metric::Verified),
             pending_invalidations: totals.backlog.load(Relaxed),
             refused: totals.of(Event::Refused),
             computes: computes.count.load(Relaxed),

@@ -11,6 +11,8 @@ pub(super) enum Metric {
     Failure(&'static str),
     /// `stampede_unstored_computes_total`, with this `reason`, which is the word in `Cache-Status`.
     Unstored(&'static str),
+    /// `stampede_verified_hits_total`, with this `result`.
+    Verified(&'static str),
     /// A counter of its own, for the whole namespace.
     Own { name: &'static str, help: &'static str },
 }
@@ -22,7 +24,8 @@ impl Metric {
             Self::Outcome(label)
             | Self::Bypass(label)
             | Self::Failure(label)
-            | Self::Unstored(label) => label,
+            | Self::Unstored(label)
+            | Self::Verified(label) => label,
             Self::Own { name, .. } => name,
         }
     }
@@ -78,6 +81,9 @@ events! {
     UnstoredValidator: Unstored("validator"),
     UnstoredVoided: Unstored("voided"),
     UnstoredTimeout: Unstored("timeout"),
+    VerifiedSame: Verified("same"),
+    VerifiedOutdated: Verified("outdated"),
+    VerifiedUnstable: Verified("unstable"),
     Takeover: Own {
         name: "stampede_takeovers_total",
         help: "Leases taken after waiting for a holder that left no value.",

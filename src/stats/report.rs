@@ -19,6 +19,7 @@ use crate::gauge::{HANDLE_LIFETIME, METADATA, Share};
 const REQUESTS: &str = "stampede_requests_total";
 const FAILED_COMPUTES: &str = "stampede_failed_computes_total";
 const UNSTORED_COMPUTES: &str = "stampede_unstored_computes_total";
+const VERIFIED_HITS: &str = "stampede_verified_hits_total";
 const COMPUTE_SECONDS: &str = "stampede_compute_seconds";
 const WAIT_SECONDS: &str = "stampede_wait_seconds";
 const COMPUTES: &str = "stampede_computes";
@@ -86,6 +87,7 @@ impl Reporter {
             Metric::Bypass(reason) => key(REQUESTS, &[("outcome", "bypassed"), ("reason", reason)]),
             Metric::Failure(kind) => key(FAILED_COMPUTES, &[("kind", kind)]),
             Metric::Unstored(reason) => key(UNSTORED_COMPUTES, &[("reason", reason)]),
+            Metric::Verified(result) => key(VERIFIED_HITS, &[("result", result)]),
             Metric::Own { name, .. } => Key::from_parts(name, vec![namespace.clone()]),
         });
         static REPORTERS: AtomicU64 = AtomicU64::new(0);
@@ -169,6 +171,7 @@ fn describe_all() {
     describe_counter!(REQUESTS, "Requests and calls, each under one outcome.");
     describe_counter!(FAILED_COMPUTES, "Computes that failed, also if a stale copy hid that.");
     describe_counter!(UNSTORED_COMPUTES, "Computes of holders whose result was not stored.");
+    describe_counter!(VERIFIED_HITS, "Hits that were compared with the origin.");
     describe_counter!(REDIS_ERRORS, "Calls that Redis refused or left unanswered.");
     for metric in METRICS {
         if let Metric::Own { name, help } = *metric {

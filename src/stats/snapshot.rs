@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 /// A cache's counts in this process since it was built. Each request has one outcome: a near hit,
-/// a hit, stale, collapsed, computed, bypassed or refused.
+/// a hit, stale, collapsed, computed, bypassed or refused. Under
+/// [`shadow`](crate::CacheBuilder::shadow), that is the outcome which it would have had.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {
@@ -26,6 +27,9 @@ pub struct Stats {
     pub failed_computes: BTreeMap<&'static str, u64>,
     /// Computes of holders whose result was not stored, by the reason that `Cache-Status` gives.
     pub unstored_computes: BTreeMap<&'static str, u64>,
+    /// Hits that were compared with the origin, under `verify_hits` or `shadow`, by result: `same`,
+    /// `outdated` or `unstable`.
+    pub verified_hits: BTreeMap<&'static str, u64>,
     /// Invalidations that the store has yet to take.
     pub pending_invalidations: usize,
     /// Computes that have ended, background refreshes included.

@@ -5,6 +5,7 @@ use std::time::Duration;
 use bytes::{Buf, BufMut, Bytes};
 
 use super::keys::Digest;
+use super::notes::{Notes, Tag};
 use crate::policy::{Lifetime, millis};
 
 const MAGIC: &[u8; 4] = b"STP\x01";
@@ -51,6 +52,7 @@ pub(crate) struct Head {
     pub compute_time: Duration,
     pub tag_position: TagPosition,
     pub tags: Vec<Digest>,
+    pub notes: Notes,
     /// The keys and URLs that the entry was built from.
     pub dependencies: Vec<Dependency>,
     /// The record of the generation when the compute began, if the compute could read it.
@@ -195,6 +197,13 @@ impl Head {
         self.tags.iter().copied().find(is_epoch_tag)
     }
 
+    /// The tags that users can invalidate, with their names as far as those are known.
+    pub(crate) fn named_tags(&self) -> Vec<Tag> {
+        let mut tags = self.notes.name_tags(&self.tags);
+        tags.retain(|tag| !is_epoch_tag(&tag.digest));
+        tags
+    }
+
     fn new_uuid(&self) -> [u8; 16] {
         let mut uuid = uuid::Uuid::new_v4().into_bytes();
         let Some(generation) = self.generation else { return uuid };
@@ -238,6 +247,7 @@ impl Head {
             out.put_slice(&dependency.epoch.0);
         }
         out.extend(self.tags.iter().flat_map(|tag| tag.0));
+        out.extend(self.notes.pieces().flat_map(|piece| piece.0));
         out
     }
 
@@ -251,6 +261,7 @@ impl Head {
         };
         self.dependencies = pairs.as_chunks().0.iter().map(dependency).collect();
         self.tags = tags.iter().copied().map(Digest).collect();
+        self.notes = Notes::extract(&mut self.tags);
         Some(())
     }
 }
@@ -309,8 +320,11 @@ mod tests {
     }
 
     fn random_entry(rng: &mut fastrand::Rng) -> Entry {
+        let tag = Tag::new("x".repeat(rng.usize(..40)));
+        let notes = Notes::new(rng.bool().then_some("2026-12-30 é"), &[tag]);
         let mut time = || Duration::from_millis(rng.u64(..));
         let head = Head {
+            notes,
             lifetime: Lifetime {
                 fresh: time(),
                 servable: time(),

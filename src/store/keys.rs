@@ -1,6 +1,7 @@
 //! The names of records and channels. Users' text appears in them only as a digest.
 
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use sha2::{Digest as _, Sha256};
@@ -45,22 +46,60 @@ impl fmt::Display for Digest {
     }
 }
 
-/// One cache's part of a store.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Namespace(Arc<str>);
+/// One cache's part of a store. All versions share that part, and so are equal.
+#[derive(Clone, Debug)]
+pub(crate) struct Namespace(Arc<Names>);
+
+#[derive(Debug)]
+struct Names {
+    name: String,
+    version: Option<String>,
+}
+
+impl PartialEq for Namespace {
+    fn eq(&self, other: &Self) -> bool {
+        self.as_str() == other.as_str()
+    }
+}
+
+impl Eq for Namespace {}
+
+impl Hash for Namespace {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.as_str().hash(state);
+    }
+}
 
 impl Namespace {
     pub(crate) fn new(name: &str) -> Result<Self, Error> {
         let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.:/".contains(&byte);
         if (1..=64).contains(&name.len()) && name.bytes().all(allowed) {
-            return Ok(Self(name.into()));
+            return Ok(Self(Arc::new(Names { name: name.to_owned(), version: None })));
         }
         let reason = format!("{name:?} must be 1 to 64 ASCII letters, digits or any of `-_.:/`");
         Err(Error::invalid("namespace", reason))
     }
 
     pub(crate) fn as_str(&self) -> &str {
-        &self.0
+        &self.0.name
+    }
+
+    pub(crate) fn with_version(&self, version: Option<&str>) -> Self {
+        Self(Arc::new(Names { name: self.0.name.clone(), version: version.map(str::to_owned) }))
+    }
+
+    pub(crate) fn version(&self) -> Option<&str> {
+        self.0.version.as_deref()
+    }
+
+    /// The digest of a family or a variant. The version is in these and in no other name, so all
+    /// versions share each resource's epoch.
+    pub(super) fn digest_of_entry(&self, name: &[u8]) -> Digest {
+        match self.version() {
+            // No name starts with a zero, and no version has one.
+            Some(version) => Digest::of([b"\0", version.as_bytes(), b"\0", name].concat()),
+            None => Digest::of(name),
+        }
     }
 
     /// A pattern for the records of all resources, in every namespace.
@@ -76,17 +115,17 @@ impl Namespace {
 
     /// The channel that carries invalidations, with their counts.
     pub(crate) fn announcements(&self) -> String {
-        format!("{PREFIX}:{}:invalidated:counted", self.0)
+        format!("{PREFIX}:{}:invalidated:counted", self.0.name)
     }
 
     /// The channel that carries each invalidation alone, where its script cannot reach a counter.
     pub(crate) fn channel(&self) -> String {
-        format!("{PREFIX}:{}:invalidated", self.0)
+        format!("{PREFIX}:{}:invalidated", self.0.name)
     }
 
     /// The channel that tells of every lease that is released, by the digest of its variant.
     pub(crate) fn releases(&self) -> String {
-        format!("{PREFIX}:{}:leases", self.0)
+        format!("{PREFIX}:{}:leases", self.0.name)
     }
 
     /// A new channel for one cache. Nothing is sent on it, but its name says which process has which id.
@@ -97,20 +136,20 @@ impl Namespace {
     }
 
     pub(super) fn presence_prefix(&self, process_id: &str) -> String {
-        format!("{PREFIX}:{}:heartbeat:{process_id}:", self.0)
+        format!("{PREFIX}:{}:heartbeat:{process_id}:", self.0.name)
     }
 
     pub(crate) fn generation(&self) -> String {
-        format!("{PREFIX}:{}:generation", self.0)
+        format!("{PREFIX}:{}:generation", self.0.name)
     }
 
     pub(crate) fn counter(&self) -> String {
-        format!("{PREFIX}:{}:invalidations", self.0)
+        format!("{PREFIX}:{}:invalidations", self.0.name)
     }
 
     /// The lost invalidations that have been sent again.
     pub(crate) fn replays(&self) -> String {
-        format!("{PREFIX}:{}:replayed", self.0)
+        format!("{PREFIX}:{}:replayed", self.0.name)
     }
 
     /// Like [`replays`](Self::replays), in the hash slot of `record`.
@@ -121,36 +160,36 @@ impl Namespace {
 
     /// When things were last written, for `replica_lag`.
     pub(crate) fn writes(&self) -> String {
-        format!("{PREFIX}:{}:written", self.0)
+        format!("{PREFIX}:{}:written", self.0.name)
     }
 
     /// The servers' run ids, and when they changed.
     pub(crate) fn runs(&self) -> String {
-        format!("{PREFIX}:{}:runs", self.0)
+        format!("{PREFIX}:{}:runs", self.0.name)
     }
 
     pub(crate) fn tags(&self) -> String {
-        format!("{PREFIX}:{}:tags", self.0)
+        format!("{PREFIX}:{}:tags", self.0.name)
     }
 
     /// The shares of `max_recomputes`.
     pub(super) fn cap_shares(&self) -> String {
-        format!("{PREFIX}:{{{}}}:cap", self.0)
+        format!("{PREFIX}:{{{}}}:cap", self.0.name)
     }
 
     /// The adaptive limit and its shares.
     pub(super) fn shares(&self) -> String {
-        format!("{PREFIX}:{{{}}}:shares", self.0)
+        format!("{PREFIX}:{{{}}}:shares", self.0.name)
     }
 
     /// The state of the adaptive limit's rule.
     pub(super) fn rule(&self) -> String {
-        format!("{PREFIX}:{{{}}}:rule", self.0)
+        format!("{PREFIX}:{{{}}}:rule", self.0.name)
     }
 
     /// The channel that tells of a process that is short of slots.
     pub(crate) fn shortages(&self) -> String {
-        format!("{PREFIX}:{{{}}}:short", self.0)
+        format!("{PREFIX}:{{{}}}:short", self.0.name)
     }
 }
 
@@ -179,7 +218,7 @@ impl Key {
     }
 
     pub(crate) fn epoch(&self) -> String {
-        format!("{PREFIX}:{}:{{{}}}:epoch", self.namespace.0, self.resource)
+        format!("{PREFIX}:{}:{{{}}}:epoch", self.namespace.0.name, self.resource)
     }
 
     /// Where a voided value is kept. It is read like an entry, but no request leads to it.
@@ -203,7 +242,7 @@ impl Key {
 
     /// Where a large entry is put together.
     pub(crate) fn upload(&self, token: Token) -> String {
-        format!("{PREFIX}:{}:{{{}}}:upload:{token}", self.namespace.0, self.resource)
+        format!("{PREFIX}:{}:{{{}}}:upload:{token}", self.namespace.0.name, self.resource)
     }
 
     pub(crate) fn variants(&self) -> String {
@@ -212,7 +251,7 @@ impl Key {
 
     /// What the names of all records of the resource start with.
     pub(super) fn prefix(&self) -> String {
-        format!("{PREFIX}:{}:{{{}}}:", self.namespace.0, self.resource)
+        format!("{PREFIX}:{}:{{{}}}:", self.namespace.0.name, self.resource)
     }
 
     /// The variant whose entry or lease has this name.
@@ -222,7 +261,7 @@ impl Key {
     }
 
     fn record(&self, kind: &str, which: Digest) -> String {
-        format!("{PREFIX}:{}:{{{}}}:{kind}:{which}", self.namespace.0, self.resource)
+        format!("{PREFIX}:{}:{{{}}}:{kind}:{which}", self.namespace.0.name, self.resource)
     }
 }
 

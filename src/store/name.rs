@@ -119,11 +119,17 @@ impl Name {
 
     pub(crate) fn target(&self, namespace: &Namespace) -> Arc<Target> {
         let resource = self.resource();
-        let digest_to = |len, shorter_len, shorter| {
-            if len == shorter_len { shorter } else { Digest::of(&self.buffer[..len]) }
+        let is_plain = self.family_len == self.resource_len && namespace.version().is_none();
+        let family = if is_plain {
+            resource
+        } else {
+            namespace.digest_of_entry(&self.buffer[..self.family_len])
         };
-        let family = digest_to(self.family_len, self.resource_len, resource);
-        let variant = digest_to(self.len, self.family_len, family);
+        let variant = if self.len == self.family_len {
+            family
+        } else {
+            namespace.digest_of_entry(self.as_bytes())
+        };
         let key = Key { namespace: namespace.clone(), resource, family, variant };
         let resources = [resource].into_iter().chain(self.canonical).collect();
         Arc::new(Target { name: self.as_bytes().into(), base_len: self.base_len, key, resources })
@@ -142,11 +148,22 @@ pub(crate) struct Target {
 impl Target {
     /// The key that [`Name::of_value`] was given.
     pub(crate) fn value_key(&self) -> &str {
-        let Some(([_label, a, b, c, d, e], rest)) = self.name.split_first_chunk() else {
-            return "";
-        };
-        let len = u64::from_le_bytes([*a, *b, *c, *d, *e, 0, 0, 0]) as usize;
-        rest.get(..len).and_then(|key| str::from_utf8(key).ok()).unwrap_or_default()
+        self.texts(b'k').next().unwrap_or_default()
+    }
+
+    /// The parts of the name that have this label.
+    pub(crate) fn texts(&self, wanted: u8) -> impl Iterator<Item = &str> {
+        let mut rest = &self.name[..];
+        let parts = std::iter::from_fn(move || {
+            let (&[label, a, b, c, d, e], after_header) = rest.split_first_chunk()?;
+            let len = u64::from_le_bytes([a, b, c, d, e, 0, 0, 0]) as usize;
+            let part;
+            (part, rest) = after_header.split_at_checked(len)?;
+            Some((label, part))
+        });
+        parts
+            .filter(move |(label, _)| *label == wanted)
+            .filter_map(|(_, part)| str::from_utf8(part).ok())
     }
 
     pub(crate) fn is_base(&self) -> bool {
@@ -162,7 +179,7 @@ impl Target {
         Arc::new(Self {
             name: name.into(),
             base_len: self.base_len,
-            key: self.key.sibling(Digest::of(name)),
+            key: self.key.sibling(self.key.namespace.digest_of_entry(name)),
             resources: self.resources.clone(),
         })
     }

@@ -1,6 +1,7 @@
 //! `get_or_compute_many`. Each key is a job of its own, with its own lease and fill.
 
 use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 
 use futures_util::future::{BoxFuture, FutureExt, join_all};
 use serde::Serialize;
@@ -84,7 +85,7 @@ impl Cache {
         let mut seen = HashSet::new();
         let keys: Vec<String> =
             keys.into_iter().map(Into::into).filter(|key| seen.insert(key.clone())).collect();
-        let load: Load<T, E> = Box::new(move |keys| {
+        let load: Load<T, E> = Arc::new(move |keys| {
             compute(keys).map(|loaded| Ok(loaded?.into_iter().collect())).boxed()
         });
         Box::pin(fetch_all(self, keys, load))
@@ -122,6 +123,7 @@ where
     batch.plan_refresh(looked_up.iter().map(|key| key.step.servable_copy()));
     let resume = |LookedUp { caller, step }| Caller::resume(caller, step);
     let results = join_all(looked_up.into_iter().map(resume).collect::<Vec<_>>()).await;
+    batch.start_checks();
 
     // Only the first key's compute knows that the closure ran out of time.
     if results.iter().any(|result| matches!(result, Err(FetchError::TimedOut))) {

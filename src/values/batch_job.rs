@@ -15,13 +15,15 @@ use tokio::task::JoinError;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::Instrument;
 
+use super::compare::differences;
 use super::computed::Computed;
 use super::job::FAILED;
-use super::reading::{decode, is_stale_and_foreign, look_further};
+use super::reading::{decode, is_stale_and_foreign, look_further, selector};
 use crate::cache::Cache;
 use crate::coherence::EntryCopy;
 use crate::engine::{
-    ComputeInput, Inputs, Job, Outcome, Output, Read, RunningCompute, Source, Unstored,
+    Compare, ComputeInput, Inputs, Job, Outcome, Output, Read, RunningCompute, Selector, Source,
+    Unstored,
 };
 use crate::error::{ComputeError, Error};
 use crate::limit::{BatchKey, BatchSlot, Kind, Need, OriginOutcome, ParentSlot, Priority};
@@ -40,7 +42,7 @@ const GATHER_STRAGGLERS: Duration = Duration::from_millis(2);
 /// together if they do so within this time, and within a tenth of their lifetime.
 const SAME_EXPIRY: Duration = Duration::from_millis(250);
 
-pub(super) type Load<T, E> = Box<
+pub(super) type Load<T, E> = Arc<
     dyn Fn(Vec<String>) -> BoxFuture<'static, Result<HashMap<String, Computed<T>>, E>>
         + Send
         + Sync,
@@ -81,6 +83,16 @@ pub(super) struct Batch<T, E> {
     refresh_until: OnceLock<Instant>,
     /// One draw for the early refresh of all keys, uniform in [0, 1).
     draw: f64,
+    /// One draw for the checks of all keys, so that the share of batches with a second run is `verify_hits`.
+    draw_for_check: f64,
+    checks: Mutex<Option<Checks<T, E>>>,
+}
+
+/// The keys whose hits are verified have a batch of their own, for which no caller waits.
+struct Checks<T, E> {
+    batch: Arc<Batch<T, E>>,
+    /// Keeps that batch from running before the caller has had all its hits.
+    is_growing: BatchKey,
 }
 
 /// Takes the keys that were won. If its task is dropped first, their computes fail and do not hang.
@@ -101,21 +113,51 @@ impl<T> Drop for Gathering<'_, T> {
 impl<T, E> Batch<T, E> {
     pub(super) fn new(cache: &Cache, load: Load<T, E>) -> Arc<Self> {
         let running = RunningCompute::current();
+        let parent = running.and_then(|running| running.lendable_slot(cache.engine.parts.id()));
+        Self::nested_in(parent, cache, load)
+    }
+
+    fn nested_in(parent: Option<ParentSlot>, cache: &Cache, load: Load<T, E>) -> Arc<Self> {
         Arc::new(Self {
             cache: cache.clone(),
             load,
             won: Mutex::default(),
             error: Mutex::new(None),
             slot: Arc::default(),
-            parent: running.and_then(|running| running.lendable_slot(cache.engine.parts.id())),
+            parent,
             refresh_until: OnceLock::new(),
             draw: fastrand::f64(),
+            draw_for_check: fastrand::f64(),
+            checks: Mutex::default(),
         })
     }
 
     pub(super) fn job(self: &Arc<Self>, key: &str) -> KeyJob<T, E> {
         let share = self.slot.add_key();
-        KeyJob { batch: self.clone(), key: key.to_owned(), share, was_redirected: false }
+        let is_expected = self.cache.engine.config.shadow.then(|| self.slot.add_key());
+        KeyJob {
+            batch: self.clone(),
+            key: key.to_owned(),
+            share,
+            is_expected,
+            was_redirected: false,
+        }
+    }
+
+    fn batch_of_checks(&self) -> Arc<Self> {
+        let mut checks = self.checks.lock();
+        let checks = checks.get_or_insert_with(|| {
+            let batch = Self::nested_in(None, &self.cache, self.load.clone());
+            Checks { is_growing: batch.slot.add_key(), batch }
+        });
+        checks.batch.clone()
+    }
+
+    /// Lets the checks run, since no more will be added.
+    pub(super) fn start_checks(&self) {
+        if let Some(checks) = &*self.checks.lock() {
+            checks.is_growing.settle();
+        }
     }
 
     pub(super) fn take_error(&self) -> Option<ComputeError<E>> {
@@ -225,6 +267,8 @@ pub(super) struct KeyJob<T, E> {
     batch: Arc<Batch<T, E>>,
     key: String,
     share: BatchKey,
+    /// Under `shadow` every key is computed, so the run waits also for one that its flight has let go.
+    is_expected: Option<BatchKey>,
     /// The batch planned its refreshes by another type's entry of this key.
     was_redirected: bool,
 }
@@ -236,6 +280,8 @@ where
 {
     type Output = KeyResult<T>;
     type Computed = KeyResult<T>;
+
+    const COMPARE: Compare = differences::<T>;
 
     fn read(&mut self, copy: &EntryCopy, _: Source) -> Read<KeyResult<T>> {
         if let Some(value) = decode(copy) {
@@ -258,11 +304,12 @@ where
             won.len() == 1
         };
         self.share.settle();
+        self.is_expected = None;
         Box::pin(async move {
             if is_first {
                 let engine = &batch.cache.engine;
                 let route = engine.route_of(&input.target);
-                if input.is_shared || !engine.config.enabled {
+                if input.permit.is_shared() || !engine.config.enabled || engine.config.shadow {
                     batch.load_together(route).await;
                 } else {
                     batch.clone().load_in_own_task(route).await;
@@ -275,6 +322,7 @@ where
                 running.add_inputs(&batch.cache.engine.parts, &inputs);
             }
             let Some(mut computed) = computed else {
+                input.findings.note_unstorable(404);
                 return (KeyResult::LeftOut, Outcome::Declined { gone: true }.into());
             };
             let mut outcome = computed.outcome(&batch.cache.engine, &input, jitter);
@@ -300,8 +348,20 @@ where
         copy.marked_stale || self.batch.refresh_until.get().is_some_and(joins)
     }
 
+    fn selector(&self, target: &Target) -> Option<Selector> {
+        selector(target)
+    }
+
     fn route(&self, target: &Target) -> Route {
         self.batch.cache.engine.route_of(target)
+    }
+
+    fn draw_for_check(&self) -> f64 {
+        self.batch.draw_for_check
+    }
+
+    fn prepare_check(&mut self) {
+        *self = self.batch.batch_of_checks().job(&self.key);
     }
 
     fn batch(&self) -> Option<BatchKey> {

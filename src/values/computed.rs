@@ -13,7 +13,7 @@ use crate::engine::{ComputeInput, Draft, Engine, Outcome, RunningCompute};
 use crate::error::Error;
 use crate::policy::Policy;
 use crate::stats::Event;
-use crate::store::{Digest, Target};
+use crate::store::{Tag, Target};
 
 /// A value together with how to store it, for [`Cache::get_or_compute_with`](crate::Cache::get_or_compute_with).
 #[derive(Clone, Debug)]
@@ -21,7 +21,7 @@ use crate::store::{Digest, Target};
 pub struct Computed<T> {
     pub(super) value: T,
     policy: Policy,
-    tags: Vec<Digest>,
+    tags: Vec<Tag>,
 }
 
 impl<T> Computed<T> {
@@ -39,7 +39,7 @@ impl<T> Computed<T> {
 
     /// Adds a tag, for [`Cache::invalidate_tag`](crate::Cache::invalidate_tag).
     pub fn tag(mut self, tag: impl AsRef<str>) -> Self {
-        self.tags.push(Digest::of(tag.as_ref()));
+        self.tags.push(Tag::new(tag.as_ref()));
         self
     }
 }
@@ -83,10 +83,13 @@ impl<T: Serialize + DeserializeOwned + 'static> Computed<T> {
         match self.draft(&input.target, jitter) {
             Ok(Some(mut draft)) => {
                 if let Some(read_back) = self.read_back(&draft) {
-                    // The two can differ in what `Serialize` does not show, such as a skipped field.
-                    self.value = read_back;
                     if draft.meta != codec::RAW {
-                        draft.body.push(Trailer::of(&self.value).encode());
+                        draft.body.push(Trailer::of(&read_back).encode());
+                    }
+                    // The two can differ in what `Serialize` does not show, such as a skipped field. In
+                    // the shadow, the caller keeps its own.
+                    if !engine.config.shadow {
+                        self.value = read_back;
                     }
                     // A value that is too large is still shared within the process.
                     check_size(&draft, engine).unwrap_or_else(warn);
@@ -94,7 +97,7 @@ impl<T: Serialize + DeserializeOwned + 'static> Computed<T> {
                 }
                 engine.counters.count_unreadable::<T>();
             }
-            Err(error) if input.is_shared => warn(error),
+            Err(error) if input.permit.is_shared() => warn(error),
             Ok(None) => input.findings.refuse(Event::UnstoredNoLifetime),
             Err(_) => {}
         }

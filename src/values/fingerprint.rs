@@ -13,8 +13,25 @@ use super::tokens::{self, Token};
 
 /// Whether the two values write the same, down to their options and the types of their parts.
 pub(super) fn write_the_same<T: Serialize>(one: &T, other: &T) -> bool {
+    have_same_fingerprint(one, other, Lists::Unordered)
+}
+
+/// Like [`write_the_same`], but only the items of maps may have another order.
+pub(super) fn write_in_same_order<T: Serialize>(one: &T, other: &T) -> bool {
+    have_same_fingerprint(one, other, Lists::Ordered)
+}
+
+fn have_same_fingerprint<T: Serialize>(one: &T, other: &T, lists: Lists) -> bool {
     let hasher = DefaultHashBuilder::default();
-    fingerprint(one, &hasher).is_some_and(|first| fingerprint(other, &hasher) == Some(first))
+    let of = |value| fingerprint(value, &hasher, lists);
+    of(one).is_some_and(|first| of(other) == Some(first))
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Lists {
+    #[default]
+    Unordered,
+    Ordered,
 }
 
 /// A list or a map whose items are being hashed, or the top level.
@@ -32,6 +49,7 @@ struct Level {
 /// The levels around the next token.
 #[derive(Default)]
 struct Nesting {
+    lists: Lists,
     present: Level,
     outer: Vec<Level>,
 }
@@ -61,7 +79,11 @@ impl Nesting {
             }
             _ if level.is_map && !level.has_key => level.has_key = true,
             _ => {
-                level.sum = level.sum.wrapping_add(level.item);
+                level.sum = if self.lists == Lists::Ordered && !level.is_map {
+                    add(level.sum, Token::Unsigned(level.item))
+                } else {
+                    level.sum.wrapping_add(level.item)
+                };
                 level.item = 0;
                 level.has_key = false;
             }
@@ -69,9 +91,9 @@ impl Nesting {
     }
 }
 
-fn fingerprint<T: Serialize>(value: &T, hasher: &DefaultHashBuilder) -> Option<u64> {
+fn fingerprint<T: Serialize>(value: &T, hasher: &DefaultHashBuilder, lists: Lists) -> Option<u64> {
     let add = |item: u64, token: Token<'_>| hasher.hash_one((item, Hashed(token)));
-    let mut nesting = Nesting::default();
+    let mut nesting = Nesting { lists, ..Nesting::default() };
     tokens::write(value, &mut |token| nesting.pass(token, add)).ok()?;
     Some(nesting.present.sum)
 }

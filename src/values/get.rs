@@ -35,7 +35,8 @@ impl Cache {
         if value.is_none() && is_unreadable {
             self.engine.counters.count_unreadable::<T>();
         }
-        value
+        // In the shadow, the hit is only counted.
+        value.filter(|_| !self.engine.config.shadow)
     }
 
     /// Returns a near copy's value, if that has exactly the type's shape.

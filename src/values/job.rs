@@ -7,10 +7,12 @@ use futures_util::future::BoxFuture;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::reading::{decode, decode_once, is_stale_and_foreign, look_further};
+use super::compare::differences;
+use super::reading::{decode, decode_once, is_stale_and_foreign, look_further, selector};
 use crate::coherence::EntryCopy;
 use crate::engine::{
-    ComputeInput, Engine, FetchError, Job, Outcome, Output, Read, Source, Unstored,
+    Compare, ComputeInput, Engine, FetchError, Job, Outcome, Output, Read, Selector, Source,
+    Unstored,
 };
 use crate::error::{ComputeError, Error};
 use crate::route::Route;
@@ -63,6 +65,8 @@ where
     type Output = Result<Served<V, E>, E>;
     type Computed = Result<V, E>;
 
+    const COMPARE: Compare = differences::<T>;
+
     fn read(&mut self, copy: &EntryCopy, source: Source) -> Read<Self::Output> {
         // During a back-off the stale copy hides the failure of an earlier compute.
         let hidden =
@@ -83,6 +87,10 @@ where
 
     fn finish(&mut self, computed: Self::Computed, _: Option<Unstored>) -> Self::Output {
         computed.map(|value| (value, None))
+    }
+
+    fn selector(&self, target: &Target) -> Option<Selector> {
+        selector(target)
     }
 
     fn route(&self, target: &Target) -> Route {

@@ -3,6 +3,7 @@
 mod batch;
 mod batch_job;
 mod codec;
+mod compare;
 mod computed;
 mod fingerprint;
 mod get;

@@ -15,7 +15,7 @@ use super::codec;
 use super::shape::Shape;
 use super::trailer::Trailer;
 use crate::coherence::{EntryCopy, Freshness};
-use crate::engine::{Engine, Read};
+use crate::engine::{Engine, Read, Selector};
 use crate::near::NearHit;
 use crate::store::{Name, Target};
 
@@ -135,6 +135,12 @@ pub(super) fn look_further<T: DeserializeOwned + 'static, V>(copy: &EntryCopy) -
         Some(next) => Read::Redirect(next.target(&target.key.namespace)),
         None => Read::Unreadable,
     }
+}
+
+/// Only an entry of another shape leads a caller away from the key's own name.
+pub(super) fn selector(target: &Target) -> Option<Selector> {
+    let own_name = Name::of_value(target.value_key());
+    (own_name.as_bytes() != &*target.name).then_some(Selector::Shape)
 }
 
 /// Returns the first near hit that `read` accepts, and what `read` made of it. One of the

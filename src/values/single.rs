@@ -208,6 +208,8 @@ impl Cache {
             engine.count_hit(&copy, Source::Near, now);
             if copy.needs_refresh(now) {
                 engine.refresh(&copy, self.timeouts, job);
+            } else if engine.wants_check(&copy, now, fastrand::f64) {
+                engine.check(&copy, self.timeouts, job);
             }
             return Ok(value);
         }

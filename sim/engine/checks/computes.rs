@@ -158,7 +158,7 @@ impl Facts<'_> {
         let was_told = |kind| history.was_told(process, compute.variant, kind, since, began);
 
         match reason {
-            Permit::Lease | Permit::Alone(Alone::Disabled) => false,
+            Permit::Lease | Permit::Check | Permit::Alone(Alone::Disabled | Alone::Shadow) => false,
             Permit::NoLease(NoLease::StoreDown) => was_told(NoticeKind::NoReply),
             Permit::NoLease(NoLease::NotStorable) => {
                 // While the shard with the tags or the generation is down, no value can be stored.

@@ -1,26 +1,31 @@
 //! The driver: takes one caller's job from the near cache to the store to a flight, until the job
 //! has its output.
 
+mod shadow;
 #[cfg(test)]
 mod tests;
 mod waiting;
 
 use std::panic::resume_unwind;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::future::BoxFuture;
 use tokio::time::Instant;
-use tracing::Span;
+use tracing::instrument::WithSubscriber;
+use tracing::{Instrument, Level, Span};
 
 use super::compute::{AnyJob, JobContext, SharedJob};
 use super::flight::{Miss, Waiter};
 use super::handle::Engine;
-use super::job::{FetchError, Job, MarkedStale, Output, Read, Source, Unstored};
+use super::job::{FetchError, Job, MarkedStale, Output, Read, Selector, Source, Unstored};
 use super::markers::Marker;
 use super::nesting::RunningCompute;
 use super::outcome::Outcome;
 use super::parts::Parts;
 use super::permit::{Alone, Permit};
+use super::reads::ReadResult;
 use super::rejected::Rejected;
 use crate::coherence::{EntryCopy, Freshness, Moment};
 use crate::config::Timeouts;
@@ -82,8 +87,11 @@ impl<'a, J: Job> Caller<'a, J> {
         engine: &'a Engine,
         target: Arc<Target>,
         job: J,
-        timeouts: Timeouts,
+        mut timeouts: Timeouts,
     ) -> Box<Self> {
+        if engine.config.shadow {
+            timeouts.wait = Duration::ZERO;
+        }
         let context = engine.context(&job, RunningCompute::current(), timeouts, Span::current());
         let mut marked_stale = engine.marked_stale();
         if let Some(parent) = &context.parent {
@@ -151,6 +159,8 @@ impl<'a, J: Job> Caller<'a, J> {
             return Step::Wait(waiter);
         }
 
+        let is_explained = tracing::enabled!(Level::DEBUG);
+        let held = if is_explained { near.any_copy(&self.target.name) } else { None };
         let mut read = reader.read_shared(&self.target).await;
         let source = if self.has_waited { Source::Flight } else { Source::Store };
         if let Some(copy) = &read.copy
@@ -161,10 +171,35 @@ impl<'a, J: Job> Caller<'a, J> {
         if computes_alone {
             return Step::Compute(Alone::HitForPass, read.copy);
         }
+        let explanation = is_explained.then(|| self.explain_miss(read.clone(), held));
+        read.invalid = None;
         let turned_down = read.copy.clone();
         read.copy.take_if(|copy| !self.rejected.allows_as_fallback(copy));
         let miss = Miss { read, turned_down };
-        Step::Wait(flights.join_or_start(&self.target, self.arrived, miss, self.job.clone()))
+        let waiter = flights.join_or_start(&self.target, self.arrived, miss, self.job.clone());
+        if let Some(explanation) = explanation.filter(|_| waiter.has_started_flight()) {
+            tokio::spawn(explanation.in_current_span().with_current_subscriber());
+        }
+        Step::Wait(waiter)
+    }
+
+    /// The future logs why the read was a miss. It may ask the store, so the caller does not await it.
+    fn explain_miss(
+        &self,
+        read: ReadResult,
+        held: Option<Arc<EntryCopy>>,
+    ) -> BoxFuture<'static, ()> {
+        let parts = self.engine.parts.clone();
+        let target = self.target.clone();
+        let route = self.job.route(&target);
+        let is_unreadable =
+            read.copy.as_ref().is_some_and(|copy| self.rejected.is_unreadable(copy));
+        let selector = if is_unreadable {
+            Some(Selector::Shape)
+        } else {
+            self.job.job.lock().selector(&target)
+        };
+        Box::pin(async move { parts.log_miss(&target, &route, read, held, selector).await })
     }
 
     fn recall(&self, parent: &RunningCompute) -> Option<Arc<EntryCopy>> {
@@ -175,6 +210,9 @@ impl<'a, J: Job> Caller<'a, J> {
 
     /// Takes that step, and further ones until the job has its output.
     pub(crate) async fn resume(mut self: Box<Self>, mut step: Step) -> Fetched<J> {
+        if self.engine.config.shadow {
+            return Box::pin(self.shadow(step)).await;
+        }
         let error = loop {
             let fetched = match step {
                 Step::LookUp => {
@@ -184,7 +222,7 @@ impl<'a, J: Job> Caller<'a, J> {
                 }
                 Step::Serve(copy, source) => match self.serve(&copy, source) {
                     Some(output) => {
-                        self.refresh_if_due(&copy, source);
+                        self.follow_up(&copy, source);
                         return Ok(output);
                     }
                     None => None,
@@ -212,13 +250,21 @@ impl<'a, J: Job> Caller<'a, J> {
         Err(error)
     }
 
-    fn refresh_if_due(self, copy: &Arc<EntryCopy>, source: Source) {
-        if source == Source::Flight || !self.job.job.lock().needs_refresh(copy, Instant::now()) {
+    /// Gives the job of a caller who has had a hit to a refresh or a check, if one is due.
+    fn follow_up(self, copy: &Arc<EntryCopy>, source: Source) {
+        if source == Source::Flight {
             return;
         }
         // A flight that this caller has just left may still hold the job for a moment.
-        if let Some(shared) = Arc::into_inner(self.job) {
-            self.engine.refresh(copy, shared.context.timeouts, || shared.job.into_inner());
+        let Some(shared) = Arc::into_inner(self.job) else { return };
+        let job = shared.job.into_inner();
+        let now = Instant::now();
+        if job.needs_refresh(copy, now) {
+            self.engine.refresh(copy, shared.context.timeouts, || job);
+        } else if self.engine.wants_check(copy, now, || job.draw_for_check())
+            && !job.computes_alone(&copy.target)
+        {
+            self.engine.check(copy, shared.context.timeouts, || job);
         }
     }
 
@@ -282,6 +328,11 @@ impl<'a, J: Job> Caller<'a, J> {
         if !self.job.context.findings().is_taken_over() {
             self.engine.counters.count(event);
         }
+        self.own_output(unstored)
+    }
+
+    /// Like [`finish`](Self::finish), for a caller who has been counted.
+    fn own_output(&self, unstored: Option<Unstored>) -> Fetched<J> {
         self.note_own_inputs();
         let computed = *self.job.computed.lock().take().ok_or(FetchError::TimedOut)?;
         let computed = computed.unwrap_or_else(|panic| resume_unwind(panic));

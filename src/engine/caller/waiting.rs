@@ -45,7 +45,7 @@ impl<J: Job> Caller<'_, J> {
         Box::pin(self.after_flight(waited, stale, began.elapsed())).await
     }
 
-    fn wait(
+    pub(super) fn wait(
         &self,
         waiter: &Waiter,
         soft_timeout: Option<Duration>,

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
+use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use tokio::time::timeout_at;
 
@@ -104,9 +105,8 @@ impl Holder {
         let findings = job.context().findings().clone();
         let route = job.route(&self.waiters.target);
         let running = counters.raise(Level::Computes);
-        // In a task of its own, a compute that blocks its thread cannot keep the lease for ever.
         let task =
-            tokio::spawn(job.clone().run(self.waiters.target.clone(), replaces.clone(), permit));
+            self.spawn(job.clone().run(self.waiters.target.clone(), replaces.clone(), permit));
         self.compute = Some(Box::new(Compute {
             began,
             timeout,
@@ -120,6 +120,23 @@ impl Holder {
             origin_idle: None,
         }));
         Event::Started { longest_hold: self.parts.config.longest_hold(timeout) }
+    }
+
+    /// In a task of its own, a compute that blocks its thread cannot keep the lease for ever. But under
+    /// `shadow` it runs in its caller's task, as it would without a cache.
+    fn spawn(&self, compute: BoxFuture<'static, Output>) -> JoinHandle<Output> {
+        if !self.parts.config.shadow {
+            return tokio::spawn(compute);
+        }
+        let (report, output) = oneshot::channel();
+        self.waiters.hand_to_holder(Box::pin(async {
+            let output = compute.await;
+            let is_whole = matches!(output, Output::Ended(_));
+            let _ = report.send(output);
+            is_whole
+        }));
+        // If the caller leaves, the waiters of other processes start again.
+        tokio::spawn(async { output.await.unwrap_or(Outcome::Voided.into()) })
     }
 
     /// The origin must not be asked to revalidate a copy that an invalidation has just ended.

@@ -8,4 +8,4 @@ mod caller;
 mod scan;
 
 pub(super) use self::caller::{rules_out_sharing, watch};
-pub(super) use self::scan::{Watch, is_readable_coding};
+pub(super) use self::scan::Watch;

@@ -6,9 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, ready};
 
-use brotli_decompressor::DecompressorWriter;
 use bytes::Bytes;
-use flate2::write::{MultiGzDecoder, ZlibDecoder};
 use http::HeaderMap;
 use http::header::CONTENT_ENCODING;
 use http_body::{Body, Frame, SizeHint};
@@ -16,13 +14,12 @@ use memchr::memmem;
 use tower::BoxError;
 
 use crate::http::body::BoxBody;
+use crate::http::codings::{Sink, decoder};
 use crate::http::memory::Sighting;
 use crate::http::rules::fields::members;
 
 /// The longest text of an address, and so the most that can lie across two chunks.
 const LONGEST_ADDRESS: usize = 45;
-
-const BROTLI_BUFFER: usize = 16 << 10;
 
 /// What is looked for in one response, and what has been found.
 pub(crate) struct Watch {
@@ -66,7 +63,7 @@ impl Watch {
         let mut codings = members(head, CONTENT_ENCODING).peekable();
         let mut decoded = None;
         if codings.peek().is_some() {
-            let plain: Sink = Box::new(Search::new(self));
+            let plain: Sink<'static> = Box::new(Search::new(self));
             match codings.try_fold(plain, decoder) {
                 Some(sink) => decoded = Some(sink),
                 None => return Err(body),
@@ -116,25 +113,6 @@ impl Watch {
     }
 }
 
-type Sink = Box<dyn Write + Send>;
-
-pub(crate) fn is_readable_coding(coding: &[u8]) -> bool {
-    matches!(
-        &coding.to_ascii_lowercase()[..],
-        b"gzip" | b"x-gzip" | b"deflate" | b"br" | b"identity"
-    )
-}
-
-fn decoder(sink: Sink, coding: &[u8]) -> Option<Sink> {
-    Some(match &coding.to_ascii_lowercase()[..] {
-        b"gzip" | b"x-gzip" => Box::new(MultiGzDecoder::new(sink)),
-        b"deflate" => Box::new(ZlibDecoder::new(sink)),
-        b"br" => Box::new(DecompressorWriter::new(sink, BROTLI_BUFFER)),
-        b"identity" => sink,
-        _ => return None,
-    })
-}
-
 /// Searches a text that comes in pieces.
 struct Search {
     watch: Arc<Watch>,
@@ -174,7 +152,7 @@ struct WatchedBody {
     body: BoxBody,
     raw: Search,
     /// `None` without a coding, and once the body has turned out not to have the one that it claims.
-    decoded: Option<Sink>,
+    decoded: Option<Sink<'static>>,
 }
 
 impl Body for WatchedBody {

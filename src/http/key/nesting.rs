@@ -21,7 +21,7 @@ use super::view::View;
 use crate::http::lists::{HeaderKind, header_kind};
 use crate::http::options::credentials::Credential;
 use crate::http::options::{Options, PartValues};
-use crate::store::Digest;
+use crate::store::Tag;
 
 /// A request extension: the layers that the request has passed, the outermost first.
 #[derive(Clone)]
@@ -38,7 +38,7 @@ pub(crate) struct OuterLayer {
     /// The URL whose invalidation covers the answer. `None` if the request names two hosts.
     pub url: Option<OwnedUrl>,
     /// The tags that the layer gives the answer.
-    pub tags: Vec<Digest>,
+    pub tags: Vec<Tag>,
     pub route: RouteMemory,
     edits: OnceLock<Edits>,
     is_taken_over: AtomicBool,

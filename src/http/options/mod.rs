@@ -17,10 +17,10 @@ use crate::cache::Cache;
 use crate::config::Timeouts;
 use crate::engine::Engine;
 use crate::policy::Policy;
-use crate::store::Digest;
+use crate::store::Tag;
 
 type FindUri = dyn Fn(&Parts) -> Option<&Uri> + Send + Sync;
-type Tagger = dyn Fn(&Parts) -> Vec<Digest> + Send + Sync;
+type Tagger = dyn Fn(&Parts) -> Vec<Tag> + Send + Sync;
 type ReadPart = dyn Fn(&Parts) -> Option<Vec<u8>> + Send + Sync;
 pub(super) type StoreIf = dyn Fn(&response::Parts, &[u8], Option<&HeaderMap>) -> bool + Send + Sync;
 
@@ -154,7 +154,7 @@ impl Options {
         self.key_parts.iter().any(|part| matches!(part.kind, PartKind::User | PartKind::Tenant))
     }
 
-    pub(super) fn tags_of(&self, request: &Parts) -> Vec<Digest> {
+    pub(super) fn tags_of(&self, request: &Parts) -> Vec<Tag> {
         self.taggers.iter().flat_map(|tagger| tagger(request)).collect()
     }
 }

@@ -12,4 +12,5 @@ mod storing;
 mod tests;
 pub(super) mod tokens;
 
+pub(super) use self::status::is_failure;
 pub(super) use self::storing::{Context, Storable, judge, outcome_if_unstored};

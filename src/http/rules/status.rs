@@ -8,7 +8,7 @@ use http::{HeaderMap, StatusCode};
 use super::fields::{date, members, number};
 use crate::store::{Failure, OutcomeRecord};
 
-pub(super) fn is_failure(status: StatusCode) -> bool {
+pub(crate) fn is_failure(status: StatusCode) -> bool {
     matches!(status.as_u16(), 408 | 429 | 500..)
 }
 

@@ -15,7 +15,7 @@ use super::status::{is_failure, outcome_of_status};
 use crate::http::tags;
 use crate::policy::{Lifetime, Policy};
 use crate::stats::Event;
-use crate::store::{Digest, OutcomeRecord};
+use crate::store::{OutcomeRecord, Tag};
 
 /// How long past its lifetime an entry is kept for the sake of its validators.
 const KEPT_FOR_REVALIDATION: Duration = Duration::from_secs(300);
@@ -44,7 +44,7 @@ pub(crate) struct Storable {
     pub age: Duration,
     pub early_refresh: bool,
     pub vary: Vec<HeaderName>,
-    pub tags: Vec<Digest>,
+    pub tags: Vec<Tag>,
 }
 
 /// Returns how to store the response, or why not.

@@ -86,7 +86,7 @@ impl<T> Admission<T> {
             let may_borrow = lane.kind.is_value() && priority == Priority::Read;
             (!lane.kind.is_compute() || self.computes.has_room(self.compute_slots(), may_borrow))
                 && (self.requests.has_room(self.request_slots(lane.kind), may_borrow)
-                    || (priority != Priority::Refresh && self.is_starved(lane, waiting_lanes, now)))
+                    || (priority < Priority::Refresh && self.is_starved(lane, waiting_lanes, now)))
         };
         let next = self.order.next(may_start);
         let started = next.and_then(|place| self.start_queued(&place, now));

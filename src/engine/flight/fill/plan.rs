@@ -13,12 +13,10 @@ use crate::engine::draft::Draft;
 use crate::engine::inputs::{Inputs, MAX_DEPENDENCIES};
 use crate::engine::outcome::{Outcome, SharedOutcome};
 use crate::engine::parts::Parts;
+use crate::engine::replicas::Sharing;
 use crate::error::SHORTEST;
 use crate::policy::Lifetime;
-use crate::store::{Entry, Head, Target, epoch_tag, is_epoch_tag};
-
-/// How much later than this process a writer may find that a server is back.
-const RECONNECT_TIME: Duration = Duration::from_secs(2);
+use crate::store::{Entry, Head, Notes, Target, epoch_tag};
 
 pub(super) struct Plan {
     /// The value, and then the Vary indexes that lead to it.
@@ -77,7 +75,11 @@ impl Fill {
         if coherence.failovers.first_after(Some(self.began.at)).is_some() {
             doubt::write_into(&mut head, doubt::end_for_new_value());
         }
-        if let Some(caught_up) = self.replicas_caught_up(&head).await {
+        let sharing = if self.baseline.is_some() { Sharing::Fleet } else { Sharing::Process };
+        if self.compute.is_some()
+            && let Some(caught_up) =
+                self.parts.replicas_caught_up(&self.target, &head, self.began.at, sharing).await
+        {
             limit_freshness(&mut head, caught_up, config);
         }
         Plan { entries: self.entries(head, *draft), no_fill }
@@ -101,9 +103,8 @@ impl Fill {
             inputs.doubts.lapses_at =
                 Some(inputs.doubts.lapses_at.map_or(end, |first| first.min(end)));
         }
-        // A revalidated response brings the tags of its old entry, the old epoch among them.
         let mut tags = inputs.tags.clone();
-        tags.extend(draft.tags.iter().filter(|tag| !is_epoch_tag(tag)));
+        tags.extend(draft.tags.iter().map(|tag| tag.digest));
         tags.extend(baseline.canonical_epoch.as_deref().map(epoch_tag));
         let mut head = Head {
             epoch: baseline.epoch,
@@ -111,6 +112,7 @@ impl Fill {
             compute_time: if draft.early_refresh { compute_time } else { Duration::ZERO },
             tag_position: baseline.tags.unwrap_or_default(),
             tags: tags.into_iter().collect(),
+            notes: Notes::new(self.parts.namespace.version(), &draft.tags),
             dependencies: inputs.dependencies().collect(),
             generation: baseline.generation,
             is_provisional: false,
@@ -131,32 +133,12 @@ impl Fill {
         head
     }
 
-    /// With `replica_lag`, returns when the replicas will have the last write to this entry, if the
-    /// compute began before that.
-    async fn replicas_caught_up(&self, head: &Head) -> Option<Instant> {
-        let Parts { store, namespace, config, coherence, .. } = &*self.parts;
-        let lag = config.replica_lag.filter(|_| self.compute.is_some())?;
-        let written = match store.last_write(namespace.clone(), self.target.covered_by(head)).await
-        {
-            Ok(age) => age.and_then(|age| Instant::now().checked_sub(age)),
-            // Only a process with a lease stores for others, and cannot risk it.
-            Err(_) if self.baseline.is_some() => Some(self.began.at),
-            Err(_) => coherence.log.latest_time_if_covering(&self.target, head),
-        };
-        // The record lacks the writes from while its server was away.
-        let missed = coherence
-            .failovers
-            .last_recovery()
-            .map(|back| self.began.at.min(back + RECONNECT_TIME));
-        let mut ends = written.into_iter().chain(missed).map(|written| written + lag);
-        ends.find(|caught_up| self.began.at < *caught_up)
-    }
-
     pub(super) fn entries(&self, head: Head, draft: Draft) -> Vec<PlannedEntry> {
         let index = Head {
             epoch: head.epoch.clone(),
             generation: head.generation,
             lifetime: Lifetime::new(head.lifetime.kept, Duration::ZERO, Duration::ZERO),
+            notes: Notes::new(self.parts.namespace.version(), &[]),
             meta: draft.index_meta,
             ..Head::default()
         };

@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::runtime::{self, Handle};
 use tokio::sync::{Notify, watch};
@@ -49,6 +50,8 @@ struct State {
     progress: Progress,
     /// The job that the flight has started.
     holder: Option<HolderJob>,
+    /// Under `shadow`, the compute that the holder's caller has yet to take.
+    compute: Option<HandedCompute>,
     /// The holder's caller may have its streaming value, though the waiters may not yet.
     is_holder_released: bool,
     /// The last copy that the flight saw, which was too old to serve.
@@ -59,6 +62,9 @@ struct State {
     /// A waiter came too late to have the stream unless the store confirms it.
     needs_confirmation: bool,
 }
+
+/// A compute for its own caller to run. It returns whether its value is whole, and does not stream.
+pub(crate) type HandedCompute = BoxFuture<'static, bool>;
 
 /// What the waiters need to know of the flight's phase.
 #[derive(Clone, Default)]
@@ -279,6 +285,15 @@ impl Waiters {
     pub(super) fn set_stream(&self, stream: Option<Arc<EntryCopy>>) {
         self.state.lock().progress = Progress::Streaming(stream);
         self.news.notify_waiters();
+    }
+
+    /// Has the holder's caller run the compute. If that caller has left, the compute is dropped.
+    pub(super) fn hand_to_holder(&self, compute: HandedCompute) {
+        let mut state = self.state.lock();
+        if state.holder.is_some_and(|holder| holder.place != Place::Background) {
+            state.compute = Some(compute);
+            self.news.notify_waiters();
+        }
     }
 
     pub(super) fn release_holder(&self) {

@@ -7,7 +7,7 @@ use futures_util::future::{BoxFuture, OptionFuture};
 use tokio::runtime::Handle;
 use tokio::time::{Instant, sleep_until};
 
-use super::{Place, Progress, QueuedJob, State, Waiters};
+use super::{HandedCompute, Place, Progress, QueuedJob, State, Waiters};
 use crate::coherence::{EntryCopy, Trust};
 use crate::engine::compute::AnyJob;
 use crate::engine::outcome::{Outcome, SharedOutcome};
@@ -73,6 +73,16 @@ impl Waiter {
 
     pub(crate) fn flight_started(&self) -> Instant {
         self.waiters.started.at
+    }
+
+    pub(crate) fn has_started_flight(&self) -> bool {
+        matches!(self.place, Place::Caller { arrival: 1, .. })
+    }
+
+    /// Returns the compute of this caller's job, if the flight has handed it over.
+    pub(crate) fn take_compute(&self) -> Option<HandedCompute> {
+        let mut state = self.waiters.state.lock();
+        if self.is_holder(&state) { state.compute.take() } else { None }
     }
 
     /// Takes the job back, unless the flight has started it. Returns whether it did.
@@ -142,6 +152,7 @@ impl Waiter {
         let mut state = self.waiters.state.lock();
         let is_holder = self.is_holder(&state);
         match state.progress.clone() {
+            _ if is_holder && state.compute.is_some() => return Some(Waited::AsHolder(None)),
             Progress::Ended(outcome) if is_holder => return Some(Waited::AsHolder(outcome)),
             Progress::Ended(outcome) => return Some(Waited::AsWaiter(outcome)),
             Progress::Streaming(_) if is_holder => return Some(Waited::AsHolder(None)),
@@ -176,10 +187,13 @@ impl Drop for Waiter {
         if self.leave() {
             return;
         }
-        self.waiters.request(|state| {
+        // A compute holds the user's closure, whose destructor must not run under the lock.
+        let untaken = self.waiters.request(|state| {
             if let Some(holder) = &mut state.holder {
                 holder.place = Place::Background;
             }
+            state.compute.take()
         });
+        drop(untaken);
     }
 }
