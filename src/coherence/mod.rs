@@ -1,7 +1,7 @@
 //! Whether a copy is valid: what this process has heard of invalidations, and what it has to send.
 //!
 //! [`validity`] has the rule. It rests on the [`log`] of what was heard, and on the [`proof`] that the log
-//! is complete.
+//! is complete. [`Target::validity`](crate::store::Target::validity) says which invalidations cover an entry.
 
 mod backlog;
 mod catch_up;

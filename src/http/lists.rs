@@ -76,7 +76,8 @@ pub(crate) fn header_kind(name: &str) -> HeaderKind {
 /// The one forwarding header in which letter case counts.
 pub(crate) const FORWARDED_PREFIX: u8 = b'5';
 
-/// Names one request or its trace, in a request or in a response.
+/// Names one request or its trace. Such a header is harmless in a request, and is never stored from a
+/// response. The names are in lower case, as in all these lists.
 #[inline]
 #[rustfmt::skip]
 fn is_tracing_header(name: &str) -> bool {

@@ -18,6 +18,9 @@ pub(crate) const MAX_TAG_STAMPS: usize = 100_000;
 /// longer than any lag and compute together.
 pub(crate) const WRITE_MEMORY: Duration = Duration::from_secs(3600);
 
+/// How long the store remembers a replay. Every process has reconnected well within this time.
+pub(crate) const REPLAY_MEMORY: Duration = Duration::from_secs(60);
+
 pub(crate) trait Backend: Send + Sync + 'static {
     fn call(&self, call: Call) -> BoxFuture<'_, Result<Reply, StoreError>>;
 

@@ -11,7 +11,8 @@ use super::keys::{Digest, Key, Namespace};
 use super::shares::Exchange;
 use super::token::Token;
 
-/// [`Store`](super::Store) has a method for each call, whose type says what the call replies. Where a
+/// [`Store`](super::Store) has a method for each call, whose type says what the call replies. Only
+/// renewals and releases have none, since guards keep those calls to send them later. Where a
 /// Lua script has a call's name, that script says what the call does. `redis/commands.rs` shows what
 /// the other calls send.
 #[derive(Clone, Debug)]
@@ -107,7 +108,7 @@ pub(crate) enum Call {
     },
     Probe,
     /// Lists the variants of a resource that have an entry or a lease.
-    Variants(Key),
+    ScanVariants(Key),
     /// Tells who holds a key's lease.
     Holder(Key),
     Diagnose(Namespace),

@@ -51,9 +51,11 @@ impl Invalidation {
     /// The record that the invalidation writes to, and so the shard that takes it.
     pub(crate) fn record(self, namespace: &Namespace) -> String {
         match self {
-            Self::Resource(resource) | Self::MarkStale(resource) | Self::Removed(resource) => {
+            Self::Resource(resource) | Self::MarkStale(resource) => {
                 Key::plain(namespace.clone(), resource).epoch()
             }
+            // It writes nothing, so this only picks a shard.
+            Self::Removed(variant) => Key::plain(namespace.clone(), variant).epoch(),
             Self::Tag(_) | Self::MarkTagStale(_) => namespace.tags(),
             Self::Clear => namespace.generation(),
         }

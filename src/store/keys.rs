@@ -202,7 +202,7 @@ pub(crate) struct Key {
     pub namespace: Namespace,
     /// A URL or a user's key: what one invalidation covers.
     pub resource: Digest,
-    /// The entries that differ only by `Vary`, and count together against `max_variants`.
+    /// The entries that differ only by the headers that select a variant, and count together against `max_variants`.
     pub family: Digest,
     pub variant: Digest,
 }

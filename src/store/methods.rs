@@ -1,4 +1,4 @@
-//! A method of the store for each call, with that call's own type of reply.
+//! A method of the store for each call that is sent at once, with that call's own type of reply.
 
 use std::time::Duration;
 
@@ -165,7 +165,7 @@ impl Store {
     }
 
     pub(crate) async fn variants(&self, key: Key) -> Result<Vec<Digest>, StoreError> {
-        self.send(Call::Variants(key)).await
+        self.send(Call::ScanVariants(key)).await
     }
 
     /// Returns the epoch of the lease, and the name of the process that holds it.

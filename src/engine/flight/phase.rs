@@ -20,7 +20,7 @@
 //! `Queued` if the store contradicts itself, and `Acquiring` leads to `Reading` if the entry has changed
 //! or a voided value was handed over. [`machine`](super::machine) has the transitions.
 //!
-//! The glossary in `docs/internals.md` explains the terms.
+//! `docs/guide.md` and the terms in `docs/internals.md` explain the words.
 
 use tokio::time::Instant;
 

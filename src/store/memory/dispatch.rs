@@ -72,7 +72,7 @@ impl State {
             Call::KeepGeneration { namespace, keep } => {
                 Reply::Generation(self.keep_generation(&namespace, keep))
             }
-            Call::Variants(key) => {
+            Call::ScanVariants(key) => {
                 let names = self.records.names().chain(self.leases.names());
                 Reply::Variants(names.filter_map(|name| key.variant_of(name)).collect())
             }

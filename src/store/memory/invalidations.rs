@@ -5,11 +5,10 @@ use std::time::Duration;
 use bytes::{Buf, Bytes};
 
 use super::state::State;
+use crate::store::backend::REPLAY_MEMORY;
 use crate::store::generation::{CLEARED_TTL, Generation};
 use crate::store::invalidation::{Announcement, Count, Heartbeat, Invalidation, Outgoing};
 use crate::store::keys::{Digest, Key, Namespace};
-
-const REPLAY_MEMORY: Duration = Duration::from_secs(30);
 
 impl State {
     /// Returns the count after the last of them, if all were made.

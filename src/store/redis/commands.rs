@@ -59,7 +59,7 @@ async fn run_other(link: &Link, call: &Call) -> Result<Reply, StoreError> {
                 .map(Reply::Epochs);
         }
         Call::Touch(all) => return dependencies::touch(link, all).await.map(Reply::Flag),
-        Call::Variants(key) => return inspect::variants(link, key).await.map(Reply::Variants),
+        Call::ScanVariants(key) => return inspect::variants(link, key).await.map(Reply::Variants),
         Call::Holder(key) => return inspect::holder(link, key).await.map(Reply::Holder),
         Call::Diagnose(namespace) => {
             return inspect::diagnose(link, namespace).await.map(Reply::Diagnosis);

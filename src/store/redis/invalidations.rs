@@ -6,7 +6,6 @@
 //! The set does not depend on the shards, so processes need not agree on where the slots are.
 
 use std::sync::{Arc, LazyLock};
-use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::try_join_all;
@@ -15,13 +14,10 @@ use redis::Value::{self, Array, Int};
 use super::script::{Eval, script};
 use super::transfer;
 use crate::redis::{Link, SLOTS, StoreError, Traffic, slot_of};
-use crate::store::backend::{MAX_TAG_STAMPS, WRITE_MEMORY};
+use crate::store::backend::{MAX_TAG_STAMPS, REPLAY_MEMORY, WRITE_MEMORY};
 use crate::store::generation::{CLEARED_TTL, Generation};
 use crate::store::invalidation::{Count, Heartbeat, Invalidation, Outgoing};
 use crate::store::keys::{Key, Namespace};
-
-/// How long the store remembers a replay. Every process has reconnected well within this time.
-const REPLAY_MEMORY: Duration = Duration::from_secs(60);
 
 const CLUSTER_COUNTERS: u16 = 16;
 
@@ -81,7 +77,9 @@ fn records(namespace: &Namespace, what: Invalidation) -> Vec<String> {
             vec![key.epoch(), key.entry()]
         }
         Invalidation::Removed(_) => Vec::new(),
-        _ => vec![what.record(namespace)],
+        Invalidation::Tag(_) | Invalidation::MarkTagStale(_) | Invalidation::Clear => {
+            vec![what.record(namespace)]
+        }
     }
 }
 
