@@ -1,14 +1,21 @@
 //! One cache's queue, with the task that keeps its shares up to date.
 
 use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::sleep;
 
 use super::adaptive;
+use super::admission::Spare;
 use super::exchange::Exchanger;
 use super::order::Kind;
 use super::queue::{Need, Queue, Slot, Ticket};
 use crate::config::Config;
 use crate::stats::Stats;
 use crate::store::{Diagnosis, Namespace, Store};
+
+/// How often a check looks whether the process has got its share.
+const SHARE_POLL: Duration = Duration::from_millis(10);
 
 pub(crate) struct Limiter {
     queue: Arc<Queue>,
@@ -33,6 +40,20 @@ impl Limiter {
         let slot = self.queue.try_slot(need)?;
         self.keep_exchanging();
         Some(slot)
+    }
+
+    /// Returns a slot that no caller needs. This never queues, so it is neither logged as a queue nor
+    /// claimed from other processes. It waits only for the store to give the process a share.
+    pub(super) async fn spare_slot(&self, need: &Need) -> Option<Slot> {
+        loop {
+            let spare = self.queue.update(|admission, _| admission.ask_for_spare(need.kind));
+            self.keep_exchanging();
+            match spare {
+                Spare::Yes => return self.queue.try_slot(need),
+                Spare::No => return None,
+                Spare::Unknown => sleep(SHARE_POLL).await,
+            }
+        }
     }
 
     pub(crate) fn enqueue(&self, need: &Need) -> Ticket {

@@ -1,6 +1,6 @@
 //! The order of one process's queue. It does no I/O and reads no clock.
 //!
-//! Writes and nested calls go first, and refreshes and checks last. Within each of those, the next slot goes to
+//! Writes and nested calls go first, and refreshes last. Within each of those, the next slot goes to
 //! the *lane* with the fewest requests running, where a lane is a route's computes, its other reads
 //! or its writes. Within a lane it goes to the key with the most waiters, and then to the newest,
 //! since the oldest caller of a long queue is the likeliest to have gone.
@@ -22,7 +22,7 @@ pub(crate) enum Priority {
     Read,
     #[default]
     Refresh,
-    /// A run that only verifies a hit.
+    /// A run that only verifies a hit. It takes a spare slot or none, and never queues.
     Check,
 }
 

@@ -6,6 +6,7 @@ use futures_util::future::OptionFuture;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::limiter::Limiter;
+use super::order::Priority;
 use super::queue::{Need, Slot, Ticket};
 
 /// The slot of a running compute, which it lends to one nested call at a time. Otherwise parents
@@ -97,6 +98,14 @@ impl Queueing {
         need: &Need,
         until: Until,
     ) -> QueueNews {
+        if need.priority == Priority::Check {
+            return match (limiter.spare_slot(need).await, until) {
+                (Some(slot), _) => QueueNews::Granted(Grant::Own(slot)),
+                (None, Until::GrantedOrLong) => QueueNews::IsLong,
+                // The other keys of a batch of checks are about to give up too.
+                (None, Until::Granted) => std::future::pending().await,
+            };
+        }
         self.ticket.take_if(|ticket| ticket.priority() != need.priority);
         if let Some(grant) = self.try_take(limiter, parent, need) {
             self.ticket = None;

@@ -46,8 +46,9 @@ pub(super) struct OwnShare {
     pub processes: usize,
     /// The store has answered a claim with fewer slots than it needed, or cannot answer.
     pub is_short: bool,
+    /// Some process of the fleet is short of slots.
+    pub is_tight: bool,
     lease: Duration,
-    is_tight: bool,
     has_news: bool,
     /// The highest demand since the last exchange.
     peak: usize,

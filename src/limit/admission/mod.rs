@@ -2,9 +2,11 @@
 
 mod exchanges;
 mod running;
+mod spare;
 mod state;
 
 pub(super) use self::exchanges::Sent;
+pub(super) use self::spare::Spare;
 pub(crate) use self::state::OriginOutcome;
 #[cfg(test)]
 pub(super) use self::state::Pool;

@@ -55,7 +55,7 @@ pub(crate) struct Admission<T> {
     running: BTreeMap<u64, Running>,
     last_id: u64,
     pub(super) computes: Count,
-    requests: Count,
+    pub(super) requests: Count,
     /// When the latest request began that the origin has answered in its usual time.
     last_prompt_start: Duration,
     pub(super) last_tick: Duration,
@@ -121,11 +121,11 @@ impl<T> Admission<T> {
         Some((item, self.last_id))
     }
 
-    fn compute_slots(&self) -> usize {
+    pub(super) fn compute_slots(&self) -> usize {
         self.cap.as_ref().map_or(usize::MAX, |cap| cap.slots).min(self.max_local_computes)
     }
 
-    fn request_slots(&self, kind: Kind) -> usize {
+    pub(super) fn request_slots(&self, kind: Kind) -> usize {
         match &self.adaptive {
             None => usize::MAX,
             // A compute needs the store anyway, but no other request should wait for it.
