@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, FutureExt};
 use tokio::time::Instant;
 
 use super::draft::Draft;
@@ -10,6 +10,7 @@ use super::findings::Findings;
 use super::outcome::Outcome;
 use super::permit::Permit;
 use super::sample::Compare;
+use super::suspects::SecondRun;
 use crate::coherence::EntryCopy;
 use crate::limit::{BatchKey, Kind};
 use crate::route::Route;
@@ -70,8 +71,11 @@ pub(crate) trait Job: Send + 'static {
         fastrand::f64()
     }
 
-    /// Readies the job, whose caller has had a hit, for the run that verifies the hit.
-    fn prepare_check(&mut self) {}
+    /// Readies the job, whose caller has had a hit, for the run that verifies the hit. Returns the
+    /// second run that it shares with other jobs, if it shares the first.
+    fn prepare_check(&mut self) -> Option<SecondRun> {
+        None
+    }
 
     /// What else than its key has led the caller to this target.
     fn selector(&self, target: &Target) -> Option<Selector>;
@@ -168,6 +172,21 @@ pub(crate) enum Output {
 }
 
 impl Output {
+    /// For a compute whose failure would be no news for the key's other callers, who then start again.
+    pub(crate) fn void_if_failed(self) -> Self {
+        let void = |outcome| match outcome {
+            Outcome::Failed(..) => Outcome::Voided,
+            other => other,
+        };
+        match self {
+            Self::Ended(outcome) => Self::Ended(void(outcome)),
+            Self::Streaming(mut stream) => {
+                stream.collected = stream.collected.map(move |outcome| outcome.map(void)).boxed();
+                Self::Streaming(stream)
+            }
+        }
+    }
+
     /// Returns `None` for a body that is too large or too slow to store.
     pub(super) async fn whole(self) -> Option<Outcome> {
         match self {

@@ -42,5 +42,6 @@ pub(crate) use self::parts::Parts;
 #[cfg(test)]
 pub(crate) use self::permit::{Alone, NoLease, Permit};
 pub(crate) use self::sample::{Compare, Sample};
+pub(crate) use self::suspects::SecondRun;
 #[cfg(test)]
 pub(crate) use self::uncached::WRITE_WAIT;

@@ -69,7 +69,8 @@ tokio::task_local! {
 impl RunningCompute {
     pub(super) fn new(call: &Call<'_>, variant: Digest, permit: Permit) -> Arc<Self> {
         let cache = call.cache.clone();
-        let is_followed = cache.config.track_dependencies && !permit.is_only_compared();
+        // Under `shadow`, the run of a batch may be inside the compute of a hit, and fill other keys.
+        let is_followed = cache.config.track_dependencies && permit != Permit::Check;
         let own = if is_followed { Follows::TagsAndKeys } else { Follows::Nothing };
         // If the result is not stored, the compute is a mere part of its parent.
         let of_parent = call.parent.map(|parent| parent.follows(&cache));

@@ -1,7 +1,7 @@
 //! Which hits get a run, and the first runs that wait for a second.
 
 use std::collections::HashSet;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -36,6 +36,20 @@ pub(super) struct Suspect {
     pub differences: Vec<String>,
     pub began: Instant,
     pub ended: Instant,
+    /// Set if the run was a batch's.
+    pub second_run: Option<SecondRun>,
+}
+
+/// The one second run that all suspects of a batch share. Their keys may next be hit by as many
+/// different batches, and each of those would otherwise run its closure.
+#[derive(Clone, Default)]
+pub(crate) struct SecondRun(Arc<OnceLock<f64>>);
+
+impl SecondRun {
+    /// The run goes to the first batch that asks. A batch is known by its draw, which all its keys share.
+    fn goes_to(&self, draw: f64) -> bool {
+        *self.0.get_or_init(|| draw) == draw
+    }
 }
 
 /// About what a suspect costs beside its sample.
@@ -58,6 +72,10 @@ impl Suspect {
     fn is_due(&self, now: Instant) -> bool {
         now >= self.ended + TIME_TO_INVALIDATE
     }
+
+    fn is_owed_run(&self, draw: f64) -> bool {
+        self.second_run.as_ref().is_none_or(|run| run.goes_to(draw))
+    }
 }
 
 /// Whether the cache claims that the copy is what the origin would answer. It makes no such claim for
@@ -77,9 +95,11 @@ impl Verifier {
         if share == 0.0 && !config.shadow {
             return Ok(None);
         }
-        // With one shard, the largest body fits.
+        // With one shard, the largest body fits. The suspects of entries that have ended stay in the hot
+        // part, so the other half is kept for new suspects.
         let options = OptionsBuilder::new()
             .shards(1)
+            .hot_allocation(0.5)
             .weight_capacity((2 * config.max_body + MAX_SUSPECTS * OVERHEAD) as u64)
             .estimated_items_capacity(MAX_SUSPECTS)
             .build()
@@ -89,11 +109,12 @@ impl Verifier {
         Ok(Some(Arc::new(Self { share, suspects, running: Mutex::default() })))
     }
 
-    /// A suspect gets the first hit that comes late enough, and no other.
+    /// A suspect gets the first hit that comes late enough, and none before that.
     pub(super) fn wants_run(&self, copy: &EntryCopy, now: Instant, draw: f64) -> bool {
+        let is_drawn = draw < self.share;
         let is_chosen = match self.suspect_of(copy) {
-            Some(suspect) => suspect.is_due(now),
-            None => draw < self.share,
+            Some(suspect) => suspect.is_due(now) && (suspect.is_owed_run(draw) || is_drawn),
+            None => is_drawn,
         };
         is_chosen && claims_to_be_current(copy, now)
     }

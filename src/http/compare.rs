@@ -14,16 +14,9 @@ use super::stored::Stored;
 use crate::engine::Sample;
 
 /// The headers that describe the content. Validators are not among them: they add nothing to the body,
-/// and a file's differ from host to host.
-const COMPARED: [HeaderName; 7] = [
-    CONTENT_DISPOSITION,
-    CONTENT_ENCODING,
-    CONTENT_LANGUAGE,
-    CONTENT_LOCATION,
-    CONTENT_TYPE,
-    LINK,
-    LOCATION,
-];
+/// and a file's differ from host to host. Nor is the encoding, since bodies are compared decoded.
+const COMPARED: [HeaderName; 6] =
+    [CONTENT_DISPOSITION, CONTENT_LANGUAGE, CONTENT_LOCATION, CONTENT_TYPE, LINK, LOCATION];
 
 /// A compressed body is decoded up to this many times its size, and up to so many bytes.
 const MAX_RATIO: usize = 1024;
@@ -53,7 +46,7 @@ pub(super) fn differences(one: &Sample, other: &Sample) -> Option<Vec<String>> {
     };
     let differs = |name: &&HeaderName| one.headers.get_all(*name) != other.headers.get_all(*name);
     let mut all: Vec<_> = COMPARED.iter().filter(differs).map(HeaderName::to_string).collect();
-    if !one.has_body_of(&other) {
+    if !one.has_body_of(&other)? {
         all.push("body".to_owned());
     }
     Some(all)
@@ -76,17 +69,22 @@ impl<'a> Answer<'a> {
 }
 
 impl Content<'_> {
-    /// How a body was compressed is no difference, and nor is the order of a map in JSON.
-    fn has_body_of(&self, other: &Self) -> bool {
-        if self.body == other.body {
-            return true;
+    /// How a body was compressed is no difference, and nor is the order of a map in JSON. Returns
+    /// `None` for two encodings of which one cannot be read.
+    fn has_body_of(&self, other: &Self) -> Option<bool> {
+        let is_encoded_alike =
+            self.headers.get_all(CONTENT_ENCODING) == other.headers.get_all(CONTENT_ENCODING);
+        if is_encoded_alike && self.body == other.body {
+            return Some(true);
         }
-        let (Some(plain), Some(others)) = (self.decoded(), other.decoded()) else { return false };
+        let (Some(plain), Some(others)) = (self.decoded(), other.decoded()) else {
+            return is_encoded_alike.then_some(false);
+        };
         if plain == others {
-            return true;
+            return Some(true);
         }
         let json = |text: &[u8]| serde_json::from_slice::<serde_json::Value>(text).ok();
-        self.is_json() && json(&plain).is_some_and(|value| json(&others) == Some(value))
+        Some(self.is_json() && json(&plain).is_some_and(|value| json(&others) == Some(value)))
     }
 
     fn is_json(&self) -> bool {

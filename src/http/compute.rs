@@ -104,18 +104,21 @@ impl Compute {
         };
         let (mut head, body) = response.into_parts();
         let context = self.context(&asked, has_invalidated);
-        let (body, fate, output) = match self.judge(&head, &context, revalidation) {
+        let judged = if self.keeps_own_demands(&asked.headers) && head.status != StatusCode::OK {
+            // A 304 or a 416, say, is no answer for the key's other callers, who start again.
+            Err(Refusal { why: Event::UnstoredStatus, outcome: OutcomeRecord::Voided })
+        } else {
+            self.judge(&head, &context, revalidation)
+        };
+        let (body, fate, output) = match judged {
             Ok(storable) => self.store(&mut head, body, storable, &context, asked).await,
             Err(Refusal { why, outcome }) => {
                 self.input.findings.refuse(why);
                 let body = self.without_body_if_head(&mut head, body, &asked);
-                // A 304, say, is no news for the key's other callers, who start again.
-                if self.is_shadow() && has_own_demands(&asked.headers) {
-                    (body, Fate::Unstored(why), Outcome::Voided.into())
-                } else {
+                if !matches!(outcome, OutcomeRecord::Voided) {
                     self.input.findings.note_unstorable(head.status.as_u16());
-                    (body, Fate::Unstored(why), Output::Ended(outcome.into()))
                 }
+                (body, Fate::Unstored(why), Output::Ended(outcome.into()))
             }
         };
         let fate = if !self.input.permit.is_shared() {
@@ -130,6 +133,11 @@ impl Compute {
 
     fn is_shadow(&self) -> bool {
         self.layer.options.engine.config.shadow
+    }
+
+    /// Whether the request reaches the origin with a condition or a deadline, although it may fill.
+    pub(super) fn keeps_own_demands(&self, request: &HeaderMap) -> bool {
+        self.is_shadow() && self.input.permit.is_shared() && has_own_demands(request)
     }
 
     fn prepare<B>(&self, request: Request<B>) -> (Asked, Request<B>) {

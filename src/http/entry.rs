@@ -152,8 +152,10 @@ impl PendingEntry {
         };
         let generated_etag = self.head.generated_etag.clone();
         let own_body = |body| OwnBody { body, generated_etag };
+        // A whole body states its length, which in the shadow would add a header.
+        let may_state_len = !config.shadow || own.len.is_some();
         let outcome = match collected {
-            Some(Collected::Whole(chunks, trailers)) if chunks.len() <= 1 => {
+            Some(Collected::Whole(chunks, trailers)) if chunks.len() <= 1 && may_state_len => {
                 let data = chunks.first().cloned().unwrap_or_default();
                 let body = WholeBody::new(data, trailers.clone()).send(&options.engine.config);
                 return (own_body(body), self.judge(chunks, trailers).into());

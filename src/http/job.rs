@@ -293,6 +293,8 @@ impl<S: Inner<B>, B: Send + 'static> Job for PendingRequest<S, B> {
         let (inner, request, layer) = self.take_request();
         let findings = input.findings.clone();
         let compute = Compute { layer: layer.clone(), key: self.key.clone(), route, input };
+        // One caller's deadline must not fail the waiters of other processes.
+        let is_failure_own = compute.keeps_own_demands(request.headers());
         let mut compute = Box::pin(compute.run(inner, request));
         Box::pin(async move {
             tokio::select! {
@@ -302,7 +304,10 @@ impl<S: Inner<B>, B: Send + 'static> Job for PendingRequest<S, B> {
                     let rest = compute.map(|(forwarded, _)| forwarded).boxed();
                     (Progress::TakenOver(rest), Outcome::Unshareable.into())
                 }
-                (forwarded, output) = &mut compute => (Progress::Done(forwarded), output),
+                (forwarded, output) = &mut compute => {
+                    let output = if is_failure_own { output.void_if_failed() } else { output };
+                    (Progress::Done(forwarded), output)
+                }
             }
         })
     }

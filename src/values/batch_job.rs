@@ -22,8 +22,8 @@ use super::reading::{decode, is_stale_and_foreign, look_further, selector};
 use crate::cache::Cache;
 use crate::coherence::EntryCopy;
 use crate::engine::{
-    Compare, ComputeInput, Inputs, Job, Outcome, Output, Read, RunningCompute, Selector, Source,
-    Unstored,
+    Compare, ComputeInput, Inputs, Job, Outcome, Output, Read, RunningCompute, SecondRun, Selector,
+    Source, Unstored,
 };
 use crate::error::{ComputeError, Error};
 use crate::limit::{BatchKey, BatchSlot, Kind, Need, OriginOutcome, ParentSlot, Priority};
@@ -83,7 +83,7 @@ pub(super) struct Batch<T, E> {
     refresh_until: OnceLock<Instant>,
     /// One draw for the early refresh of all keys, uniform in [0, 1).
     draw: f64,
-    /// One draw for the checks of all keys, so that the share of batches with a second run is `verify_hits`.
+    /// One draw for the checks of all keys, so that the share of batches that are checked is `verify_hits`.
     draw_for_check: f64,
     checks: Mutex<Option<Checks<T, E>>>,
 }
@@ -93,6 +93,7 @@ struct Checks<T, E> {
     batch: Arc<Batch<T, E>>,
     /// Keeps that batch from running before the caller has had all its hits.
     is_growing: BatchKey,
+    second_run: SecondRun,
 }
 
 /// Takes the keys that were won. If its task is dropped first, their computes fail and do not hang.
@@ -144,13 +145,9 @@ impl<T, E> Batch<T, E> {
         }
     }
 
-    fn batch_of_checks(&self) -> Arc<Self> {
-        let mut checks = self.checks.lock();
-        let checks = checks.get_or_insert_with(|| {
-            let batch = Self::nested_in(None, &self.cache, self.load.clone());
-            Checks { is_growing: batch.slot.add_key(), batch }
-        });
-        checks.batch.clone()
+    fn new_checks(&self) -> Checks<T, E> {
+        let batch = Self::nested_in(None, &self.cache, self.load.clone());
+        Checks { is_growing: batch.slot.add_key(), batch, second_run: SecondRun::default() }
     }
 
     /// Lets the checks run, since no more will be added.
@@ -181,12 +178,14 @@ impl<T, E> Batch<T, E> {
     /// Runs in the compute of the first key that was won, and loads all keys that follow it in time.
     async fn load_together(&self, route: Route) {
         let mut gathering = Gathering(Some(&self.won));
-        let _ = timeout(GATHER_LIMIT, self.slot.settled()).await;
+        let engine = &self.cache.engine;
+        // In the shadow there is one run, and each key bounds its own wait for the store.
+        let limit = if engine.config.shadow { Duration::MAX } else { GATHER_LIMIT };
+        let _ = timeout(limit, self.slot.settled()).await;
         sleep(GATHER_STRAGGLERS).await;
 
         // A flight has the slot already, but a key that the caller computes for itself has not.
         let claim = self.slot.claim();
-        let engine = &self.cache.engine;
         if engine.config.enabled {
             let need = Need {
                 priority: Priority::Read,
@@ -360,8 +359,12 @@ where
         self.batch.draw_for_check
     }
 
-    fn prepare_check(&mut self) {
-        *self = self.batch.batch_of_checks().job(&self.key);
+    fn prepare_check(&mut self) -> Option<SecondRun> {
+        let callers = self.batch.clone();
+        let mut checks = callers.checks.lock();
+        let checks = checks.get_or_insert_with(|| callers.new_checks());
+        *self = checks.batch.job(&self.key);
+        Some(checks.second_run.clone())
     }
 
     fn batch(&self) -> Option<BatchKey> {

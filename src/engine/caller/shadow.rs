@@ -25,7 +25,10 @@ impl<J: Job> Caller<'_, J> {
     pub(super) async fn shadow(mut self: Box<Self>, mut step: Step) -> Fetched<J> {
         loop {
             step = match step {
-                Step::LookUp => self.next_step().await,
+                Step::LookUp => {
+                    self.has_recalled = false;
+                    self.next_step().await
+                }
                 Step::Serve(copy, source) => {
                     // This counts the hit, and makes a compute around the caller depend on the key.
                     if self.serve(&copy, source).is_some() {
@@ -55,7 +58,7 @@ impl<J: Job> Caller<'_, J> {
         }
         let verifier = self.engine.verifier.as_ref();
         let check = verifier
-            .and_then(|verifier| Check::begin(verifier, copy, self.job.clone(), J::COMPARE));
+            .and_then(|verifier| Check::begin(verifier, copy, self.job.clone(), J::COMPARE, None));
         let output = self.run_unshared().await;
         if let Some(check) = check {
             // Most runs agree, and need no task.

@@ -1,4 +1,4 @@
-//! The runs of `verify_hits`. Each takes a slot as a flight does, but no lease, since it stores nothing.
+//! The runs of `verify_hits`. Each takes a slot if one is spare, but no lease, since it stores nothing.
 
 use std::sync::Arc;
 
@@ -13,9 +13,8 @@ use crate::engine::compute::{AnyJob, JobContext, SharedJob};
 use crate::engine::handle::Engine;
 use crate::engine::job::Job;
 use crate::engine::permit::Permit;
-use crate::engine::sample::Compare;
-use crate::engine::suspects::Verifier;
 use crate::limit::{Need, Priority, SlotNews, SlotRequest};
+use crate::store::Target;
 
 impl Engine {
     /// Whether the caller, who has had a hit, should [`check`](Self::check) it. `draw` is uniform in [0, 1).
@@ -44,9 +43,13 @@ impl Engine {
         let span = tracing::info_span!(parent: None, "check", namespace = self.namespace.as_str());
         span.follows_from(Span::current());
         let mut job = job();
-        job.prepare_check();
+        let second_run = job.prepare_check();
         let context = self.context(&job, None, timeouts, span.clone());
-        let run = run(verifier, copy.clone(), SharedJob::new(job, context), J::COMPARE);
+        let job = SharedJob::new(job, context);
+        let Some(check) = Check::begin(&verifier, copy, job.clone(), J::COMPARE, second_run) else {
+            return;
+        };
+        let run = run(check, copy.target.clone(), job);
         let with_turn = async move {
             run.await;
             drop(turn);
@@ -55,15 +58,9 @@ impl Engine {
     }
 }
 
-async fn run(
-    verifier: Arc<Verifier>,
-    copy: Arc<EntryCopy>,
-    job: Arc<dyn AnyJob>,
-    compare: Compare,
-) {
-    let Some(check) = Check::begin(&verifier, &copy, job.clone(), compare) else { return };
+async fn run(check: Check, target: Arc<Target>, job: Arc<dyn AnyJob>) {
     let JobContext { cache, slot_source, timeouts, .. } = job.context();
-    let route = job.route(&copy.target);
+    let route = job.route(&target);
     let need = Need { priority: Priority::Check, kind: job.kind(), route, waiters: None };
     let mut slot = SlotRequest::new(Arc::new(Semaphore::new(1)), slot_source.clone(), need);
     // A process that only has hits may first have to ask the store for a share of the limit.
@@ -72,7 +69,7 @@ async fn run(
         return slot.give_back();
     }
     slot.begin();
-    let output = job.clone().run(copy.target.clone(), None, Permit::Check).await;
+    let output = job.clone().run(target, None, Permit::Check).await;
     let outcome = timeout(timeouts.compute, output.whole()).await.ok().flatten();
     if let Some(slot) = slot.take() {
         slot.note_outcome(outcome.as_ref().map(|outcome| outcome.at_origin()));

@@ -13,7 +13,7 @@ use crate::engine::outcome::Outcome;
 use crate::engine::parts::Parts;
 use crate::engine::replicas::Sharing;
 use crate::engine::sample::{Compare, Sample};
-use crate::engine::suspects::{Suspect, Verifier, claims_to_be_current};
+use crate::engine::suspects::{SecondRun, Suspect, Verifier, claims_to_be_current};
 use crate::route::Route;
 use crate::stats::{Counters, Event};
 use crate::store::{Invalidation, Tag};
@@ -32,6 +32,7 @@ pub(crate) struct Check {
     began: Instant,
     /// Set if this is the second run.
     first: Option<Arc<Suspect>>,
+    second_run: Option<SecondRun>,
 }
 
 impl Check {
@@ -41,6 +42,7 @@ impl Check {
         copy: &Arc<EntryCopy>,
         job: Arc<dyn AnyJob>,
         compare: Compare,
+        second_run: Option<SecondRun>,
     ) -> Option<Self> {
         let began = Instant::now();
         if !claims_to_be_current(copy, began) {
@@ -54,6 +56,7 @@ impl Check {
             compare,
             began,
             first: verifier.take_suspect(copy, began),
+            second_run,
         })
     }
 
@@ -69,8 +72,14 @@ impl Check {
             return self.counters().count(Event::VerifiedSame);
         }
         let entry_id = self.copy.content.entry.id();
-        let suspect =
-            Suspect { entry_id, sample, differences, began: self.began, ended: Instant::now() };
+        let suspect = Suspect {
+            entry_id,
+            sample,
+            differences,
+            began: self.began,
+            ended: Instant::now(),
+            second_run: self.second_run,
+        };
         self.verifier.add_suspect(&self.copy, suspect);
     }
 
