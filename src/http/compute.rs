@@ -20,7 +20,9 @@ use super::key::RequestKey;
 use super::key::nesting::OuterLayer;
 use super::rules::request::{forbids_storing, remove_upgrade_offer};
 use super::rules::{self, Context, Storable, conditional, etag, fields, grpc, tokens};
-use super::shared_request::{has_own_demands, make_shareable, offer_readable_codings};
+use super::shared_request::{
+    has_own_demands, make_shareable, may_answer_own_demand, offer_readable_codings,
+};
 use super::status::Forward;
 use super::stored::{ResponseHead, Stored};
 use super::stream::WholeBody;
@@ -104,7 +106,8 @@ impl Compute {
         };
         let (mut head, body) = response.into_parts();
         let context = self.context(&asked, has_invalidated);
-        let judged = if self.keeps_own_demands(&asked.headers) && head.status != StatusCode::OK {
+        let judged = if self.keeps_own_demands(&asked.headers) && may_answer_own_demand(head.status)
+        {
             // A 304 or a 416, say, is no answer for the key's other callers, who start again.
             Err(Refusal { why: Event::UnstoredStatus, outcome: OutcomeRecord::Voided })
         } else {

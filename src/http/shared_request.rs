@@ -2,7 +2,7 @@
 
 use http::header::{ACCEPT_ENCODING, COOKIE};
 use http::request::Parts;
-use http::{HeaderMap, HeaderValue, Method};
+use http::{HeaderMap, HeaderValue, Method, StatusCode};
 
 use super::codings::is_readable_coding;
 use super::key::nesting::outer_layers;
@@ -10,6 +10,7 @@ use super::lists::{HeaderKind, header_kind};
 use super::options::{Options, PartValues, cookies};
 use super::rules::conditional::CONDITIONS;
 use super::rules::fields::{members, remove_if};
+use super::rules::is_failure;
 
 /// How many cookies are tried one by one, if a key function reads some of them.
 const MAX_COOKIES_TRIED: usize = 32;
@@ -27,6 +28,11 @@ pub(super) fn has_own_demands(request: &HeaderMap) -> bool {
     request
         .keys()
         .any(|name| CONDITIONS.contains(name) || header_kind(name.as_str()) == HeaderKind::Deadline)
+}
+
+/// Whether a condition, a range or a deadline can be the cause of this status.
+pub(super) fn may_answer_own_demand(status: StatusCode) -> bool {
+    matches!(status.as_u16(), 206 | 304 | 412 | 416) || is_failure(status)
 }
 
 fn remove_own_demands(request: &mut Parts) {

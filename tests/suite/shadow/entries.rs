@@ -18,6 +18,7 @@ crate::on_both_stores!(
     variants_stay_apart_and_private_answers_are_not_stored,
     the_answer_to_a_condition_is_not_stored_as_the_page,
     one_callers_deadline_fails_no_waiter,
+    a_page_that_is_gone_is_reported_although_each_request_has_a_deadline,
     a_caller_who_leaves_frees_the_lease_and_fails_no_waiter,
 );
 
@@ -200,6 +201,15 @@ async fn one_callers_deadline_fails_no_waiter(world: World) {
         assert!(!hasty.await.unwrap().is_ok_and(|reply| reply.status == 200));
         assert_eq!(waiter.await.unwrap().text(), "page", "{path}");
     }
+}
+
+async fn a_page_that_is_gone_is_reported_although_each_request_has_a_deadline(world: World) {
+    let site = Rollout::new(&world, |call, _| {
+        if call == 1 { StatusCode::OK } else { StatusCode::NOT_FOUND }.into_response()
+    });
+    let ask = async || drop(site.shadowed("/").header("x-envoy-expected-rq-timeout-ms", "9").await);
+    until_verified(&site.caches[0], "outdated", ask).await;
+    assert_eq!(site.cached("/").await.status, 404);
 }
 
 async fn a_caller_who_leaves_frees_the_lease_and_fails_no_waiter(world: World) {
