@@ -108,7 +108,8 @@ macro_rules! for_all_settings {
             ///
             /// All versions of a namespace share its invalidations, tags, `clear`, limit and locks. A new
             /// version starts cold, and after a rollback the old entries that no write has ended are hits again.
-            /// The text is 1 to 128 bytes without control characters, and spaces around it do not count.
+            /// The text is 1 to 128 bytes without control characters, and spaces around it do not count. In a
+            /// configuration it must be a string, since `1.10` and `1.1` are the same number.
             version(impl Into<String>) "version" by Deserialize::deserialize => Version = Version(None);
             /// The share of fresh hits, from 0 to 1, whose request or closure runs in the background, to be
             /// compared with the entry. 0 by default.

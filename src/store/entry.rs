@@ -379,6 +379,52 @@ mod tests {
         }
     }
 
+    /// What a process that knows no notes stores on top of these entries. It takes their pieces for
+    /// tags, adds its own tag, and sorts them all.
+    fn built_without_notes(inputs: &[&[&str]], own_tag: &str) -> Head {
+        let mut tags = std::collections::BTreeSet::from([Digest::of(own_tag)]);
+        for names in inputs {
+            let named: Vec<_> = names.iter().map(Tag::new).collect();
+            tags.extend(named.iter().map(|tag| tag.digest));
+            tags.extend(Notes::new(None, &named).pieces());
+        }
+        let head = Head { tags: tags.into_iter().collect(), ..Head::default() };
+        Entry::decode(Entry::new(head, &[]).encoded).unwrap().head
+    }
+
+    #[test]
+    fn a_revalidation_by_a_process_without_notes_keeps_the_names() {
+        let head = built_without_notes(&[&["product:1234567", "catégorie:7"]], "new");
+        let mut described: Vec<_> = head.named_tags().iter().map(Tag::describe).collect();
+        described.sort();
+        let unnamed = format!("#{:.8}", Digest::of("new").to_string());
+        assert_eq!(described, ["\"catégorie:7\"", "\"product:1234567\"", &unnamed]);
+        assert_eq!(head.notes.version(), None);
+    }
+
+    #[test]
+    fn the_mixed_notes_of_several_inputs_give_no_version_and_lose_no_tag() {
+        for seed in 0..2000 {
+            let rng = &mut fastrand::Rng::with_seed(seed);
+            let mut name = || -> String {
+                (0..rng.usize(..30)).map(|_| ['a', 'b', ':', 'é'][rng.usize(..4)]).collect()
+            };
+            let names = [name(), name(), name(), name()];
+            let [a, b, c, own] = names.each_ref().map(String::as_str);
+            let head = built_without_notes(&[&[a, b], &[c]], own);
+            let digests = std::collections::BTreeSet::from(names.each_ref().map(Digest::of));
+            assert_eq!(head.tags, Vec::from_iter(digests), "seed {seed}");
+            assert_eq!(head.named_tags().len(), head.tags.len(), "seed {seed}");
+            assert_eq!(head.notes.version(), None, "seed {seed}");
+        }
+    }
+
+    /// A process that knows no notes would take the entry for a tagged one, whose tag record nobody keeps.
+    #[test]
+    fn an_entry_without_version_or_tags_has_no_notes() {
+        assert_eq!(Notes::new(None, &[]).pieces().count(), 0);
+    }
+
     #[test]
     fn a_lost_epoch_invalidates_and_a_new_revision_marks_stale() {
         let entry = Head { epoch: "a-1:0".into(), ..Head::default() };

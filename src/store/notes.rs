@@ -1,7 +1,9 @@
 //! What an entry says to operators: its version, and the names of its tags.
 //!
 //! Format 1 has no field for these. So they are stored in pieces among the tags, where a reader that
-//! knows no notes takes them for tags that are never invalidated.
+//! knows no notes takes them for tags that are never invalidated. Such a reader also copies the
+//! pieces into the entries that it builds from this one, where those of several inputs get mixed. That
+//! is harmless: a name counts only if it has a tag's digest, and that reader sees no entry of a version.
 
 use std::sync::Arc;
 

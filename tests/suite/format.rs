@@ -389,3 +389,26 @@ async fn a_computed_value_is_messagepack_and_then_its_shape() {
     );
     assert_eq!(stored, [plain, tokens]);
 }
+
+/// If either changed, the processes of one version would not share their entries during a deploy.
+#[tokio::test]
+async fn a_version_is_in_the_entrys_name_and_in_notes_among_its_tags() {
+    use sha2::Digest;
+
+    let redis = Redis::start().await;
+    let cache = Cache::builder(&redis.store(), "test").version("v1").build().unwrap();
+    count_tagged(&cache, "a", &["product:7"], &Gate::default()).await;
+    let digest = |bytes: &[u8]| sha2::Sha256::digest(bytes)[..20].to_vec();
+    let hex = |bytes| digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect::<String>();
+    let resource = hex(b"k\x01\0\0\0\0a");
+    let variant = hex(b"\0v1\0k\x01\0\0\0\0a");
+    let entry: Vec<u8> = redis.ask(&format!("GET stampede:1:test:{{{resource}}}:entry:{variant}"));
+    let tags = [
+        &60_u64.to_be_bytes()[..],
+        &digest(b"product:7"),
+        b"STPnotes\0v1\nproduct:",
+        b"STPnotes\x017\0\0\0\0\0\0\0\0\0\0",
+    ];
+    let tags = tags.concat();
+    assert!(entry.windows(tags.len()).any(|field| field == tags), "{}", entry.escape_ascii());
+}

@@ -78,4 +78,5 @@ mod topologies;
 mod twemproxy;
 mod uncached;
 mod values;
+mod versions;
 mod write_recipes;

@@ -162,3 +162,47 @@ async fn a_policy_beyond_max_lifetime_keeps_its_jitter_and_a_stale_window() {
         ends.map(|ends| ends.iter().max().unwrap() - ends.iter().min().unwrap());
     assert!(values > 1800 && pages > 1800 && batch <= 1, "{values} {pages} {batch}");
 }
+
+#[tokio::test]
+async fn an_impossible_version_or_share_is_an_error_that_names_it() {
+    let cache = || Cache::builder(&Store::memory(), "test");
+    for version in ["", " ", "\n", "a\nb", "a\0b", "a\u{1b}[0m", "a\u{85}b", &"é".repeat(65)] {
+        assert_names(cache().version(version).build(), "version");
+        let field = format!(r#""version": {}"#, serde_json::Value::from(version));
+        assert_names(read::<Settings>(&field), "version");
+    }
+    for no_text in ["7", "1.10", "true", "[]"] {
+        assert_names(read::<Settings>(&format!(r#""version": {no_text}"#)), "version");
+    }
+    for share in [f64::NAN, f64::INFINITY, 2.0, -1.0, 1.0001] {
+        assert_names(cache().verify_hits(share).build(), "verify_hits");
+    }
+    for share in ["2", "-1", "\"NaN\"", "\"1%\"", "true", "null"] {
+        assert_names(read::<Settings>(&format!(r#""verify_hits": {share}"#)), "verify_hits");
+    }
+    assert_names(read::<Settings>(r#""shadow": "yes""#), "shadow");
+}
+
+#[test]
+fn a_configuration_sets_the_version_the_share_and_the_shadow() {
+    let cache = || Cache::builder(&Store::memory(), "test");
+    let settings = read(r#""version": "7", "verify_hits": 1, "shadow": true"#).unwrap();
+    let built = cache().version("7").verify_hits(1.0).shadow(true);
+    assert_eq!(format!("{:?}", cache().settings(settings)), format!("{built:?}"));
+    let off = read::<Settings>(r#""version": null, "verify_hits": 0, "shadow": false"#);
+    assert_eq!(off.unwrap(), Settings::default());
+}
+
+#[tokio::test]
+async fn a_line_break_after_a_version_does_not_count() {
+    let store = Store::memory();
+    let cache = || Cache::builder(&store, "test");
+    let longest = "é".repeat(64);
+    cache().version(&longest).build().unwrap().set("key", LASTING, 7).await.unwrap();
+    let configured = cache().settings(read(&format!(r#""version": "{longest}\r\n""#)).unwrap());
+    for builder in [cache().version(format!("{longest}\n")), configured] {
+        let cache = builder.build().unwrap();
+        assert_eq!(cache.get("key").await, Some(7));
+        assert_eq!(cache.inspect("key").await.unwrap()[0].version.as_ref(), Some(&longest));
+    }
+}
