@@ -65,9 +65,10 @@ enum Command {
         url: Option<String>,
         #[arg(long, group = "what")]
         key: Option<String>,
-        /// The service's `version`, so that only the entries of others count as misses
+        /// The service's `version`; an entry of any other is listed, but does not count as stored
         #[arg(long, value_name = "TEXT")]
         app_version: Option<String>,
+        /// Prints the variants as a JSON list, and the reasons for a miss to stderr
         #[arg(long)]
         json: bool,
     },
@@ -143,8 +144,9 @@ async fn run(flags: Flags) -> Report {
         warn_if_empty(&cache, &flags.namespace).await;
     }
     match flags.command {
-        Command::Inspect { url, key, json, .. } => {
-            inspect(&cache, url, &key.unwrap_or_default(), json).await
+        Command::Inspect { url, key, app_version, json } => {
+            let version = app_version.as_deref().map(str::trim);
+            inspect(&cache, url, &key.unwrap_or_default(), version, json).await
         }
         Command::Invalidate { soft, targets } => {
             invalidate(&cache, &flags.namespace, soft, targets).await
@@ -163,21 +165,31 @@ async fn run(flags: Flags) -> Report {
     }
 }
 
-async fn inspect(cache: &Cache, url: Option<String>, key: &str, json: bool) -> Report {
+async fn inspect(
+    cache: &Cache,
+    url: Option<String>,
+    key: &str,
+    version: Option<&str>,
+    json: bool,
+) -> Report {
     let found = match &url {
         Some(url) => cache.inspect_url(url).await?,
         None => cache.inspect(key).await?,
     };
-    let code = u8::from(stored(&found) == 0);
-    if json {
-        return Ok((vec![serde_json::to_string_pretty(&found)?], code));
-    }
     let reasons = match &url {
         Some(url) => cache.explain_miss_of_url(url).await?,
         None => cache.explain_miss(key).await?,
     };
+    let reasons = reasons.iter().map(|reason| format!("a reason for a miss: {reason}"));
+    let code = u8::from(!found.iter().any(|variant| is_stored(variant, version)));
+    if json {
+        for reason in reasons {
+            eprintln!("{reason}");
+        }
+        return Ok((vec![serde_json::to_string_pretty(&found)?], code));
+    }
     let mut lines = describe(&found);
-    lines.extend(reasons.iter().map(|reason| format!("a reason for a miss: {reason}")));
+    lines.extend(reasons);
     Ok((lines, code))
 }
 
@@ -194,8 +206,10 @@ async fn warn_if_empty(cache: &Cache, namespace: &str) {
     eprintln!("warning: the namespace {namespace} has no keys; {others}");
 }
 
-fn stored(found: &[Inspection]) -> usize {
-    found.iter().filter(|variant| variant.state != EntryState::Missing).count()
+/// Without a `version`, the entry of any version counts.
+fn is_stored(variant: &Inspection, version: Option<&str>) -> bool {
+    variant.state != EntryState::Missing
+        && (version.is_none() || variant.version.as_deref() == version)
 }
 
 fn describe(all: &[Inspection]) -> Vec<String> {

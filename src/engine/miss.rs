@@ -11,46 +11,76 @@ use super::parts::Parts;
 use super::reads::ReadResult;
 use crate::coherence::{EntryCopy, Freshness};
 use crate::route::Route;
-use crate::store::{Head, StoreError, Tag, Target, Validity};
+use crate::store::{Digest, Epoch, Head, StoreError, Tag, Target, Validity};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum MissReason {
     StoreDown,
-    NoEntry,
-    /// The entry may also have been filled and have expired since.
-    NoEntrySinceInvalidation(Duration),
-    /// The resource has been in use lately, but has no entry.
-    Gone,
+    NoEntry(Absence),
     Expired,
+    /// The entry may hold data from before a write, so its lifetime was cut.
+    ExpiredEarly,
     MarkedStale,
     Cleared,
     InvalidatedByKey,
     InvalidatedByTag(Tag),
     InvalidatedByInput,
-    TagRecordLost,
     /// By an invalidation that the store has yet to take.
     InvalidatedHere,
+    /// The entry's epoch has ended, and the store remembers no write that has ended it.
+    EpochEnded,
+    /// The store has lost a record that the entry relies on.
+    RecordLost,
+    /// The store does not show by what.
+    Invalidated,
     /// With the headers that select the variant.
     OtherVariant(Vec<String>),
-    /// This version has no entry of a resource that is in use, or none for these headers.
-    PerhapsOtherVersion(Vec<String>),
-    /// With the version that has stored the entry.
-    OtherVersion(Option<String>),
+    /// With the versions that have an entry.
+    OtherVersions(Vec<Option<String>>),
     OtherShape,
+    Unusable,
+}
+
+/// What is known when there is no entry. The store keeps no trace of one that has expired.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Absence {
+    /// The time since the resource's last invalidation. An entry may have come and gone since.
+    invalidated: Option<Duration>,
+    /// The resource has an epoch, so it has been in use lately.
+    is_in_use: bool,
+    /// Set if the entries of other versions have not been looked for.
+    may_be_other_version: bool,
+    /// The headers that select the variant, if other variants have not been looked for.
+    headers: Vec<String>,
+}
+
+impl fmt::Display for Absence {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("no entry")?;
+        if let Some(age) = self.invalidated {
+            write!(f, "; last invalidated by key or URL {age:.1?} ago")?;
+        }
+        if !self.is_in_use {
+            return Ok(());
+        }
+        f.write_str("; perhaps expired")?;
+        if self.may_be_other_version {
+            f.write_str(", or another version")?;
+        }
+        if !self.headers.is_empty() {
+            write!(f, ", or another variant, selected by {}", self.headers.join(", "))?;
+        }
+        Ok(())
+    }
 }
 
 impl fmt::Display for MissReason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::StoreDown => f.write_str("redis did not answer"),
-            Self::NoEntry => f.write_str("no entry"),
-            Self::NoEntrySinceInvalidation(age) => {
-                write!(f, "no entry; it was last invalidated by key or URL {age:.1?} ago")
-            }
-            Self::Gone => {
-                f.write_str("no entry; the last one has expired, was evicted or was not stored")
-            }
+            Self::NoEntry(absence) => absence.fmt(f),
             Self::Expired => f.write_str("expired"),
+            Self::ExpiredEarly => f.write_str("expired early, since it may be from before a write"),
             Self::MarkedStale => f.write_str("marked stale"),
             Self::Cleared => f.write_str("invalidated by a clear of the namespace"),
             Self::InvalidatedByKey => f.write_str("invalidated by key or URL"),
@@ -58,28 +88,29 @@ impl fmt::Display for MissReason {
             Self::InvalidatedByInput => {
                 f.write_str("invalidated by an input that it was built from")
             }
-            Self::TagRecordLost => {
-                f.write_str("invalidated, since redis no longer knows its tags' history")
-            }
             Self::InvalidatedHere => {
                 f.write_str("invalidated in this process; redis has yet to take that")
             }
+            Self::EpochEnded => {
+                f.write_str("invalidated; perhaps by key or URL, or redis has lost a record")
+            }
+            Self::RecordLost => {
+                f.write_str("invalidated, since redis has lost a record that it relies on")
+            }
+            Self::Invalidated => f.write_str("invalidated"),
             Self::OtherVariant(headers) => {
                 write!(f, "another variant, selected by {}", headers.join(", "))
             }
-            Self::PerhapsOtherVersion(headers) if headers.is_empty() => {
-                f.write_str("no entry of this version; another version may have one")
-            }
-            Self::PerhapsOtherVersion(headers) => {
-                write!(f, "another version, or another variant, selected by {}", headers.join(", "))
-            }
-            Self::OtherVersion(Some(version)) => {
-                write!(f, "another version: the entry is of {version:?}")
-            }
-            Self::OtherVersion(None) => {
-                f.write_str("another version: the entry was stored without one")
+            Self::OtherVersions(versions) => {
+                let describe = |version: &Option<String>| match version {
+                    Some(version) => format!("{version:?}"),
+                    None => "a build without a version".to_owned(),
+                };
+                let versions: Vec<_> = versions.iter().map(describe).collect();
+                write!(f, "another version; stored only by {}", versions.join(", "))
             }
             Self::OtherShape => f.write_str("another shape of value"),
+            Self::Unusable => f.write_str("the entry could not be read or confirmed"),
         }
     }
 }
@@ -94,8 +125,10 @@ impl Parts {
         held: Option<Arc<EntryCopy>>,
         selector: Option<Selector>,
     ) {
-        let reason =
-            self.why_missed(target, read, held, selector).await.unwrap_or(MissReason::StoreDown);
+        let reason = match self.why_missed(target, read, held, selector).await {
+            Ok(reason) => reason.to_string(),
+            Err(_) => "not known, since redis did not answer when asked why".to_owned(),
+        };
         tracing::debug!(
             namespace = self.namespace.as_str(),
             route = &**route.name(),
@@ -118,13 +151,17 @@ impl Parts {
         if let Some(reason) = self.why_unusable(target, &read).await? {
             return Ok(reason);
         }
+        let invalidated = self.last_invalidation(target.key.resource).await?;
         // Redis drops an entry when it expires or its key is invalidated, but the near cache may know.
-        if let Some(held) = held.filter(|_| read.copy.is_none()) {
-            if held.freshness(Instant::now()) > Freshness::Stale {
+        if let Some(held) = held.filter(|_| read.entry_id.is_empty()) {
+            let now = Instant::now();
+            if held.freshness(now) <= Freshness::Stale {
+                if self.coherence.is_invalidated(&held) {
+                    return self.why_invalid(target, held.head(), &read.epoch).await;
+                }
+            } else if invalidated.is_none_or(|age| age > held.age(now)) {
+                // After a later invalidation, the entry that is missed may be another than this one.
                 return Ok(MissReason::Expired);
-            }
-            if self.coherence.is_invalidated(&held) {
-                return self.why_invalid(target, held.head(), &read.epoch).await;
             }
         }
         let headers = match selector {
@@ -132,16 +169,15 @@ impl Parts {
             Some(Selector::Headers(headers)) => headers,
             None => Vec::new(),
         };
-        // Only a resource that is in use has an epoch.
-        if read.epoch.is_empty() {
-            self.why_absent(target).await
-        } else if self.namespace.version().is_some() {
-            Ok(MissReason::PerhapsOtherVersion(headers))
-        } else if headers.is_empty() {
-            Ok(MissReason::NoEntry)
-        } else {
-            Ok(MissReason::OtherVariant(headers))
+        if !read.entry_id.is_empty() {
+            return Ok(MissReason::Unusable);
         }
+        Ok(MissReason::NoEntry(Absence {
+            invalidated,
+            is_in_use: !read.epoch.is_empty(),
+            may_be_other_version: self.namespace.version().is_some(),
+            headers,
+        }))
     }
 
     /// Returns `None` if the read has found no entry, or one that is served.
@@ -157,15 +193,38 @@ impl Parts {
         let now = Instant::now();
         Ok(match copy.freshness(now) {
             Freshness::StaleIfError | Freshness::Expired => Some(MissReason::Expired),
-            _ if copy.is_outdated(now) => Some(MissReason::MarkedStale),
+            _ if copy.marked_stale => Some(MissReason::MarkedStale),
+            _ if copy.is_outdated(now) => Some(MissReason::ExpiredEarly),
             _ => None,
         })
     }
 
-    /// For a resource without an epoch.
-    pub(crate) async fn why_absent(&self, target: &Target) -> Result<MissReason, StoreError> {
-        let age = self.store.last_write(self.namespace.clone(), vec![target.key.resource]).await?;
-        Ok(age.map_or(MissReason::NoEntry, MissReason::NoEntrySinceInvalidation))
+    /// The time since the resource was last invalidated, marked stale or set, if the store remembers.
+    async fn last_invalidation(&self, resource: Digest) -> Result<Option<Duration>, StoreError> {
+        self.store.last_write(self.namespace.clone(), vec![resource]).await
+    }
+
+    /// For an operator, who has looked at all the entries of these spellings and found none.
+    pub(crate) async fn why_absent(
+        &self,
+        spellings: &[Arc<Target>],
+    ) -> Result<MissReason, StoreError> {
+        let mut absence = Absence::default();
+        for target in spellings {
+            let Epoch(epoch) = self.store.read_epoch(target.key.clone()).await?;
+            absence.is_in_use |= !epoch.is_empty();
+            let invalidated = self.last_invalidation(target.key.resource).await?;
+            absence.invalidated = absence.invalidated.into_iter().chain(invalidated).min();
+        }
+        Ok(MissReason::NoEntry(absence))
+    }
+
+    /// An epoch also ends when Redis evicts it.
+    async fn why_epoch_ended(&self, resource: Digest) -> Result<MissReason, StoreError> {
+        Ok(match self.last_invalidation(resource).await? {
+            Some(_) => MissReason::InvalidatedByKey,
+            None => MissReason::EpochEnded,
+        })
     }
 
     async fn why_invalid(
@@ -175,28 +234,37 @@ impl Parts {
         epoch: &[u8],
     ) -> Result<MissReason, StoreError> {
         let generation = self.coherence.generations.get(Duration::ZERO, Duration::ZERO).await;
-        if generation.is_some_and(|known| !known.generation.admits(head)) {
+        if let Some(known) = generation.filter(|known| !known.generation.admits(head)) {
+            // Only the generation that a clear has set is a part of the epochs.
+            if known.generation.epoch_prefix().is_empty() {
+                return Ok(MissReason::RecordLost);
+            }
             return Ok(MissReason::Cleared);
         }
         if head.validity(epoch) == Validity::Invalidated {
-            return Ok(MissReason::InvalidatedByKey);
+            return self.why_epoch_ended(target.key.resource).await;
         }
         let dependencies: Vec<_> = target.dependencies(head).collect();
         let each = self.reader.check_each_epoch(&dependencies, Duration::ZERO).await?;
-        if let Some(ended) = each.iter().position(|validity| *validity == Validity::Invalidated) {
+        let mut checked = dependencies.iter().zip(each);
+        if let Some((ended, _)) = checked.find(|(_, validity)| *validity == Validity::Invalidated) {
+            if head.dependencies.contains(ended) {
+                return Ok(MissReason::InvalidatedByInput);
+            }
             // The one that is no input is the normal spelling of the entry's own URL.
-            let is_input = head.dependencies.contains(&dependencies[ended]);
-            return Ok(if is_input {
-                MissReason::InvalidatedByInput
-            } else {
-                MissReason::InvalidatedByKey
-            });
+            return self.why_epoch_ended(ended.resource).await;
         }
-        self.find_invalidated_tag(head).await
+        if let Some(reason) = self.find_invalidated_tag(head).await? {
+            return Ok(reason);
+        }
+        if self.coherence.backlog.validity(target, head) == Validity::Invalidated {
+            return Ok(MissReason::InvalidatedHere);
+        }
+        Ok(MissReason::Invalidated)
     }
 
     /// The store judges a list of tags as a whole, so the list is halved until one is left.
-    async fn find_invalidated_tag(&self, head: &Head) -> Result<MissReason, StoreError> {
+    async fn find_invalidated_tag(&self, head: &Head) -> Result<Option<MissReason>, StoreError> {
         let is_invalidated = async |tags: &[Tag]| {
             let digests = tags.iter().map(|tag| tag.digest).collect();
             let check = self.store.check_tags(
@@ -209,16 +277,16 @@ impl Parts {
         };
         let tags = head.named_tags();
         if !head.tags.is_empty() && is_invalidated(&[]).await? {
-            return Ok(MissReason::TagRecordLost);
+            return Ok(Some(MissReason::RecordLost));
         }
         if tags.is_empty() || !is_invalidated(&tags).await? {
-            return Ok(MissReason::InvalidatedHere);
+            return Ok(None);
         }
         let mut suspects = &tags[..];
         while suspects.len() > 1 {
             let (first, second) = suspects.split_at(suspects.len() / 2);
             suspects = if is_invalidated(first).await? { first } else { second };
         }
-        Ok(MissReason::InvalidatedByTag(suspects[0].clone()))
+        Ok(suspects.first().cloned().map(MissReason::InvalidatedByTag))
     }
 }

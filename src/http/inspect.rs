@@ -16,9 +16,6 @@ impl Cache {
     ///
     /// As [`inspect`](Self::inspect), and [`Error::Invalid`] for a URL without a host.
     pub async fn inspect_url(&self, url: &str) -> Result<Vec<Inspection>, Error> {
-        let is_response = |copy: &EntryCopy| {
-            Stored::decode(&copy.content.entry).is_some_and(|stored| stored.head.is_some())
-        };
         let mut found = Vec::new();
         for name in names_of(url)? {
             found.extend(self.inspect_resource(&name, is_response).await?);
@@ -37,8 +34,13 @@ impl Cache {
             let names: Vec<_> = vary.iter().map(ToString::to_string).collect();
             (!names.is_empty()).then_some(MissReason::OtherVariant(names))
         };
-        self.explain_resources(&names_of(url)?, other_variant).await
+        self.explain_resources(&names_of(url)?, is_response, other_variant).await
     }
+}
+
+/// The other entries of a URL are Vary indexes.
+fn is_response(copy: &EntryCopy) -> bool {
+    Stored::decode(&copy.content.entry).is_some_and(|stored| stored.head.is_some())
 }
 
 fn names_of(url: &str) -> Result<Vec<Name>, Error> {

@@ -30,7 +30,10 @@ async fn it_shows_each_variant_and_purges_a_url() {
         site.get("/page").header("accept", variant).await;
     }
     let (code, json) = stampede(&url, &format!("inspect --json {page}")).await;
-    let variants: Vec<serde_json::Value> = serde_json::from_str(&json).unwrap();
+    // The reasons are on stderr, which follows.
+    let (list, reasons) = json.split_once("\n]\n").unwrap();
+    assert_eq!(reasons, "a reason for a miss: another variant, selected by accept\n");
+    let variants: Vec<serde_json::Value> = serde_json::from_str(&format!("{list}]")).unwrap();
     assert_eq!((code, variants.len()), (0, 2), "{json}");
     assert!(variants.iter().all(|it| it["state"] == "fresh" && it["size"] == 9), "{json}");
 
@@ -176,4 +179,17 @@ async fn a_url_of_the_wrong_kind_of_server_is_named() {
     let redis = Redis::start().await;
     let url = redis.url().replace("redis:", "redis+sentinel:") + "/main";
     assert_prints(stampede(&url, "check").await, 2, "lists the sentinels");
+}
+
+#[tokio::test]
+async fn the_entry_of_another_version_is_listed_but_does_not_count_as_stored() {
+    let world = World::new(true, Default::default()).await;
+    let url = world.redis.as_ref().unwrap().url();
+    let inspect = async |flags| stampede(&url, &format!("inspect --key key {flags}")).await;
+    count(&world.cache_with(|cache| cache.version("old")), "key", &Gate::default()).await;
+    assert_prints(inspect("").await, 0, "no lease, version \"old\"");
+    assert_prints(inspect("--app-version old").await, 0, "no lease, version \"old\"");
+    assert_prints(inspect("--app-version new").await, 1, "no lease, version \"old\"");
+    assert_prints(inspect("--app-version new --json").await, 1, "\"version\": \"old\"");
+    assert_prints(inspect("--app-version=").await, 2, "`version`");
 }

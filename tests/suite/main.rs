@@ -49,6 +49,7 @@ mod leaks;
 mod lock;
 mod logins;
 mod marked_stale;
+mod miss_reasons;
 mod misses;
 mod nesting;
 mod observability;
