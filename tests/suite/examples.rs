@@ -2,6 +2,7 @@
 
 use axum::Router;
 use axum::extract::Request;
+use axum::routing::get;
 
 use crate::support::*;
 
@@ -89,4 +90,64 @@ async fn the_proxy_forwards_a_request_as_it_came() {
     let proxy = Proxy::start(&unreachable, "").await;
     drop(unreachable);
     assert_eq!(proxy.client.get("/").await.status, 502);
+}
+
+async fn until_verified(proxy: &Proxy, result: &str) {
+    let is_counted = |line: &str| {
+        line.starts_with("stampede_verified_hits_total{")
+            && line.contains(&format!("result=\"{result}\""))
+            && !line.ends_with(" 0")
+    };
+    until(&format!("a hit is counted as {result}"), async || {
+        proxy.client.get(&format!("/{result}")).await;
+        proxy.metrics().await.lines().any(is_counted)
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn the_proxy_counts_each_result_of_a_check() {
+    for flag in ["--verify-hits 1", "--shadow"] {
+        let [changed, clock] = [Gate::default(), Gate::default()];
+        let pages = Router::new()
+            .route("/same", get(async || "same"))
+            .route("/outdated", get(async move || changed.pass().await.min(2).to_string()))
+            .route("/unstable", get(async move || clock.pass().await.to_string()));
+        let upstream = Server::start(pages);
+        let proxy = Proxy::start(&upstream, flag).await;
+        let results = ["same", "outdated", "unstable"].map(|result| until_verified(&proxy, result));
+        futures_util::future::join_all(results).await;
+        let output = proxy.process.output();
+        assert!(output.contains("was outdated") && output.contains("is unstable"), "{output}");
+    }
+}
+
+#[tokio::test]
+async fn a_proxy_in_the_shadow_fills_for_the_proxies_of_its_version() {
+    let redis = Redis::start().await;
+    let upstream = Upstream::start();
+    let start = async |flags| {
+        Proxy::start(&upstream.server, &format!("--redis {} {flags}", redis.url())).await
+    };
+    let shadow = start("--app-version old --shadow").await;
+    let old = start("--app-version old").await;
+    let new = start("--app-version new").await;
+    assert_eq!(shadow.client.get("/").await.text(), "answer 1");
+    until("it is stored", async || !redis.keys("*:entry:*").is_empty()).await;
+    assert_eq!(shadow.client.get("/").await.text(), "answer 2");
+    assert_eq!(old.client.get("/").await.text(), "answer 1");
+    assert_eq!(new.client.get("/").await.text(), "answer 3");
+}
+
+#[tokio::test]
+async fn the_proxy_names_an_impossible_version_or_share() {
+    for (flag, name) in [("--app-version=", "`version`"), ("--verify-hits=NaN", "`verify_hits`")] {
+        let upstream = Upstream::start();
+        let mut command = tokio::process::Command::from(example("proxy"));
+        command.args(["--listen=127.0.0.1:0", flag]);
+        command.arg(format!("--upstream=http://{}", upstream.server.address));
+        let output = soon(command.kill_on_drop(true).output()).await.unwrap();
+        assert!(String::from_utf8_lossy(&output.stderr).contains(name), "{output:?}");
+        assert!(!output.status.success());
+    }
 }

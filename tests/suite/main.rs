@@ -28,6 +28,7 @@ mod etags;
 mod evictions;
 mod examples;
 mod failed_computes;
+mod faulty_shop;
 mod fleet;
 mod flights;
 mod format;
