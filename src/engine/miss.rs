@@ -129,9 +129,11 @@ impl Parts {
             Ok(reason) => reason.to_string(),
             Err(_) => "not known, since redis did not answer when asked why".to_owned(),
         };
+        // Any other route is the start of a path or a key, and may be all that is secret in it.
+        let route = Some(route).filter(|route| route.is_declared());
         tracing::debug!(
             namespace = self.namespace.as_str(),
-            route = &**route.name(),
+            route = route.map(|route| &**route.name()),
             key = %target.key.variant,
             %reason,
             "a miss"

@@ -10,9 +10,11 @@ use tower_stampede::{Cache, CacheBuilder, Computed, Policy};
 use crate::cli::stampede;
 use crate::support::*;
 
-const KEY: &str = "item:secret";
-const INPUT: &str = "input:secret";
-const URL: &str = "http://shop.example/items/secret";
+const KEY: &str = "secret:item";
+const INPUT: &str = "secret:input";
+/// How log lines name the input.
+const INPUT_DIGEST: &str = "66501b28e56783e95661d453ee8329bece00d66e";
+const URL: &str = "http://shop.example/secret/item";
 const TAGS: [&str; 5] = ["a", "b", "product:7", "c", "d"];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -106,7 +108,7 @@ impl Case {
     async fn logged(&self, read: impl IntoFuture) -> String {
         let misses = || {
             let mut lines = self.log.lines_with("DEBUG message=a miss ");
-            lines.retain(|line| !line.contains("route=\"input\""));
+            lines.retain(|line| !line.contains(INPUT_DIGEST));
             lines
         };
         let before = misses().len();
@@ -234,6 +236,14 @@ async fn the_tag_that_was_invalidated_is_named() {
 async fn an_input_that_was_invalidated_is_a_reason() {
     let event = async |_: &Case, cache: &Cache| cache.invalidate(INPUT).await.unwrap();
     assert_reason(NESTED, event, "invalidated by an input that it was built from").await;
+}
+
+#[tokio::test]
+async fn a_route_that_the_program_has_named_is_logged() {
+    let case = Case::new(Kind::Value).await;
+    let cache = case.world.cache().with_name("items");
+    case.logged(count(&cache, KEY, &Gate::default())).await;
+    assert!(case.log.lines_with("message=a miss ")[0].contains(" route=\"items\" "));
 }
 
 #[tokio::test]
