@@ -109,6 +109,7 @@ macro_rules! for_all_settings {
             /// All versions of a namespace share its invalidations, tags, `clear`, limit and locks. A new
             /// version starts cold, and after a rollback the old entries that no write has ended are hits again.
             /// The text is 1 to 128 bytes without control characters, and spaces around it do not count. In a
+            /// configuration it has to be a string, since `1.10` and `1.1` are the same number. In a
             /// configuration it must be a string, since `1.10` and `1.1` are the same number.
             version(impl Into<String>) "version" by Deserialize::deserialize => Version = Version(None);
             /// The share of fresh hits, from 0 to 1, whose request or closure runs in the background, to be
@@ -119,8 +120,8 @@ macro_rules! for_all_settings {
             /// differ from each other, the route is logged as `unstable`. See
             /// [`Stats::verified_hits`](crate::Stats::verified_hits).
             ///
-            /// The origin gets at most twice this share of the hits. A run comes last in the limit's queue, and is
-            /// dropped unless a slot is free. A batch is drawn as a whole, and takes one run.
+            /// The origin gets at most twice this share of the hits. A run never queues. It takes a slot of the limit only while
+            /// no process is short of one, and not a process's last free slot unless that is its only one. A batch is drawn as a whole, and takes one run.
             verify_hits(f64) "verify_hits" by Deserialize::deserialize => Share = Share(0.0);
             /// With `true`, every caller gets the origin's own answer, and none waits for another, queues or is
             /// refused. Off by default.

@@ -112,6 +112,12 @@ impl InvalidationLog {
         self.bucket(what).load(SeqCst) > sequence && self.latest_of(what) > sequence
     }
 
+    /// Unlike [`has_since`](Self::has_since), this does not count what the log may have forgotten.
+    pub(crate) fn has_heard_since(&self, sequence: u64, what: Invalidation) -> bool {
+        let Recent { newer, older, .. } = &*self.recent.read();
+        newer.get(&what).or(older.get(&what)).is_some_and(|heard| *heard > sequence)
+    }
+
     #[cold]
     fn latest_of(&self, what: Invalidation) -> u64 {
         let Recent { newer, older, forgotten, .. } = &*self.recent.read();

@@ -21,6 +21,8 @@ pub(crate) struct Draft {
     /// Otherwise the value is only for those who wait for it in this process.
     pub may_be_stored: bool,
     pub tags: Vec<Tag>,
+    /// The names of the request headers that select the variant, and that `meta` does not show.
+    pub keyed_headers: Vec<String>,
     pub meta: Bytes,
     pub body: Vec<Bytes>,
     /// A value that has this is shared within the process, and never stored.

@@ -5,14 +5,16 @@ use std::sync::{Arc, OnceLock};
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use tokio::time::Instant;
-use tracing::Span;
+use tracing::instrument::WithSubscriber;
+use tracing::{Instrument, Span};
 
 use super::caller::{Caller, MAX_REDIRECTS};
 use super::compute::{JobContext, SharedJob};
 use super::handle::Engine;
-use super::job::{FetchError, Job, MarkedStale, Read, Source};
+use super::job::{FetchError, Job, MarkedStale, Read, Selector, Source};
 use super::markers::Marker;
 use super::nesting::RunningCompute;
+use super::reads::ReadResult;
 use crate::coherence::{EntryCopy, Freshness};
 use crate::config::Timeouts;
 use crate::limit::SlotSource;
@@ -43,12 +45,14 @@ impl Engine {
     }
 
     /// Answers from a copy that is no older than `oldest`, and never computes or waits for a compute.
+    /// If there is none, `on_miss` gets what the store has shown.
     pub(crate) async fn peek<T>(
         &self,
         mut target: Arc<Target>,
         oldest: Freshness,
         is_index: fn(&EntryCopy) -> bool,
         mut read: impl FnMut(&Arc<EntryCopy>, Source) -> Read<T>,
+        on_miss: impl FnOnce(&Arc<Target>, ReadResult),
     ) -> Option<T> {
         if !self.config.enabled {
             return None;
@@ -78,7 +82,12 @@ impl Engine {
             let mut found = self.trusted_copy(&target, running.as_deref()).await.filter(is_usable);
             if found.is_none() {
                 source = Source::Store;
-                found = self.read_or_note_absence(&target, running.as_deref(), is_usable).await;
+                let read = self.read_or_note_absence(&target, running.as_deref(), is_usable).await;
+                found = read.copy.clone().filter(is_usable);
+                if found.is_none() {
+                    on_miss(&target, read);
+                    return None;
+                }
             }
             let Some(copy) = found else { break };
             match read(&copy, source) {
@@ -178,19 +187,32 @@ impl Engine {
         target: &Arc<Target>,
         running: Option<&RunningCompute>,
         usable: impl Fn(&Arc<EntryCopy>) -> bool,
-    ) -> Option<Arc<EntryCopy>> {
+    ) -> ReadResult {
         let read = self.parts.reader.read_shared(target).await;
-        let found = read.copy.filter(&usable);
-        let running =
-            running.filter(|running| found.is_none() && running.follows_keys_of(&self.parts));
-        let Some(running) = running else { return found };
+        let is_found = read.copy.as_ref().is_some_and(usable);
+        let running = running.filter(|running| !is_found && running.follows_keys_of(&self.parts));
+        let Some(running) = running else { return read };
         let epoch = self.epoch_for(running, target).await;
         running.note_absence(&self.parts, target.key.resource, epoch.as_deref());
         // The key may have been set between the two calls.
         if epoch.is_some_and(|epoch| epoch != read.epoch) {
-            return self.parts.reader.read_shared(target).await.copy.filter(usable);
+            return self.parts.reader.read_shared(target).await;
         }
-        None
+        read
+    }
+
+    /// Logs why a value's read was a miss. That may ask the store, so the caller does not wait for it.
+    pub(crate) fn log_miss(
+        &self,
+        target: &Arc<Target>,
+        read: ReadResult,
+        selector: Option<Selector>,
+    ) {
+        let parts = self.parts.clone();
+        let route = self.route_of(target);
+        let target = target.clone();
+        let log = async move { parts.log_miss(&target, &route, read, None, selector).await };
+        tokio::spawn(log.in_current_span().with_current_subscriber());
     }
 
     /// What the cache's settings make of a copy that is marked stale.

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use tokio::time::Instant;
 
 use crate::coherence::{EntryCopy, Moment};
-use crate::store::{Dependency, Digest, Head, epoch_tag, is_epoch_tag};
+use crate::store::{Dependency, Digest, Head, Tag, epoch_tag};
 
 /// An entry that was built from more keys and URLs than this follows none, and is in
 /// [doubt](super::doubt).
@@ -23,7 +23,7 @@ pub(crate) enum Follows {
 #[derive(Clone, Default)]
 pub(crate) struct Inputs {
     pub doubts: Doubts,
-    pub tags: BTreeSet<Digest>,
+    pub tags: BTreeSet<Tag>,
     /// The epoch at which each resource was read, as an [`epoch_tag`].
     epochs: BTreeMap<Digest, Digest>,
     /// An input came from the [memo](super::memo), and is only known to have been valid at this moment.
@@ -64,7 +64,7 @@ impl Inputs {
         };
         let mut inputs = Self { doubts, ..Self::default() };
         if follows == Follows::TagsAndKeys {
-            inputs.tags.extend(head.tags.iter().filter(|tag| !is_epoch_tag(tag)));
+            inputs.tags.extend(head.named_tags());
             inputs.add_resource(copy.target.key.resource, &head.epoch);
             for dependency in copy.target.dependencies(head) {
                 inputs.add_dependency(dependency);
@@ -99,7 +99,7 @@ impl Inputs {
         doubts.fresh_until = doubts.fresh_until.into_iter().chain(other.doubts.fresh_until).min();
         doubts.lapses_at = doubts.lapses_at.into_iter().chain(other.doubts.lapses_at).min();
         if follows == Follows::TagsAndKeys {
-            self.tags.extend(&other.tags);
+            self.tags.extend(other.tags.iter().cloned());
             let moments = self.valid_as_of.into_iter().chain(other.valid_as_of);
             self.valid_as_of = moments.min_by_key(|moment| moment.sequence);
             for dependency in other.dependencies() {

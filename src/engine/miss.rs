@@ -1,4 +1,7 @@
 //! Why a read was a miss, as far as the cache can tell.
+//!
+//! For the log, the store is asked only about an invalid entry that the read has found. So a cold start
+//! costs no more at the debug level.
 
 use std::fmt;
 use std::sync::Arc;
@@ -11,7 +14,7 @@ use super::parts::Parts;
 use super::reads::ReadResult;
 use crate::coherence::{EntryCopy, Freshness};
 use crate::route::Route;
-use crate::store::{Digest, Epoch, Head, StoreError, Tag, Target, Validity};
+use crate::store::{Digest, Epoch, Head, Invalidation, StoreError, Tag, Target, Validity};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum MissReason {
@@ -44,8 +47,10 @@ pub(crate) enum MissReason {
 /// What is known when there is no entry. The store keeps no trace of one that has expired.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Absence {
-    /// The time since the resource's last invalidation. An entry may have come and gone since.
-    invalidated: Option<Duration>,
+    /// The resource has been invalidated. An entry may have come and gone since.
+    was_invalidated: bool,
+    /// The time since then, if the store was asked.
+    invalidated_ago: Option<Duration>,
     /// The resource has an epoch, so it has been in use lately.
     is_in_use: bool,
     /// Set if the entries of other versions have not been looked for.
@@ -57,8 +62,11 @@ pub(crate) struct Absence {
 impl fmt::Display for Absence {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("no entry")?;
-        if let Some(age) = self.invalidated {
-            write!(f, "; last invalidated by key or URL {age:.1?} ago")?;
+        if self.was_invalidated {
+            f.write_str("; it has been invalidated by key or URL")?;
+        }
+        if let Some(age) = self.invalidated_ago {
+            write!(f, ", last {age:.1?} ago")?;
         }
         if !self.is_in_use {
             return Ok(());
@@ -153,17 +161,19 @@ impl Parts {
         if let Some(reason) = self.why_unusable(target, &read).await? {
             return Ok(reason);
         }
-        let invalidated = self.last_invalidation(target.key.resource).await?;
+        let log = &self.coherence.log;
+        let invalidation = Invalidation::Resource(target.key.resource);
         // Redis drops an entry when it expires or its key is invalidated, but the near cache may know.
         if let Some(held) = held.filter(|_| read.entry_id.is_empty()) {
-            let now = Instant::now();
-            if held.freshness(now) <= Freshness::Stale {
-                if self.coherence.is_invalidated(&held) {
-                    return self.why_invalid(target, held.head(), &read.epoch).await;
-                }
-            } else if invalidated.is_none_or(|age| age > held.age(now)) {
-                // After a later invalidation, the entry that is missed may be another than this one.
-                return Ok(MissReason::Expired);
+            let has_expired = held.freshness(Instant::now()) > Freshness::Stale;
+            let is_invalidated = log.has_heard_since(held.validated_at, invalidation);
+            // With both, the entry that is missed may be a later one than this.
+            if has_expired != is_invalidated {
+                return Ok(if has_expired {
+                    MissReason::Expired
+                } else {
+                    MissReason::InvalidatedByKey
+                });
             }
         }
         let headers = match selector {
@@ -175,7 +185,8 @@ impl Parts {
             return Ok(MissReason::Unusable);
         }
         Ok(MissReason::NoEntry(Absence {
-            invalidated,
+            was_invalidated: log.has_heard_since(0, invalidation),
+            invalidated_ago: None,
             is_in_use: !read.epoch.is_empty(),
             may_be_other_version: self.namespace.version().is_some(),
             headers,
@@ -216,7 +227,8 @@ impl Parts {
             let Epoch(epoch) = self.store.read_epoch(target.key.clone()).await?;
             absence.is_in_use |= !epoch.is_empty();
             let invalidated = self.last_invalidation(target.key.resource).await?;
-            absence.invalidated = absence.invalidated.into_iter().chain(invalidated).min();
+            absence.was_invalidated |= invalidated.is_some();
+            absence.invalidated_ago = absence.invalidated_ago.into_iter().chain(invalidated).min();
         }
         Ok(MissReason::NoEntry(absence))
     }

@@ -236,7 +236,7 @@ impl RunningCompute {
 
     /// Adds the tags of this compute's result, for the compute around this one.
     pub(crate) fn add_own_tags(&self, tags: &[Tag]) {
-        self.reads.lock().inputs.tags.extend(tags.iter().map(|tag| tag.digest));
+        self.reads.lock().inputs.tags.extend(tags.iter().cloned());
     }
 
     pub(super) fn note_read(&self, cache: &Parts, copy: &EntryCopy) {

@@ -145,7 +145,7 @@ impl Reader {
             Some(_) => match head.validity(&found.epoch) {
                 Validity::Invalidated => Some(Validity::Invalidated),
                 own => self
-                    .check_dependencies(target, head, Duration::ZERO)
+                    .check_tags_and_dependencies(target, head, Duration::ZERO)
                     .await
                     .ok()
                     .map(|others| own.max(others)),
@@ -237,7 +237,7 @@ impl Reader {
 
     /// Asks the store about what an entry depends on beside its own epoch: its tags, the epoch of its
     /// canonical URL, and the epochs of what it was built from. Their records are made to last for `keep`.
-    pub(crate) async fn check_dependencies(
+    pub(crate) async fn check_tags_and_dependencies(
         &self,
         target: &Target,
         head: &Head,

@@ -24,7 +24,7 @@ impl Engine {
             return false;
         }
         let checked =
-            self.parts.reader.check_dependencies(&copy.target, head, Duration::ZERO).await;
+            self.parts.reader.check_tags_and_dependencies(&copy.target, head, Duration::ZERO).await;
         match checked.unwrap_or(Validity::MarkedStale) {
             Validity::Current => true,
             Validity::MarkedStale => head.dependencies.is_empty(),

@@ -284,7 +284,12 @@ impl PendingEntry {
             hide_trailers(trailers, &self.omitted);
         }
         let Storable { lifetime, early_refresh, vary, tags, .. } = &self.storable;
+        // A process without notes shares the entries that only `Vary` selects. It would take notes for
+        // tags, and the entry would then end with the tag record.
+        let is_not_in_vary = |name: &&str| !vary.iter().any(|header| header == *name);
+        let keyed_headers = self.target.texts(b'v').filter(is_not_in_vary);
         Box::new(Draft {
+            keyed_headers: keyed_headers.map(str::to_owned).collect(),
             target: self.target.clone(),
             meta: Stored::encode(vary, Some(&ResponseHead { trailers, ..self.head.clone() })),
             index_meta: Stored::encode(vary, None),

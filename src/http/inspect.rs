@@ -31,7 +31,8 @@ impl Cache {
     pub async fn explain_miss_of_url(&self, url: &str) -> Result<Vec<String>, Error> {
         let other_variant = |copy: &EntryCopy| {
             let vary = Stored::decode(&copy.content.entry)?.vary;
-            let names: Vec<_> = vary.iter().map(ToString::to_string).collect();
+            let mut names: Vec<_> = vary.iter().map(ToString::to_string).collect();
+            names.extend(copy.head().notes.headers().map(str::to_owned));
             (!names.is_empty()).then_some(MissReason::OtherVariant(names))
         };
         self.explain_resources(&names_of(url)?, is_response, other_variant).await

@@ -135,7 +135,8 @@ impl<S: Inner<B>, B: Send + 'static> PendingRequest<S, B> {
             old_copy = Some(copy.clone());
             read
         };
-        let hit = engine.peek(target.clone(), Freshness::Stale, is_vary_index, read).await;
+        let hit =
+            engine.peek(target.clone(), Freshness::Stale, is_vary_index, read, |_, _| ()).await;
         if engine.config.shadow {
             let (inner, request, layer) = self.take_request();
             let pass = Pass {
@@ -192,7 +193,10 @@ impl<S: Inner<B>, B: Send + 'static> PendingRequest<S, B> {
             return answer;
         }
         let read = |copy: &Arc<EntryCopy>, _| self.answer_from(copy, Source::Fallback);
-        engine.peek(target, Freshness::StaleIfError, is_vary_index, read).await.unwrap_or(answer)
+        engine
+            .peek(target, Freshness::StaleIfError, is_vary_index, read, |_, _| ())
+            .await
+            .unwrap_or(answer)
     }
 
     /// Joins the flight that HEAD requests, or those that forbid storing, have for themselves. If that

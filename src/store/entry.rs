@@ -292,7 +292,7 @@ pub(crate) fn epoch_tag(epoch: &[u8]) -> Digest {
     tag
 }
 
-pub(crate) fn is_epoch_tag(tag: &Digest) -> bool {
+fn is_epoch_tag(tag: &Digest) -> bool {
     tag.0.starts_with(EPOCH_TAG)
 }
 
@@ -321,7 +321,7 @@ mod tests {
 
     fn random_entry(rng: &mut fastrand::Rng) -> Entry {
         let tag = Tag::new("x".repeat(rng.usize(..40)));
-        let notes = Notes::new(rng.bool().then_some("2026-12-30 é"), &[tag]);
+        let notes = Notes::new(rng.bool().then_some("2026-12-30 é")).with_tags([&tag]);
         let mut time = || Duration::from_millis(rng.u64(..));
         let head = Head {
             notes,
@@ -386,7 +386,7 @@ mod tests {
         for names in inputs {
             let named: Vec<_> = names.iter().map(Tag::new).collect();
             tags.extend(named.iter().map(|tag| tag.digest));
-            tags.extend(Notes::new(None, &named).pieces());
+            tags.extend(Notes::new(None).with_tags(&named).pieces());
         }
         let head = Head { tags: tags.into_iter().collect(), ..Head::default() };
         Entry::decode(Entry::new(head, &[]).encoded).unwrap().head
@@ -422,7 +422,7 @@ mod tests {
     /// A process that knows no notes would take the entry for a tagged one, whose tag record nobody keeps.
     #[test]
     fn an_entry_without_version_or_tags_has_no_notes() {
-        assert_eq!(Notes::new(None, &[]).pieces().count(), 0);
+        assert_eq!(Notes::new(None).with_headers(&[]).with_tags([]).pieces().count(), 0);
     }
 
     #[test]

@@ -31,7 +31,6 @@ pub(crate) use self::call::*;
 pub use self::diagnosis::Diagnosis;
 pub(crate) use self::entry::{
     Dependency, Entry, GenerationId, Head, TagPosition, Validity, epoch_tag, epoch_validity, id_of,
-    is_epoch_tag,
 };
 pub(crate) use self::generation::Generation;
 pub use self::handle::Store;

@@ -1,4 +1,4 @@
-//! What an entry says to operators: its version, and the names of its tags.
+//! What an entry says to operators: its version, and the names of its keyed headers and its tags.
 //!
 //! Format 1 has no field for these. So they are stored in pieces among the tags, where a reader that
 //! knows no notes takes them for tags that are never invalidated. Such a reader also copies the
@@ -16,8 +16,11 @@ const PIECE_TEXT: usize = Digest::LEN - MARK.len() - 1;
 /// The tags whose names do not fit into so many bytes are known only by their digests.
 const LONGEST: usize = 512;
 
+/// Starts the line of a header. No tag's name has a control character.
+const HEADER: char = '\t';
+
 /// A tag on its way into an entry.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Tag {
     pub digest: Digest,
     /// `None` if it is not known, or not fit for a log line.
@@ -40,20 +43,38 @@ impl Tag {
     }
 }
 
-/// The version, which may be empty, and then a line for each tag.
+/// The version, which may be empty, and then a line for each header and each tag.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Notes(String);
 
 impl Notes {
-    pub(crate) fn new(version: Option<&str>, tags: &[Tag]) -> Self {
-        let mut text = version.unwrap_or_default().to_owned();
-        for name in tags.iter().filter_map(|tag| tag.name.as_deref()) {
-            if text.len() + name.len() < LONGEST {
-                text.push('\n');
-                text.push_str(name);
-            }
+    pub(crate) fn new(version: Option<&str>) -> Self {
+        Self(version.unwrap_or_default().to_owned())
+    }
+
+    pub(crate) fn with_headers(mut self, names: &[String]) -> Self {
+        for name in names {
+            self.add_line(&format!("{HEADER}{name}"));
         }
-        Self(text)
+        self
+    }
+
+    pub(crate) fn with_tags<'a>(mut self, tags: impl IntoIterator<Item = &'a Tag>) -> Self {
+        for name in tags.into_iter().filter_map(|tag| tag.name.as_deref()) {
+            self.add_line(name);
+        }
+        self
+    }
+
+    fn add_line(&mut self, line: &str) {
+        if self.0.len() + line.len() < LONGEST {
+            self.0.push('\n');
+            self.0.push_str(line);
+        }
+    }
+
+    pub(crate) fn headers(&self) -> impl Iterator<Item = &str> {
+        self.0.split('\n').filter_map(|line| line.strip_prefix(HEADER))
     }
 
     pub(crate) fn version(&self) -> Option<&str> {

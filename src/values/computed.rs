@@ -63,6 +63,7 @@ impl<T: Serialize + 'static> Computed<T> {
             early_refresh: self.policy.early_refresh,
             may_be_stored: true,
             tags: self.tags.clone(),
+            keyed_headers: Vec::new(),
             meta: Bytes::from_static(encoded.format),
             body: vec![encoded.body],
             live_body: None,

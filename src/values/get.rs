@@ -5,7 +5,9 @@ use std::sync::Arc;
 use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 
-use super::reading::{Fit, decode_body, first_target, fit, look_further, near_hit, other_names};
+use super::reading::{
+    Fit, decode_body, first_target, fit, look_further, near_hit, other_names, selector,
+};
 use crate::cache::Cache;
 use crate::coherence::{EntryCopy, Freshness};
 use crate::engine::{Read, RunningCompute, Source};
@@ -31,7 +33,12 @@ impl Cache {
             look_further::<T, T>(copy)
         };
         let target = self.start_of_search::<T>(key);
-        let value = self.engine.peek(target, Freshness::Stale, is_foreign, read).await;
+        let on_miss = |target: &Arc<Target>, read| {
+            if tracing::enabled!(tracing::Level::DEBUG) {
+                self.engine.log_miss(target, read, selector(target));
+            }
+        };
+        let value = self.engine.peek(target, Freshness::Stale, is_foreign, read, on_miss).await;
         if value.is_none() && is_unreadable {
             self.engine.counters.count_unreadable::<T>();
         }

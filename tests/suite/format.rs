@@ -412,3 +412,18 @@ async fn a_version_is_in_the_entrys_name_and_in_notes_among_its_tags() {
     let tags = tags.concat();
     assert!(entry.windows(tags.len()).any(|field| field == tags), "{}", entry.escape_ascii());
 }
+
+/// 28a3719 shares such an entry and would take notes for tags, whose record nobody keeps.
+#[tokio::test]
+async fn an_untagged_page_that_only_vary_selects_has_no_notes() {
+    let world = World::new(true, Default::default()).await;
+    let redis = world.redis.as_ref().unwrap();
+    let site = world.site(|_, _| ([("vary", "accept")], "page"));
+    let has_notes = |key: &String| {
+        redis.ask::<Vec<u8>>(&format!("GET {key}")).windows(8).any(|word| word == b"STPnotes")
+    };
+    site.get("/").header("accept", "text/html").await;
+    assert_eq!(redis.keys("*:entry:*").iter().map(has_notes).collect::<Vec<_>>(), [false]);
+    site.get("/").header("accept-language", "de").await;
+    assert!(redis.keys("*:entry:*").iter().any(has_notes));
+}

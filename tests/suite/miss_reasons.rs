@@ -24,6 +24,8 @@ enum Kind {
     Batch,
 }
 
+const INVALIDATED_ONCE: &str = "no entry; it has been invalidated by key or URL";
+
 const KINDS: [Kind; 3] = [Kind::Page, Kind::Value, Kind::Batch];
 
 struct Case {
@@ -206,8 +208,8 @@ async fn only_a_near_copy_shows_that_a_dropped_entry_has_expired() {
 
         // The first reader's copy has expired, but the entry that it now misses has not.
         case.invalidate(&second.cache).await;
-        let invalidated = "no entry; last invalidated by key or URL TIME ago";
-        assert_eq!(case.miss(&first, recipe).await, invalidated);
+        first.cache.catch_up().await.unwrap();
+        assert_eq!(case.miss(&first, recipe).await, INVALIDATED_ONCE);
     }
 }
 
@@ -220,9 +222,8 @@ async fn an_invalidation_by_key_or_url_is_named() {
         case.invalidate(&second.cache).await;
         assert_eq!(case.miss(&first, PLAIN).await, "invalidated by key or URL");
         case.invalidate(&first.cache).await;
-        let dropped = "no entry; last invalidated by key or URL TIME ago";
-        assert_eq!(case.told("").await, [dropped]);
-        assert_eq!(case.miss(&second, PLAIN).await, dropped);
+        assert_eq!(case.told("").await, [format!("{INVALIDATED_ONCE}, last TIME ago")]);
+        assert_eq!(case.miss(&second, PLAIN).await, INVALIDATED_ONCE);
     }
 }
 
@@ -292,6 +293,7 @@ async fn the_header_that_selects_a_variant_is_named_without_its_value() {
     }
     let told = case.told_of(&format!("--url {varied}")).await;
     assert_eq!(told, ["another variant, selected by user-agent"]);
+    assert_eq!(case.told("").await, ["another variant, selected by accept-language"]);
 }
 
 #[tokio::test]
@@ -366,6 +368,23 @@ async fn a_cluster_and_the_memory_store_give_the_same_reasons() {
         cache.clear().await.unwrap();
         assert_eq!(reasons().await, ["invalidated by a clear of the namespace"]);
         cache.invalidate(KEY).await.unwrap();
-        assert_eq!(reasons().await, ["no entry; last invalidated by key or URL TIME ago"]);
+        assert_eq!(reasons().await, [format!("{INVALIDATED_ONCE}, last TIME ago")]);
     }
+}
+
+#[tokio::test]
+async fn a_tag_that_was_inherited_from_an_input_is_named() {
+    let event = async |_: &Case, cache: &Cache| cache.invalidate_tag("stock:7").await.unwrap();
+    assert_reason(NESTED, event, "invalidated by the tag \"stock:7\"").await;
+}
+
+#[tokio::test]
+async fn a_miss_of_get_has_a_reason() {
+    let case = Case::new(Kind::Value).await;
+    let cache = case.world.cache();
+    assert_eq!(case.logged(cache.get::<usize>(KEY)).await, "no entry");
+    case.logged(count_tagged(&cache, KEY, &TAGS, &Gate::default())).await;
+    assert_eq!(case.logged(cache.get::<String>(KEY)).await, "another shape of value");
+    cache.invalidate_tag("b").await.unwrap();
+    assert_eq!(case.logged(cache.get::<usize>(KEY)).await, "invalidated by the tag \"b\"");
 }

@@ -22,7 +22,10 @@ impl Fill {
         if unsent == Validity::Invalidated {
             return Verdict::Known(unsent);
         }
-        match reader.check_dependencies(target, head, head.lifetime.kept + config.lease).await {
+        match reader
+            .check_tags_and_dependencies(target, head, head.lifetime.kept + config.lease)
+            .await
+        {
             Ok(Validity::Invalidated) if heard != Validity::Invalidated => {
                 reader.forget_ended_dependencies(head).await;
                 Verdict::Known(Validity::Invalidated)

@@ -1,5 +1,6 @@
 //! Turns a compute's outcome into the entries and the record that it leaves behind.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -103,8 +104,14 @@ impl Fill {
             inputs.doubts.lapses_at =
                 Some(inputs.doubts.lapses_at.map_or(end, |first| first.min(end)));
         }
-        let mut tags = inputs.tags.clone();
-        tags.extend(draft.tags.iter().map(|tag| tag.digest));
+        // If the notes have no room for all names, the entry's own tags come first.
+        let own: BTreeSet<_> = draft.tags.iter().collect();
+        let inherited = inputs.tags.iter().filter(|tag| !own.contains(tag));
+        let notes = Notes::new(self.parts.namespace.version())
+            .with_headers(&draft.keyed_headers)
+            .with_tags(draft.tags.iter().chain(inherited));
+        let mut tags: BTreeSet<_> =
+            inputs.tags.iter().chain(&draft.tags).map(|tag| tag.digest).collect();
         tags.extend(baseline.canonical_epoch.as_deref().map(epoch_tag));
         let mut head = Head {
             epoch: baseline.epoch,
@@ -112,7 +119,7 @@ impl Fill {
             compute_time: if draft.early_refresh { compute_time } else { Duration::ZERO },
             tag_position: baseline.tags.unwrap_or_default(),
             tags: tags.into_iter().collect(),
-            notes: Notes::new(self.parts.namespace.version(), &draft.tags),
+            notes,
             dependencies: inputs.dependencies().collect(),
             generation: baseline.generation,
             is_provisional: false,
@@ -138,7 +145,7 @@ impl Fill {
             epoch: head.epoch.clone(),
             generation: head.generation,
             lifetime: Lifetime::new(head.lifetime.kept, Duration::ZERO, Duration::ZERO),
-            notes: Notes::new(self.parts.namespace.version(), &[]),
+            notes: Notes::new(self.parts.namespace.version()),
             meta: draft.index_meta,
             ..Head::default()
         };
