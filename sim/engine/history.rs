@@ -64,6 +64,8 @@ pub(super) struct Compute {
     pub variant: Digest,
     /// What the engine says allows the compute. It says so only for one key of a batch.
     pub permit: Option<Permit>,
+    /// It verifies a hit in the background.
+    pub is_check: bool,
     /// Until then the result could be stored, so the compute needed its lease and its slot.
     pub held_until: When,
 }
@@ -216,6 +218,12 @@ impl Clock {
 
     pub(super) fn elapsed(&self) -> Duration {
         self.start.elapsed()
+    }
+}
+
+impl Version {
+    pub(super) fn is_check(&self) -> bool {
+        self.compute.is_some_and(|compute| compute.is_check)
     }
 }
 

@@ -1,6 +1,8 @@
 //! The things that the simulated service caches, and what each is built from.
 
-use crate::store::{Digest, Name};
+use crate::store::{Digest, Name, Namespace};
+
+const HOST: &str = "shop.example";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Item {
@@ -29,6 +31,8 @@ impl Item {
     pub(super) const ROWS: &[Self] = &[Self::Row(0), Self::Row(1), Self::Row(2)];
     pub(super) const NESTED: &[Self] =
         &[Self::Row(0), Self::Row(2), Self::Summary(0), Self::Summary(1)];
+    /// The second reads one row twice, once by way of the first. It may get that row from the memo.
+    pub(super) const DIAMOND: &[Self] = &[Self::Summary(0), Self::Summary(2)];
     pub(super) const PAGES: &[Self] = &[page(0, 0), page(0, 1)];
     pub(super) const ALL: &[Self] =
         &[Self::Row(0), Self::Row(1), Self::Summary(0), page(0, 0), page(1, 0), page(1, 1)];
@@ -38,13 +42,23 @@ impl Item {
         match self {
             Self::Row(number) => format!("row:{number}"),
             Self::Summary(number) => format!("summary:{number}"),
-            Self::Page { path, .. } => format!("http://shop.example/{path}"),
+            Self::Page { path, .. } => format!("http://{HOST}/{path}"),
         }
     }
 
+    /// What an invalidation of the item names.
+    pub(super) fn resource(self) -> Digest {
+        let Self::Page { path, .. } = self else { return Name::of_value(&self.name()).resource() };
+        let mut name = Name::default();
+        name.push(b'h', HOST.as_bytes());
+        name.push(b'p', format!("/{path}").as_bytes());
+        name.end_resource();
+        name.resource()
+    }
+
     /// Where the store has a value. A page's place depends on its `Vary`.
-    pub(super) fn digest(self) -> Digest {
-        Name::of_value(&self.name()).resource()
+    pub(super) fn variant(self, namespace: &Namespace) -> Digest {
+        Name::of_value(&self.name()).target(namespace).key.variant
     }
 
     pub(super) fn is_page(self) -> bool {
@@ -63,7 +77,8 @@ impl Item {
     pub(super) fn inputs(self) -> &'static [Self] {
         match self {
             Self::Summary(0) => &[Self::Row(0), Self::Row(1)],
-            Self::Summary(_) => &[Self::Summary(0), Self::Row(2)],
+            Self::Summary(1) => &[Self::Summary(0), Self::Row(2)],
+            Self::Summary(_) => &[Self::Row(0), Self::Summary(0)],
             Self::Page { path: 1, .. } => &[Self::Summary(0)],
             _ => &[],
         }

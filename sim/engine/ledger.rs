@@ -67,6 +67,7 @@ pub(super) struct Granted {
 #[derive(Debug)]
 pub(super) struct Made {
     pub process: usize,
+    pub what: Invalidation,
     pub shard: usize,
     pub when: When,
     pub is_replay: bool,
@@ -175,7 +176,7 @@ impl Ledger {
             _ => false,
         };
         let shard = self.topology.shard_of_invalidation(what);
-        self.invalidations.push(Made { process, shard, when, is_replay });
+        self.invalidations.push(Made { process, what, shard, when, is_replay });
     }
 
     pub(super) fn void(&mut self, resource: Digest) {

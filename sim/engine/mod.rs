@@ -2,8 +2,9 @@
 //!
 //! A seed draws a [`scenario`]. In its [`run`], several [`process`]es serve [`item`]s from an
 //! [`origin`], and reach the [`shards`] through the [`world`]'s network. The [`checks`] then hold the
-//! clients' [`history`] and the store's [`ledger`] against the promises.
+//! clients' [`history`] and the store's [`ledger`] against the promises. Some seeds also run an [`audit`].
 
+mod audit;
 mod checks;
 mod history;
 mod item;
@@ -30,6 +31,9 @@ use self::world::World;
 
 const DEFAULT_SEEDS: Range<u64> = 0..400;
 
+/// One seed in so many has an audit.
+const SEEDS_PER_AUDIT: u64 = 6;
+
 /// A run stops after this many seeds have failed, unless `STAMPEDE_FAILURES` gives another number.
 const MAX_FAILURES: usize = 10;
 
@@ -39,11 +43,15 @@ struct Simulated {
     outcome: Result<(), String>,
 }
 
-fn simulate(seed: u64, trace: Trace) -> Simulated {
+fn on_paused_time<T>(seed: u64, work: impl Future<Output = T>) -> T {
     fastrand::seed(seed);
     let mut builder = tokio::runtime::Builder::new_current_thread();
     let runtime = builder.enable_time().start_paused(true).build().unwrap();
-    runtime.block_on(async {
+    runtime.block_on(work)
+}
+
+fn simulate(seed: u64, trace: Trace) -> Simulated {
+    on_paused_time(seed, async {
         let world = World::new(Scenario::draw(), trace);
         trace.note(format_args!("{:?}", world.scenario));
         let outcome = run::run(&world).await;
@@ -58,6 +66,9 @@ fn check(seed: u64, trace: Trace) -> Tally {
     let mut tally = Tally::default();
     tally.expect(Check::NothingLeft, outcome.is_ok(), || outcome.unwrap_err());
     checks::check_all(&world.scenario, &state.history, &state.ledger, &mut tally);
+    if seed.is_multiple_of(SEEDS_PER_AUDIT) && tally.breach.is_none() {
+        on_paused_time(seed, audit::run(trace, &mut tally));
+    }
     tally
 }
 

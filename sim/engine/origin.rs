@@ -18,7 +18,7 @@ use super::process::{Caller, Process};
 use super::scenario::{
     COMPUTE_TIMEOUT, MAX_BODY, MAX_BODY_TIME, QUICK_COMPUTE, Scenario, chance, ms, one_of, up_to,
 };
-use crate::engine::RunningCompute;
+use crate::engine::{Permit, RunningCompute};
 use crate::values::Computed;
 use crate::{Policy, Tags};
 
@@ -50,7 +50,7 @@ impl Lifetime {
         }
     }
 
-    fn policy(self) -> Policy {
+    pub(super) fn policy(self) -> Policy {
         Policy::fresh_for(self.fresh)
             .stale_while_revalidate(self.while_revalidating)
             .stale_if_error(self.if_error)
@@ -72,12 +72,15 @@ struct Running {
     id: VersionId,
     item: Item,
     lifetime: Lifetime,
+    may_be_compared: bool,
 }
 
 impl Running {
     fn begin(process: &Process, item: Item, request: RequestId) -> Self {
         let running = RunningCompute::current().expect("a compute knows that it runs");
-        let variant = if item.is_page() { running.variant } else { item.digest() };
+        let namespace = &process.cache.engine.namespace;
+        let variant = if item.is_page() { running.variant } else { item.variant(namespace) };
+        let is_check = running.permit == Permit::Check;
         let permit = (variant == running.variant).then_some(running.permit);
         let lifetime = Lifetime::draw(process.scenario());
         let id = process.world().record(|history, began| {
@@ -86,7 +89,13 @@ impl Running {
                 id,
                 process: process.id(),
                 item,
-                compute: Some(Compute { request, variant, permit, held_until: When::NEVER }),
+                compute: Some(Compute {
+                    request,
+                    variant,
+                    permit,
+                    is_check,
+                    held_until: When::NEVER,
+                }),
                 began,
                 ended: When::NEVER,
                 result: Outcome::Failed,
@@ -95,7 +104,10 @@ impl Running {
             });
             id
         });
-        Self { process: process.clone(), id, item, lifetime }
+        let is_shadow = process.scenario().is_shadow(process.id());
+        let may_be_compared =
+            is_check || (is_shadow && permit.is_none_or(Permit::is_only_compared));
+        Self { process: process.clone(), id, item, lifetime, may_be_compared }
     }
 
     /// Reads the item's inputs, and goes on without those that it does not get.
@@ -117,7 +129,14 @@ impl Running {
     }
 
     fn draw_result(&self, mishaps: &[Outcome]) -> Outcome {
-        if chance(self.process.scenario().mishaps) { one_of(mishaps) } else { Outcome::Storable }
+        if !chance(self.process.scenario().mishaps) {
+            return Outcome::Storable;
+        }
+        match one_of(mishaps) {
+            // Two such runs would agree, and invalidate the entry without a write in the history.
+            Outcome::Declined if self.may_be_compared => Outcome::Storable,
+            mishap => mishap,
+        }
     }
 
     fn finish(&self, result: Outcome) {

@@ -24,7 +24,7 @@ use crate::{Cache, CacheStatus, Policy, StampedeLayer, Store};
 pub(super) struct Process {
     pub node: Node,
     pub cache: Cache,
-    layer: StampedeLayer,
+    pub layer: StampedeLayer,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -113,10 +113,10 @@ async fn write(process: &Process, item: Item) {
     }
 }
 
-async fn play_theme(process: Process) {
+pub(super) async fn play_theme(process: Process) {
     let world = process.world();
     match world.scenario.theme {
-        Theme::BusyKey => {
+        Theme::BusyKey | Theme::BusyInput => {
             let scope = one_of(&[Scope::Resource(Item::Row(0)), Scope::Tag("rows")]);
             for _ in 0..60 {
                 process.write(scope, Strength::Invalidate).await;

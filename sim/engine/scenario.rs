@@ -55,10 +55,26 @@ pub(super) enum Theme {
     NoWrites,
     /// The origin is sound, and one key is invalidated more often than a compute takes.
     BusyKey,
+    /// The same for a key that others are built from, so that nested calls recall it from the memo.
+    BusyInput,
     /// One shard goes back to an older state.
     Failover,
     /// The store evicts entries and epochs.
     Evictions,
+}
+
+/// Whether a process compares its hits with the origin.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Mode {
+    Plain,
+    VerifyHits(f64),
+    Shadow,
+}
+
+impl Mode {
+    pub(super) fn draw() -> Self {
+        one_of(&[Self::Plain, Self::VerifyHits(one_of(&[0.2, 1.0])), Self::Shadow])
+    }
 }
 
 #[derive(Debug)]
@@ -77,6 +93,9 @@ pub(super) struct Scenario {
     pub has_clears: bool,
     pub has_shutdown: bool,
     pub has_near_cache: [bool; PROCESSES],
+    /// Each process's `version`. Elsewhere in the simulation, a version is one result for an item.
+    pub builds: [Option<&'static str>; PROCESSES],
+    pub modes: [Mode; PROCESSES],
     pub max_recomputes: Option<usize>,
     pub max_local_computes: Option<usize>,
     pub adaptive_recomputes: bool,
@@ -91,11 +110,12 @@ pub(super) struct Scenario {
 
 impl Scenario {
     pub(super) fn draw() -> Self {
-        use Theme::{BusyKey, Evictions, Failover, NoWrites, RoughNetwork, SoundStore};
+        use Theme::{BusyInput, BusyKey, Evictions, Failover, NoWrites, RoughNetwork, SoundStore};
         use Topology::{Cluster, OneServer, Proxy};
 
         let theme = match fastrand::u8(..100) {
-            0..40 => SoundStore,
+            0..34 => SoundStore,
+            34..40 => BusyInput,
             40..65 => RoughNetwork,
             65..72 => NoWrites,
             72..80 => BusyKey,
@@ -115,6 +135,8 @@ impl Scenario {
             has_clears: chance(25),
             has_shutdown: chance(20),
             has_near_cache: std::array::from_fn(|_| chance(70)),
+            builds: [None; PROCESSES],
+            modes: [Mode::Plain; PROCESSES],
             max_recomputes: chance(25).then(|| fastrand::usize(1..3)),
             max_local_computes: chance(10).then(|| fastrand::usize(1..3)),
             adaptive_recomputes: chance(25),
@@ -125,6 +147,16 @@ impl Scenario {
             serve_marked_stale: chance(60),
             has_replica_lag: chance(30),
         };
+        if chance(20) {
+            scenario.builds = std::array::from_fn(|_| one_of(&[None, Some("old"), Some("new")]));
+        }
+        if chance(25) {
+            scenario.modes = std::array::from_fn(|_| Mode::draw());
+        }
+        if theme == BusyInput {
+            scenario.items = Item::DIAMOND;
+            scenario.track_dependencies = true;
+        }
         if theme == BusyKey {
             scenario.items = Item::ROWS;
             scenario.mishaps = 0;
@@ -158,6 +190,14 @@ impl Scenario {
             .pass_after_wait(self.pass_after_wait)
             .track_dependencies(self.track_dependencies)
             .serve_marked_stale(self.serve_marked_stale);
+        if let Some(build) = self.builds[process] {
+            builder = builder.version(build);
+        }
+        builder = match self.modes[process] {
+            Mode::Plain => builder,
+            Mode::VerifyHits(share) => builder.verify_hits(share),
+            Mode::Shadow => builder.shadow(true),
+        };
         if let Some(cap) = self.max_recomputes {
             builder = builder.max_recomputes(cap);
         }
@@ -176,6 +216,14 @@ impl Scenario {
     /// How long the process may go on serving a copy whose invalidation it has not heard.
     pub(super) fn trust(&self, process: usize) -> Duration {
         if self.has_near_cache[process] { NEAR_TTL } else { Duration::ZERO }
+    }
+
+    pub(super) fn is_shadow(&self, process: usize) -> bool {
+        self.modes[process] == Mode::Shadow
+    }
+
+    pub(super) fn is_same_build(&self, process: usize, other: usize) -> bool {
+        self.builds[process] == self.builds[other]
     }
 
     pub(super) fn has_cap(&self) -> bool {

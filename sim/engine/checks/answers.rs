@@ -19,6 +19,10 @@ impl Facts<'_> {
                 Answer::Value(version, served_as) => {
                     let version = &self.history.versions[version];
                     check_recipient(id, request, version, tally);
+                    let is_own = self.scenario.is_same_build(request.process, version.process);
+                    tally.expect(Check::OwnVersion, is_own, || {
+                        format!("{request:?} got {version:?}")
+                    });
                     self.check_age(request, version, served_as, tally);
                 }
                 Answer::Corrupt => {
@@ -81,8 +85,10 @@ impl Facts<'_> {
             let may_have_stalled = version.item.is_page()
                 && version.result == Outcome::Oversize
                 && version.ended.at >= version.began.at + MAX_BODY_TIME;
+            let has_failed = version.result == Outcome::Failed || self.has_outlived_flight(version);
             is_related
-                && (version.result == Outcome::Failed || may_have_stalled)
+                && self.may_affect(version, request.process)
+                && (has_failed || may_have_stalled)
                 && version.began < request.ended
                 && version.ended.at >= since
         };
@@ -107,7 +113,8 @@ impl Facts<'_> {
 
 fn check_recipient(id: RequestId, request: &Request, version: &Version, tally: &mut Tally) {
     let details = || format!("{request:?} got {version:?}");
-    let is_right = version.item == request.item && version.result != Outcome::Failed;
+    let is_right =
+        version.item == request.item && version.result != Outcome::Failed && !version.is_check();
     tally.expect(Check::RightAnswer, is_right, details);
     if matches!(version.result, Outcome::Private | Outcome::Declined) {
         let is_own = version.compute.is_some_and(|compute| compute.request == id);

@@ -9,7 +9,7 @@ use super::super::history::{Compute, Method, NoticeKind, Outcome, Strength, Vers
 use super::super::item::{Item, Scope};
 use super::super::ledger::Lease;
 use super::super::scenario::{
-    CALL_TIMEOUT, COMPUTE_TIMEOUT, LATENCY, LEASE, LINGER, MESSAGE_DELAY, PASS_FOR, WAIT,
+    CALL_TIMEOUT, COMPUTE_TIMEOUT, LATENCY, LEASE, LINGER, MESSAGE_DELAY, Mode, PASS_FOR, WAIT,
 };
 use super::super::shards::Topology;
 use super::Facts;
@@ -46,7 +46,15 @@ impl Facts<'_> {
             let details = || format!("{version:?}");
             let is_true = |reason| self.is_true(reason, version, compute, Faults::Ignored);
             let may_be_true = |reason| self.is_true(reason, version, compute, Faults::Allowed);
+            let is_shadow = self.scenario.is_shadow(version.process);
             match compute.permit {
+                _ if compute.is_check => {
+                    tally.expect(Check::TrueReason, is_true(Permit::Check), details);
+                }
+                Some(Permit::Lease) if self.has_outlived_flight(version) => {
+                    tally.excuse(Check::HasLease);
+                }
+                None if is_shadow => tally.excuse(Check::HasLease),
                 Some(Permit::Lease) => {
                     let lease = self.take_lease(&mut unused, version, compute);
                     tally.expect(Check::HasLease, lease.is_some(), details);
@@ -109,7 +117,10 @@ impl Facts<'_> {
     fn check_need(&self, lease: &Lease, version: &Version, tally: &mut Tally) {
         let history = self.history;
         let last_fill = self.ledger.fills.iter().rfind(|fill| {
-            fill.when < lease.won && history.versions[fill.version].item == version.item
+            let stored = &history.versions[fill.version];
+            fill.when < lease.won
+                && stored.item == version.item
+                && self.may_affect(stored, version.process)
         });
         let Some(fill) = last_fill else { return };
         let stored = &history.versions[fill.version];
@@ -158,7 +169,9 @@ impl Facts<'_> {
         let was_told = |kind| history.was_told(process, compute.variant, kind, since, began);
 
         match reason {
-            Permit::Lease | Permit::Check | Permit::Alone(Alone::Disabled | Alone::Shadow) => false,
+            Permit::Lease | Permit::Alone(Alone::Disabled) => false,
+            Permit::Check => matches!(self.scenario.modes[process], Mode::VerifyHits(_)),
+            Permit::Alone(Alone::Shadow) => self.scenario.is_shadow(process),
             Permit::NoLease(NoLease::StoreDown) => was_told(NoticeKind::NoReply),
             Permit::NoLease(NoLease::NotStorable) => {
                 // While the shard with the tags or the generation is down, no value can be stored.
@@ -213,6 +226,7 @@ impl Facts<'_> {
     fn results(&self, later: &Version, result: Outcome, since: Duration) -> usize {
         let counts = |version: &&Version| {
             version.item.has_resource_of(later.item)
+                && self.may_affect(version, later.process)
                 && version.result == result
                 && version.began < later.began
                 && version.ended.at >= since

@@ -14,17 +14,20 @@ use crate::engine::Permit;
 
 impl Facts<'_> {
     pub(super) fn check_limits(&self, tally: &mut Tally) {
-        for request in &self.history.requests {
+        // In the shadow, a request takes as long as the origin does.
+        let is_bounded = |request: &&Request| !self.scenario.is_shadow(request.process);
+        for request in self.history.requests.iter().filter(is_bounded) {
             self.check_duration(request, tally);
         }
         self.check_returns(tally);
         self.check_shares(tally);
-        let in_flights = self.history.computes().filter(|(_, compute)| {
-            matches!(compute.permit, Some(Permit::Lease | Permit::NoLease(_)))
+        let limited = self.history.computes().filter(|(version, compute)| {
+            matches!(compute.permit, Some(Permit::Lease | Permit::NoLease(_) | Permit::Check))
+                && !self.scenario.is_shadow(version.process)
         });
-        let in_flights: Vec<_> = in_flights.collect();
-        for (index, (version, compute)) in in_flights.iter().enumerate() {
-            let earlier = in_flights[..index].iter().copied();
+        let limited: Vec<_> = limited.collect();
+        for (index, (version, compute)) in limited.iter().enumerate() {
+            let earlier = limited[..index].iter().copied();
             let running: Vec<_> =
                 earlier.filter(|(_, other)| other.held_until > version.began).collect();
             self.check_turns(version, *compute, &running, tally);
@@ -94,9 +97,12 @@ impl Facts<'_> {
             return tally.excuse(Check::TwoPerKey);
         }
         let of_key = running.iter().filter(|(other, others)| {
-            other.process == version.process && others.variant == compute.variant
+            other.process == version.process
+                && others.variant == compute.variant
+                && others.is_check == compute.is_check
         });
-        tally.expect(Check::TwoPerKey, of_key.count() < 2, || format!("{version:?}"));
+        let most = if compute.is_check { 1 } else { 2 };
+        tally.expect(Check::TwoPerKey, of_key.count() < most, || format!("{version:?}"));
     }
 
     /// A nested compute may run on its parent's slot, so only the outermost count.

@@ -3,11 +3,12 @@
 mod answers;
 mod computes;
 mod limits;
+mod shadow;
 mod tally;
 mod writes;
 
 pub(super) use self::tally::{Check, Tally};
-use super::history::History;
+use super::history::{History, Version};
 use super::ledger::Ledger;
 use super::scenario::Scenario;
 
@@ -16,6 +17,13 @@ struct Facts<'a> {
     scenario: &'a Scenario,
     history: &'a History,
     ledger: &'a Ledger,
+}
+
+impl Facts<'_> {
+    /// Whether the result may change what the process does. That of a check or another build may not.
+    fn may_affect(&self, version: &Version, process: usize) -> bool {
+        self.scenario.is_same_build(version.process, process) && !version.is_check()
+    }
 }
 
 pub(super) fn check_all(
@@ -33,4 +41,5 @@ pub(super) fn check_all(
     facts.check_writes(tally);
     facts.check_computes(tally);
     facts.check_limits(tally);
+    facts.check_shadow(tally);
 }

@@ -36,8 +36,14 @@ checks! {
     Shares "promise 8: the shares add up to no more than the limit",
     NothingLeft "promise 6: no task, record or copy is left",
     Cap "promise 7: the caps on computes hold",
-    TwoPerKey "promise 7: at most two computes of a key in a process",
+    TwoPerKey "promise 7: at most two computes and one check of a key in a process",
     BusyKey "promise 7: a busy key is answered",
+    OwnVersion "version: no answer is from another version",
+    OwnAnswer "shadow: a caller gets its own compute's answer",
+    NoWait "shadow: a caller waits for nothing but the store",
+    NoFalseAlarm "checks: an origin that invalidates in time is not reported",
+    Reported "checks: a forgotten invalidation is reported",
+    Healed "checks: a forgotten invalidation is healed",
 }
 
 #[derive(Clone, Copy, Default)]
@@ -71,7 +77,7 @@ impl Tally {
     }
 
     /// An exception applies, so the check is not made, whether or not it would have failed.
-    pub(super) fn excuse(&mut self, check: Check) {
+    pub(in crate::simulation) fn excuse(&mut self, check: Check) {
         self.counts[check as usize].excused += 1;
     }
 

@@ -87,8 +87,11 @@ impl Facts<'_> {
             Force::Binding(_) if !is_direct => Check::DependencyWins,
             Force::Binding(check) => check,
         };
-        // A compute that began after the write is the matter of `check_inputs`.
-        let is_old = version.began < write.began && self.has_data_from_before(version, write);
+        // A later compute may read an input that is marked stale, or that the store cannot confirm.
+        // That is the matter of `check_inputs`.
+        let may_read_old_input = is_soft || self.history.has_trouble_before(version.ended);
+        let is_bound = version.began < write.began || !may_read_old_input;
+        let is_old = is_bound && self.has_data_from_before(version, write);
         tally.expect(check, !is_old, || format!("{request:?} got {version:?} after {write:?}"));
     }
 
