@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use tokio::time::Instant;
 
-use crate::coherence::{EntryCopy, Moment};
+use super::memo::Recalled;
+use crate::coherence::EntryCopy;
 use crate::store::{Dependency, Digest, Head, epoch_tag, is_epoch_tag};
 
 /// An entry that was built from more keys and URLs than this follows none, and is in
@@ -26,8 +27,8 @@ pub(crate) struct Inputs {
     pub tags: BTreeSet<Digest>,
     /// The epoch at which each resource was read, as an [`epoch_tag`].
     epochs: BTreeMap<Digest, Digest>,
-    /// An input came from the [memo](super::memo), and is only known to have been valid at this moment.
-    pub valid_as_of: Option<Moment>,
+    /// An input came from the [memo](super::memo), and may have been invalidated before the compute.
+    pub recalled: Option<Recalled>,
 }
 
 /// Reasons to think that an input is from before a write. They count whichever cache the input is from.
@@ -100,8 +101,8 @@ impl Inputs {
         doubts.lapses_at = doubts.lapses_at.into_iter().chain(other.doubts.lapses_at).min();
         if follows == Follows::TagsAndKeys {
             self.tags.extend(&other.tags);
-            let moments = self.valid_as_of.into_iter().chain(other.valid_as_of);
-            self.valid_as_of = moments.min_by_key(|moment| moment.sequence);
+            self.recalled =
+                self.recalled.into_iter().chain(other.recalled).reduce(Recalled::earlier);
             for dependency in other.dependencies() {
                 self.add_dependency(dependency);
             }
@@ -116,8 +117,8 @@ impl Inputs {
         }
     }
 
-    pub(super) fn of_memo(valid_as_of: Moment) -> Self {
-        Self { valid_as_of: Some(valid_as_of), ..Self::default() }
+    pub(super) fn of_memo(recalled: Recalled) -> Self {
+        Self { recalled: Some(recalled), ..Self::default() }
     }
 
     pub(super) fn dependencies(&self) -> impl Iterator<Item = Dependency> {

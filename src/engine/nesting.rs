@@ -7,7 +7,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::inputs::{Doubts, Follows, Inputs};
-use super::memo::Memo;
+use super::memo::{Memo, Recalled};
 use super::parts::Parts;
 use super::permit::Permit;
 use crate::coherence::{EntryCopy, Moment};
@@ -175,7 +175,7 @@ impl RunningCompute {
         if !usable(&remembered.copy) {
             return None;
         }
-        let inputs = Inputs::of_memo(remembered.valid_as_of);
+        let inputs = Inputs::of_memo(Recalled::of(&remembered));
         for compute in self.sharing_memo() {
             compute.add_inputs(cache, &inputs);
         }
@@ -195,8 +195,8 @@ impl RunningCompute {
     }
 
     /// Set if the compute has recalled a value.
-    pub(super) fn valid_as_of(&self) -> Option<Moment> {
-        self.reads.lock().inputs.valid_as_of
+    pub(super) fn recalled(&self) -> Option<Recalled> {
+        self.reads.lock().inputs.recalled
     }
 }
 

@@ -42,6 +42,16 @@ pub(crate) struct TagPosition {
     pub sequence: u64,
 }
 
+impl TagPosition {
+    /// Of two records one has been lost, so the result is then a position in none.
+    pub(crate) fn earlier(self, other: Self) -> Self {
+        if self.record != other.record {
+            return Self::default();
+        }
+        Self { record: self.record, sequence: self.sequence.min(other.sequence) }
+    }
+}
+
 /// All that an entry holds but its body.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Head {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use crate::coherence::Moment;
 use crate::engine::flight::lease::Baseline;
+use crate::engine::memo::Recalled;
 use crate::engine::nesting::RunningCompute;
 use crate::engine::parts::Parts;
 use crate::store::{StoreError, Target, Validity};
@@ -31,8 +32,12 @@ impl Fill {
     /// No invalidation from before this moment covers the value. This is when the compute began, unless
     /// it has taken an older input from the memo.
     pub(super) fn valid_as_of(&self) -> Moment {
-        let of_inputs = self.compute.as_ref().and_then(|compute| compute.valid_as_of());
+        let of_inputs = self.recalled().map(|recalled| recalled.valid_as_of);
         of_inputs.filter(|moment| moment.sequence < self.began.sequence).unwrap_or(self.began)
+    }
+
+    pub(super) fn recalled(&self) -> Option<Recalled> {
+        self.compute.as_ref()?.recalled()
     }
 
     pub(super) fn has_older_input(&self) -> bool {

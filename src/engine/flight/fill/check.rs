@@ -17,6 +17,9 @@ impl Fill {
         if !self.baseline.as_ref().is_some_and(|baseline| baseline.covers(target, head)) {
             return Verdict::NoBaseline;
         }
+        if self.recalled().is_some_and(|recalled| recalled.generation != head.generation) {
+            return Verdict::Known(Validity::Invalidated);
+        }
         let heard = coherence.log.since(self.valid_as_of().sequence, target, Some(head));
         let unsent = coherence.backlog.validity(target, head).min(heard);
         if unsent == Validity::Invalidated {

@@ -106,11 +106,15 @@ impl Fill {
         let mut tags = inputs.tags.clone();
         tags.extend(draft.tags.iter().map(|tag| tag.digest));
         tags.extend(baseline.canonical_epoch.as_deref().map(epoch_tag));
+        let mut tag_position = baseline.tags.unwrap_or_default();
+        if let Some(of_inputs) = inputs.recalled.and_then(|recalled| recalled.tag_position) {
+            tag_position = tag_position.earlier(of_inputs);
+        }
         let mut head = Head {
             epoch: baseline.epoch,
             lifetime: lifetime.aged(age).kept_at_least(config.linger().min(config.max_lifetime)),
             compute_time: if draft.early_refresh { compute_time } else { Duration::ZERO },
-            tag_position: baseline.tags.unwrap_or_default(),
+            tag_position,
             tags: tags.into_iter().collect(),
             notes: Notes::new(self.parts.namespace.version(), &draft.tags),
             dependencies: inputs.dependencies().collect(),
