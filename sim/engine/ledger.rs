@@ -148,6 +148,7 @@ impl Ledger {
                 self.note_finish(call, *validity, now);
             }
             (Call::Release { key, token }, _) => {
+                self.finished.push(*token);
                 self.note_release(key.variant, *token, now);
             }
             (Call::Renew { key, owner, length }, Reply::Flag(true)) => {

@@ -15,8 +15,10 @@ use tokio::time::sleep;
 use super::history::{Compute, Lifetime, Method, Outcome, RequestId, Version, VersionId, When};
 use super::item::Item;
 use super::process::{Caller, Process};
+use super::run::write_between;
 use super::scenario::{
-    COMPUTE_TIMEOUT, MAX_BODY, MAX_BODY_TIME, QUICK_COMPUTE, Scenario, chance, ms, one_of, up_to,
+    COMPUTE_TIMEOUT, MAX_BODY, MAX_BODY_TIME, QUICK_COMPUTE, Scenario, Theme, chance, ms, one_of,
+    up_to,
 };
 use crate::engine::{Permit, RunningCompute};
 use crate::values::Computed;
@@ -118,9 +120,16 @@ impl Running {
         if inputs.len() > 1 && inputs.iter().all(|input| input.inputs().is_empty()) && chance(30) {
             process.read_batch(inputs, caller).await;
         } else {
-            for input in inputs {
+            for (index, input) in inputs.iter().enumerate() {
                 let method = if chance(15) { Method::Get } else { Method::GetOrCompute };
                 process.read(*input, method, caller).await;
+                if let Some(next) = inputs.get(index + 1)
+                    && next.inputs().contains(input)
+                    && process.scenario().theme != Theme::NoWrites
+                    && chance(50)
+                {
+                    write_between(process, *input, *next).await;
+                }
             }
         }
         let is_slow = chance(process.scenario().mishaps / 2);

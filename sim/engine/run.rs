@@ -10,7 +10,7 @@ use super::history::{Method, Strength};
 use super::item::{Item, Scope};
 use super::node::Node;
 use super::process::{Caller, Process};
-use super::scenario::{PROCESSES, Theme, chance, ms, one_of, up_to};
+use super::scenario::{LATENCY, PROCESSES, Theme, chance, ms, one_of, up_to};
 use super::world::World;
 
 const CLIENTS_PER_PROCESS: usize = 3;
@@ -113,10 +113,31 @@ async fn write(process: &Process, item: Item) {
     }
 }
 
+/// A client writes what a compute has just read, and then asks for the input that the compute reads
+/// next. By chance alone, a write would seldom fall between two reads of one compute.
+pub(super) async fn write_between(process: &Process, written: Item, next: Item) {
+    let scope = match written.tag() {
+        _ if process.scenario().has_clears && chance(30) => Scope::All,
+        Some(tag) if chance(50) => Scope::Tag(tag),
+        _ => Scope::Resource(written),
+    };
+    let is_soft = scope != Scope::All && chance(process.scenario().soft_writes);
+    let strength = if is_soft { Strength::MarkStale } else { Strength::Invalidate };
+    // In their own tasks, these calls are no part of the compute.
+    let writer = process.clone();
+    let write = tokio::spawn(async move { writer.write(scope, strength).await });
+    write.await.expect("a write does not panic");
+    let reader = process.clone();
+    tokio::spawn(async move {
+        sleep(up_to(4 * LATENCY)).await;
+        read(&reader, next).await;
+    });
+}
+
 pub(super) async fn play_theme(process: Process) {
     let world = process.world();
     match world.scenario.theme {
-        Theme::BusyKey | Theme::BusyInput => {
+        Theme::BusyKey => {
             let scope = one_of(&[Scope::Resource(Item::Row(0)), Scope::Tag("rows")]);
             for _ in 0..60 {
                 process.write(scope, Strength::Invalidate).await;

@@ -55,8 +55,6 @@ pub(super) enum Theme {
     NoWrites,
     /// The origin is sound, and one key is invalidated more often than a compute takes.
     BusyKey,
-    /// The same for a key that others are built from, so that nested calls recall it from the memo.
-    BusyInput,
     /// One shard goes back to an older state.
     Failover,
     /// The store evicts entries and epochs.
@@ -110,12 +108,11 @@ pub(super) struct Scenario {
 
 impl Scenario {
     pub(super) fn draw() -> Self {
-        use Theme::{BusyInput, BusyKey, Evictions, Failover, NoWrites, RoughNetwork, SoundStore};
+        use Theme::{BusyKey, Evictions, Failover, NoWrites, RoughNetwork, SoundStore};
         use Topology::{Cluster, OneServer, Proxy};
 
         let theme = match fastrand::u8(..100) {
-            0..34 => SoundStore,
-            34..40 => BusyInput,
+            0..40 => SoundStore,
             40..65 => RoughNetwork,
             65..72 => NoWrites,
             72..80 => BusyKey,
@@ -153,9 +150,11 @@ impl Scenario {
         if chance(25) {
             scenario.modes = std::array::from_fn(|_| Mode::draw());
         }
-        if theme == BusyInput {
+        // The memo needs dependencies, and each kind of write reaches a recalled value in its own way.
+        if chance(10) {
             scenario.items = Item::DIAMOND;
             scenario.track_dependencies = true;
+            scenario.has_clears = true;
         }
         if theme == BusyKey {
             scenario.items = Item::ROWS;

@@ -19,7 +19,9 @@ use super::super::history::Lifetime;
 use super::super::item::{Item, Scope};
 use super::super::origin::PageBody;
 use super::super::process::Process;
-use super::super::scenario::{COMPUTE_TIMEOUT, QUICK_COMPUTE, REPLICA_LAG, chance, ms, up_to};
+use super::super::scenario::{
+    COMPUTE_TIMEOUT, QUICK_COMPUTE, REPLICA_LAG, chance, ms, one_of, up_to,
+};
 use super::database::{Change, Database, render};
 use crate::Tags;
 use crate::values::Computed;
@@ -156,7 +158,8 @@ impl Client {
     async fn work(&self) -> Option<()> {
         let has_mishap = chance(self.origin.mishaps.load(Relaxed));
         let hangs = has_mishap && chance(10);
-        sleep(if hangs { COMPUTE_TIMEOUT + ms(1) } else { up_to(QUICK_COMPUTE / 3) }).await;
+        let usual = up_to(one_of(&[ms(2), QUICK_COMPUTE / 2]));
+        sleep(if hangs { COMPUTE_TIMEOUT + ms(1) } else { usual }).await;
         self.process.node.awake().await;
         (!has_mishap).then_some(())
     }

@@ -17,6 +17,7 @@ use super::super::run::play_theme;
 use super::super::scenario::{
     LATENCY, Mode, PROCESSES, Scenario, Theme, chance, ms, one_of, up_to,
 };
+use super::super::shards::Topology;
 use super::super::trace::Trace;
 use super::super::world::World;
 use super::client::{Client, Origin};
@@ -27,9 +28,6 @@ const WRITING: Duration = ms(4000);
 const AFTERMATH: Duration = ms(2500);
 
 const WRITERS: usize = 2;
-
-/// On a cluster, two calls lie between a write's start and its invalidation.
-const LATEST_WRITE: Duration = TIME_TO_INVALIDATE.saturating_sub(LATENCY.saturating_mul(4));
 
 const TIME_TO_HEAL: Duration = ms(15_000);
 
@@ -66,6 +64,7 @@ fn draw_scenario() -> Scenario {
     let mut scenario = Scenario::draw();
     scenario.theme =
         one_of(&[SoundStore, SoundStore, RoughNetwork, RoughNetwork, Failover, Evictions]);
+    scenario.message_loss = one_of(&[5, 40, 80]);
     scenario.longest_lifetime = ms(4000);
     scenario.has_replica_lag = chance(50);
     // Otherwise a write would have to name all that is built from its row.
@@ -114,10 +113,12 @@ async fn keep_writing(clients: &[Client], turn: &RwLock<()>, end: Instant) {
         let item = one_of(scenario.items);
         let item =
             fastrand::choice(item.inputs()).filter(|_| chance(60)).map_or(item, |input| *input);
-        let delay = one_of(&[Duration::ZERO, up_to(LATEST_WRITE), LATEST_WRITE]);
+        let latest = TIME_TO_INVALIDATE - time_to_reach_store(scenario.topology);
+        let delay = one_of(&[Duration::ZERO, up_to(latest), latest, latest]);
         if matches!(item, Item::Row(_)) && chance(40) {
             let _alone = turn.write().await;
             client.commit(Scope::Resource(item));
+            look_twice(clients, item);
             sleep(one_of(&[Duration::ZERO, delay])).await;
             client.set(item).await;
             continue;
@@ -131,8 +132,27 @@ async fn keep_writing(clients: &[Client], turn: &RwLock<()>, end: Instant) {
         let strength = if is_soft { Strength::MarkStale } else { Strength::Invalidate };
         let _shared = turn.read().await;
         client.commit(scope);
+        look_twice(clients, item);
         sleep(delay).await;
         client.process.write(scope, strength).await;
+    }
+}
+
+/// With shards, a write is noted before its invalidation is sent.
+fn time_to_reach_store(topology: Topology) -> Duration {
+    if topology == Topology::OneServer { LATENCY } else { 3 * LATENCY }
+}
+
+/// Gives each process the earliest two runs that it can have after a change. The second then races
+/// with the news of a late invalidation.
+fn look_twice(clients: &[Client], item: Item) {
+    for client in clients {
+        let client = client.clone();
+        tokio::spawn(async move {
+            client.read(item).await;
+            sleep(TIME_TO_INVALIDATE + up_to(LATENCY)).await;
+            client.read(item).await;
+        });
     }
 }
 
