@@ -92,8 +92,24 @@ async fn act_once(process: &Process) {
             process.read_batch(&rows[..fastrand::usize(2..=3)], Caller::Client).await;
         }
         38..42 if !item.is_page() => process.read(item, Method::Get, Caller::Client).await,
+        42..45 if may_write => write_all_at_once(process).await,
+        45..50 => keep_arriving(process, item).await,
         _ => read(process, item).await,
     }
+}
+
+/// Single invalidations that come together share a call to the store.
+async fn write_all_at_once(process: &Process) {
+    join_all(process.scenario().items.iter().map(|item| write(process, *item))).await;
+}
+
+/// Callers come one after the other, so some join a flight whose value has come and gone.
+async fn keep_arriving(process: &Process, item: Item) {
+    let arrive = async |turn| {
+        sleep(turn * ms(40)).await;
+        read(process, item).await;
+    };
+    join_all((0..8).map(arrive)).await;
 }
 
 async fn read(process: &Process, item: Item) {
