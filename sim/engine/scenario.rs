@@ -128,7 +128,7 @@ impl Scenario {
             message_loss: one_of(&[0, 5, 40]),
             mishaps: one_of(&[0, 10, 30]),
             soft_writes: one_of(&[10, 40, 80]),
-            longest_lifetime: one_of(&[ms(60), ms(300), ms(1000), ms(4000)]),
+            longest_lifetime: one_of(&[ms(10), ms(60), ms(300), ms(1000), ms(4000)]),
             has_clears: chance(25),
             has_shutdown: chance(20),
             has_near_cache: std::array::from_fn(|_| chance(70)),
