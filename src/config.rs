@@ -109,7 +109,6 @@ macro_rules! for_all_settings {
             /// All versions of a namespace share its invalidations, tags, `clear`, limit and locks. A new
             /// version starts cold, and after a rollback the old entries that no write has ended are hits again.
             /// The text is 1 to 128 bytes without control characters, and spaces around it do not count. In a
-            /// configuration it has to be a string, since `1.10` and `1.1` are the same number. In a
             /// configuration it must be a string, since `1.10` and `1.1` are the same number.
             version(impl Into<String>) "version" by Deserialize::deserialize => Version = Version(None);
             /// The share of fresh hits, from 0 to 1, whose request or closure runs in the background, to be
@@ -292,13 +291,16 @@ impl Config {
                 "must be a share from 0 to 1, such as 0.001",
             ));
         }
-        if let Some(text) = self.version.text()
-            && (text.is_empty() || text.len() > LONGEST_VERSION || text.contains(char::is_control))
-        {
-            return Err(Error::invalid(
-                "version",
-                "must be 1 to 128 bytes, without control characters",
-            ));
+        if let Some(text) = self.version.text() {
+            if text.is_empty() {
+                return Err(Error::invalid("version", "is empty; leave it out for no version"));
+            }
+            if text.len() > LONGEST_VERSION || text.contains(char::is_control) {
+                return Err(Error::invalid(
+                    "version",
+                    "must be at most 128 bytes, without control characters",
+                ));
+            }
         }
         Ok(())
     }

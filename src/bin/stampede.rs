@@ -180,7 +180,11 @@ async fn inspect(
         Some(url) => cache.explain_miss_of_url(url).await?,
         None => cache.explain_miss(key).await?,
     };
-    let reasons = reasons.iter().map(|reason| format!("a reason for a miss: {reason}"));
+    let mut reasons: Vec<_> =
+        reasons.iter().map(|reason| format!("a reason for a miss: {reason}")).collect();
+    if version.is_none() && found.iter().any(|variant| variant.version.is_some()) {
+        reasons.push("note: give --app-version for the reasons of one version".to_owned());
+    }
     let code = u8::from(!found.iter().any(|variant| is_stored(variant, version)));
     if json {
         for reason in reasons {
@@ -231,8 +235,14 @@ fn describe(all: &[Inspection]) -> Vec<String> {
             .lease_holder
             .as_ref()
             .map_or("no lease".to_owned(), |holder| format!("lease held by {holder}"));
-        let version = found.version.as_ref().map(|version| format!(", version {version:?}"));
-        format!("{}  {entry}, {lease}{}", found.variant, version.unwrap_or_default())
+        let mut line = format!("{}  {entry}, {lease}", found.variant);
+        if let Some(version) = &found.version {
+            line += &format!(", version {version:?}");
+        }
+        if !found.tags.is_empty() {
+            line += &format!(", tags {}", found.tags.join(" "));
+        }
+        line
     };
     if all.is_empty() {
         vec!["nothing is stored".to_owned()]

@@ -7,7 +7,7 @@ use tokio::time::Instant;
 use super::handle::Cache;
 use crate::coherence::{EntryCopy, Freshness};
 use crate::error::Error;
-use crate::store::{Digest, Epoch, Name, Validity, epoch_validity};
+use crate::store::{Digest, Epoch, Name, Tag, Validity, epoch_validity};
 
 /// One variant of a key or URL, as [`Cache::inspect`] finds it. It holds no body or credential.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
@@ -30,6 +30,8 @@ pub struct Inspection {
     pub size: usize,
     /// The [`version`](crate::CacheBuilder::version) that has stored the entry.
     pub version: Option<String>,
+    /// The entry's tags, each as its name in quotes, or as `#` and the start of its digest.
+    pub tags: Vec<String>,
     /// The host name and process id of the lease's holder, if the variant is being computed.
     pub lease_holder: Option<String>,
 }
@@ -118,6 +120,7 @@ impl Inspection {
         let lifetime = copy.map(|copy| copy.head().lifetime).unwrap_or_default();
         let age = copy.map(|copy| copy.age(now)).unwrap_or_default();
         let age = Duration::from_millis(crate::policy::millis(age));
+        let tags = copy.map(|copy| copy.head().named_tags()).unwrap_or_default();
         let fresh_for = copy.map(|copy| copy.fresh_until().saturating_duration_since(now));
         Self {
             variant: variant.to_string(),
@@ -131,6 +134,7 @@ impl Inspection {
             kept_for: lifetime.kept.saturating_sub(age),
             size: copy.map_or(0, |copy| copy.content.entry.body.len()),
             version: copy.and_then(|copy| copy.head().notes.version()).map(str::to_owned),
+            tags: tags.iter().map(Tag::describe).collect(),
             lease_holder,
         }
     }

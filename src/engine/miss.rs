@@ -71,14 +71,14 @@ impl fmt::Display for Absence {
         if !self.is_in_use {
             return Ok(());
         }
-        f.write_str("; perhaps expired")?;
-        if self.may_be_other_version {
-            f.write_str(", or another version")?;
-        }
+        f.write_str("; perhaps ")?;
         if !self.headers.is_empty() {
-            write!(f, ", or another variant, selected by {}", self.headers.join(", "))?;
+            write!(f, "another variant, selected by {}, or ", self.headers.join(", "))?;
         }
-        Ok(())
+        if self.may_be_other_version {
+            f.write_str("another version, or ")?;
+        }
+        f.write_str("expired")
     }
 }
 

@@ -228,6 +228,16 @@ async fn an_invalidation_by_key_or_url_is_named() {
 }
 
 #[tokio::test]
+async fn the_tool_shows_an_entrys_tags_and_asks_for_the_version() {
+    let case = Case::new(Kind::Value).await;
+    case.miss(&case.reader(PLAIN, |settings| settings.version("old")), PLAIN).await;
+    let (_, text) = stampede(&case.redis().url(), &format!("inspect --key {KEY}")).await;
+    for expected in ["version \"old\", tags ", "\"product:7\"", "note: give --app-version"] {
+        assert!(text.contains(expected), "{expected} in {text}");
+    }
+}
+
+#[tokio::test]
 async fn the_tag_that_was_invalidated_is_named() {
     let event = async |_: &Case, cache: &Cache| cache.invalidate_tag("product:7").await.unwrap();
     assert_reason(PLAIN, event, "invalidated by the tag \"product:7\"").await;
@@ -288,7 +298,7 @@ async fn the_header_that_selects_a_variant_is_named_without_its_value() {
         };
         assert_eq!(ask("secret-1").await, "no entry");
         // Without a scan, a variant that has expired looks like one that never was.
-        let reason = format!("no entry; perhaps expired, or another variant, selected by {header}");
+        let reason = format!("no entry; perhaps another variant, selected by {header}, or expired");
         assert_eq!(ask("secret-2").await, reason);
     }
     let told = case.told_of(&format!("--url {varied}")).await;
@@ -316,7 +326,7 @@ async fn another_version_is_a_reason_until_this_one_has_an_entry() {
             case.told("--app-version new").await,
             ["another version; stored only by \"old\""]
         );
-        assert_eq!(case.miss(&new, PLAIN).await, "no entry; perhaps expired, or another version");
+        assert_eq!(case.miss(&new, PLAIN).await, "no entry; perhaps another version, or expired");
         assert_eq!(case.told("--app-version new").await, [""; 0]);
         assert_eq!(case.told("").await, ["another version; stored only by \"new\", \"old\""]);
 

@@ -84,8 +84,23 @@ async fn an_unstable_route_is_reported_once_and_keeps_its_entries(world: World) 
         reader.read_until("unstable").await;
         assert_eq!(reader.read().await, "1");
         assert_eq!(log.lines_with("is unstable").len(), 1, "{way:?}");
+        assert_eq!(log.lines_with("a clock").len(), 1, "{way:?}");
         assert_eq!(verified(&reader.cache, "outdated"), 0);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_second_run_that_gives_the_entrys_answer_points_to_the_caller() {
+    let log = Log::capture();
+    let reader = Reader::new(&in_memory(checking), Way::Page);
+    reader.write(Answer::Text("desktop"));
+    reader.read().await;
+    reader.write(Answer::Text("phone"));
+    read_for(&reader, ms(500)).await;
+    assert_eq!(log.lines_with("a run differs from its entry").len(), 1);
+    reader.write(Answer::Text("desktop"));
+    reader.read_until("unstable").await;
+    assert_eq!(log.lines_with("one run gave the entry's answer").len(), 1);
 }
 
 async fn an_outdated_value_heals_the_page_that_shows_it(world: World) {

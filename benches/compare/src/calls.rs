@@ -126,6 +126,16 @@ macro_rules! layer {
     }};
 }
 
+fn verifying(redis: &Redis) -> tower_stampede::StampedeLayer {
+    let store = tower_stampede::Store::open(&redis.url()).unwrap();
+    let cache =
+        tower_stampede::Cache::builder(&store, "verifying").near_ttl(HOUR).verify_hits(0.001);
+    tower_stampede::StampedeLayer::new(
+        &cache.build().unwrap(),
+        tower_stampede::Policy::fresh_for(HOUR),
+    )
+}
+
 pub async fn run() {
     let redis = Redis::start().await;
     let today = |size| layer!(tower_stampede, redis).layer(page(size));
@@ -140,6 +150,12 @@ pub async fn run() {
     let entrants = [
         entrant("baseline, 1 KiB", plain, vec![baseline(1 << 10)]).await,
         entrant("today, 1 KiB", plain, vec![today(1 << 10)]).await,
+        entrant(
+            "today, 1 KiB, with verify_hits(0.001)",
+            plain,
+            vec![verifying(&redis).layer(page(1 << 10))],
+        )
+        .await,
         entrant("today, 1 MiB", plain, vec![today(1 << 20)]).await,
         entrant("tower-http-cache-memory, 1 KiB", plain, vec![peer]).await,
     ];

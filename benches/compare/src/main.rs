@@ -26,6 +26,7 @@ mod loads;
 mod locks;
 mod memory;
 mod messages;
+mod misses;
 mod overload;
 mod recipe;
 mod release;
@@ -77,6 +78,7 @@ enum Part {
     Warm,
     Cluster,
     Busy,
+    Misses,
     Batch,
     FanOut,
     Log,
@@ -135,6 +137,7 @@ async fn main() -> anyhow::Result<()> {
             Part::Warm => tail::warm_keys().await,
             Part::Cluster => cluster::run().await,
             Part::Busy => busy_fleet::run().await,
+            Part::Misses => misses::run().await,
             Part::Batch => batch::run().await?,
             Part::FanOut => fan_out::run().await?,
             Part::Log => access_log::run(log.as_deref()).await?,

@@ -71,6 +71,12 @@ impl Check {
         if differences.is_empty() {
             return self.counters().count(Event::VerifiedSame);
         }
+        tracing::debug!(
+            namespace = self.counters().namespace(),
+            key = %self.copy.target.key.variant,
+            differs = differences.join(", "),
+            "a run differs from its entry; a hit after 1 s will give a second run"
+        );
         let entry_id = self.copy.content.entry.id();
         let suspect = Suspect {
             entry_id,
@@ -98,7 +104,7 @@ impl Check {
         if between_runs.is_empty() {
             self.heal(&first.differences).await;
         } else {
-            self.report_unstable(&between_runs);
+            self.report_unstable(&between_runs, second);
         }
     }
 
@@ -150,16 +156,25 @@ impl Check {
         self.counters().count(Event::VerifiedOutdated);
     }
 
-    fn report_unstable(&self, differences: &[String]) {
+    fn report_unstable(&self, differences: &[String], second: &Sample) {
         let counters = self.counters();
         if counters.is_first_remark(&self.route, "unstable answer") {
+            let from_entry = (self.compare)(&Sample::of_copy(&self.copy), second);
+            let cause = if from_entry.is_some_and(|differences| differences.is_empty()) {
+                "something of the caller's that is not in the key, since one run gave the entry's answer"
+            } else {
+                "a clock, something of the caller's that is not in the key, or frequent writes that \
+                 lack a key or tag"
+            };
             tracing::warn!(
                 namespace = counters.namespace(),
                 layer = counters.name(),
                 route = &**self.route.name(),
+                key = %self.copy.target.key.variant,
                 differs = differences.join(", "),
-                "an answer is unstable: two runs differ from each other, as with a clock, or with \
-                 something of the caller's that is not in the key. This is logged once for each route"
+                likely_cause = cause,
+                "an answer is unstable: two runs differ from each other. The entry stays. This is \
+                 logged once for each route"
             );
         }
         counters.count(Event::VerifiedUnstable);
