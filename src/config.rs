@@ -56,11 +56,11 @@ impl Version {
 /// A number from 0 to 1, once it has been checked.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(transparent)]
-pub(crate) struct Share(pub f64);
+pub(crate) struct Fraction(pub f64);
 
-impl Eq for Share {}
+impl Eq for Fraction {}
 
-impl From<f64> for Share {
+impl From<f64> for Fraction {
     fn from(share: f64) -> Self {
         Self(share)
     }
@@ -121,7 +121,7 @@ macro_rules! for_all_settings {
             ///
             /// The origin gets at most twice this share of the hits. A run never queues. It takes a slot of the limit only while
             /// no process is short of one, and not a process's last free slot unless that is its only one. A batch is drawn as a whole, and takes one run.
-            verify_hits(f64) "verify_hits" by Deserialize::deserialize => Share = Share(0.0);
+            verify_hits(f64) "verify_hits" by Deserialize::deserialize => Fraction = Fraction(0.0);
             /// With `true`, every caller gets the origin's own answer, and none waits for another, queues or is
             /// refused. Off by default.
             ///

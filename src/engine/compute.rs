@@ -13,7 +13,7 @@ use tracing::{Instrument, Span};
 
 use super::findings::Findings;
 use super::job::{ComputeInput, Job, Output};
-use super::nesting::{Call, RunningCompute};
+use super::nesting::{CallSite, RunningCompute};
 use super::outcome::Outcome;
 use super::parts::Parts;
 use super::permit::Permit;
@@ -56,8 +56,8 @@ impl JobContext {
         self.findings.get_or_init(Arc::default)
     }
 
-    fn call(&self) -> Call<'_> {
-        Call {
+    fn call(&self) -> CallSite<'_> {
+        CallSite {
             cache: &self.cache,
             parent: self.parent.as_ref(),
             parent_slot: self.slot_source.parent.as_ref(),

@@ -34,8 +34,8 @@ pub(crate) struct RunningCompute {
     has_returned: AtomicBool,
 }
 
-/// The call that a compute is for.
-pub(super) struct Call<'a> {
+/// Where the call that a compute is for was made.
+pub(super) struct CallSite<'a> {
     pub cache: &'a Arc<Parts>,
     pub parent: Option<&'a Arc<RunningCompute>>,
     pub parent_slot: Option<&'a ParentSlot>,
@@ -67,7 +67,7 @@ tokio::task_local! {
 }
 
 impl RunningCompute {
-    pub(super) fn new(call: &Call<'_>, variant: Digest, permit: Permit) -> Arc<Self> {
+    pub(super) fn new(call: &CallSite<'_>, variant: Digest, permit: Permit) -> Arc<Self> {
         let cache = call.cache.clone();
         // Under `shadow`, the run of a batch may be inside the compute of a hit, and fill other keys.
         let is_followed = cache.config.track_dependencies && permit != Permit::Check;

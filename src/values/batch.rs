@@ -8,7 +8,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 
-use super::batch_job::{Batch, KeyResult, Load};
+use super::batch_job::{KeyJob, KeyResult};
+use super::batch_run::{Batch, Load};
 use super::computed::Computed;
 use super::reading::first_target;
 use crate::cache::Cache;
@@ -112,7 +113,7 @@ where
     // Every key has its job before the first is looked up, so the first call waits for the others.
     let look_up = |key: &String| {
         let target = first_target::<T>(engine, key, now);
-        let job = batch.job(key);
+        let job = KeyJob::new(&batch, key);
         let mut caller = Caller::new(engine, target, job, cache.timeouts);
         async move {
             let step = caller.next_step().await;

@@ -2,6 +2,7 @@
 
 mod batch;
 mod batch_job;
+mod batch_run;
 mod codec;
 mod compare;
 mod computed;

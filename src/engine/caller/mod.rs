@@ -1,6 +1,7 @@
 //! The driver: takes one caller's job from the near cache to the store to a flight, until the job
 //! has its output.
 
+mod nested;
 mod shadow;
 #[cfg(test)]
 mod tests;
@@ -200,12 +201,6 @@ impl<'a, J: Job> Caller<'a, J> {
             self.job.job.lock().selector(&target)
         };
         Box::pin(async move { parts.log_miss(&target, &route, read, held, selector).await })
-    }
-
-    fn recall(&self, parent: &RunningCompute) -> Option<Arc<EntryCopy>> {
-        parent.recall(&self.engine.parts, self.target.key.variant, |copy| {
-            copy.freshness(Instant::now()) <= Freshness::Stale && !self.rejected.is_unreadable(copy)
-        })
     }
 
     /// Takes that step, and further ones until the job has its output.
@@ -416,39 +411,5 @@ impl<'a, J: Job> Caller<'a, J> {
             }
         }
         None
-    }
-
-    fn note_read(&self, copy: &EntryCopy) {
-        let Some(parent) = &self.job.context.parent else { return };
-        if self.has_recalled {
-            // The parent's fill confirms the copy, as one of its dependencies.
-            parent.note_input(&self.engine.parts, copy, true);
-        } else {
-            parent.note_read(&self.engine.parts, copy);
-        }
-    }
-
-    /// Makes the compute around this caller depend on the key, when the answer comes from no entry.
-    /// If a compute of the key has begun already, `earlier` is the epoch from before that.
-    async fn note_absence(&self, earlier: Option<Bytes>) {
-        let parent = self.job.context.parent.as_ref();
-        let Some(parent) = parent.filter(|parent| parent.follows_keys_of(&self.engine.parts))
-        else {
-            return;
-        };
-        let present = self.engine.epoch_for(parent, &self.target).await;
-        parent.note_absence(
-            &self.engine.parts,
-            self.target.key.resource,
-            earlier.or(present).as_deref(),
-        );
-    }
-
-    /// Passes on what this caller's own compute has read, to the compute around the caller.
-    fn note_own_inputs(&self) {
-        let JobContext { parent, running, cache, .. } = &self.job.context;
-        if let (Some(parent), Some(own)) = (parent, running.get()) {
-            parent.add_inputs(cache, &own.inputs());
-        }
     }
 }
