@@ -19,6 +19,7 @@ const LOW: usize = 12;
 crate::on_both_stores!(
     the_limit_follows_the_origin,
     max_recomputes_is_the_ceiling,
+    two_versions_keep_to_one_limit,
     a_burst_is_served_whole,
     nested_computes_and_batches_end_under_a_low_limit,
 );
@@ -108,6 +109,21 @@ async fn max_recomputes_is_the_ceiling(world: World) {
     until("12 run at once", async || database.gate.peak() >= 12).await;
     until_served(&load, 200).await;
     assert_eq!(database.gate.peak(), 12);
+}
+
+async fn two_versions_keep_to_one_limit(world: World) {
+    let caches = ["old", "new"].map(|it| world.cache_with(|cache| adaptive(cache).version(it)));
+    let database = Database::with_cores(100);
+    database.gate.close();
+    let _old_load = Load::on(&caches[..1], 20, "page", &database);
+    database.gate.reached(FIRST_LIMIT).await;
+    let new_load = Load::on(&caches[1..], 20, "page", &database);
+    until_waiting(&caches, 40 - FIRST_LIMIT).await;
+    // With a limit of its own, the new version would start as soon as Redis had answered.
+    outlast(ms(300)).await;
+    assert_eq!(database.gate.peak(), FIRST_LIMIT);
+    database.gate.open();
+    until_served(&new_load, 20).await;
 }
 
 async fn a_burst_is_served_whole(world: World) {
