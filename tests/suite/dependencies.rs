@@ -209,7 +209,8 @@ async fn built_from(cache: &Cache, inputs: usize) -> usize {
 
 async fn a_result_with_too_many_dependencies_is_stored_with_a_short_lifetime(world: World) {
     let log = Log::capture();
-    let cache = world.cache();
+    // Each compute takes seconds of processor time in a debug build, and far longer on a busy machine.
+    let cache = world.cache_with(|cache| cache.compute_timeout(HOUR));
     assert_eq!(built_from(&cache, 4096).await, 4096);
     assert_eq!(built_from(&cache, 4097).await, 4097);
     let other = world.cache_with(|cache| cache.near_size(0));
