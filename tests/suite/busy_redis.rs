@@ -107,6 +107,8 @@ async fn callers_who_trickle_in_share_one_download() {
     assert_no_outage(&reader);
 }
 
+/// Redis takes about 50 ms to make room for 64 MiB. With less than a quarter of a core it is really
+/// silent for `redis_timeout`, and its `SLOWLOG` then shows that `SETRANGE`.
 #[tokio::test]
 async fn the_largest_values_move_beside_small_ones() {
     for (len, megabits) in [(8 << 20, 100), (64 << 20, 1000)] {
