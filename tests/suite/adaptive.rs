@@ -257,13 +257,20 @@ async fn a_limit_that_is_lost_or_junk_is_restored() {
     // With no calls under way, nothing but the loss can change the limit.
     drop(load);
     until("all have ended", async || redis.slots_held() == 0).await;
-    let before = caches.each_ref().map(limit);
-    redis.run("FLUSHALL");
-    let restored = async || {
-        count(&caches[0], &fastrand::u64(..).to_string(), &Gate::default()).await;
-        caches[0].diagnose().await.unwrap().recompute_limit
+    let stored_after_a_miss = async |cache: &Cache| {
+        count(cache, &fastrand::u64(..).to_string(), &Gate::default()).await;
+        cache.diagnose().await.unwrap().recompute_limit
     };
-    until("the limit is back", async || restored().await == Some(before[0])).await;
+    // A process that went idle before the leader's last decision hears of it with its next miss.
+    let agree = async || {
+        let stored = join_all(caches.iter().map(stored_after_a_miss)).await;
+        caches.iter().all(|cache| stored == [Some(limit(cache)); 2])
+    };
+    until("both know the fleet's limit", agree).await;
+    let before = limit(&caches[0]);
+    redis.run("FLUSHALL");
+    let restored = async || stored_after_a_miss(&caches[0]).await;
+    until("the limit is back", async || restored().await == Some(before)).await;
 
     for key in ["shares", "rule"] {
         for junk in ["SET KEY junk", "LPUSH KEY junk", "ZADD KEY 1 junk"] {
