@@ -241,10 +241,9 @@ async fn a_set_invalidates_the_value_of_the_others(service: Service) {
             assert_eq!(other.cache.get::<String>(&key).await, None);
             assert_eq!(other.read(kind, "a").await, format!("{} {row}", other.template.version));
             let restarted = service.deploy(&setter.template.version);
-            // On a cluster the message of the `set` may reach a process that is still connecting, in
-            // the middle of a read. That read is then a miss, so it must not be one that computes.
-            let is_kept = async || restarted.cache.get(&key).await == Some("set".to_owned());
-            until("the setter's version has the value", is_kept).await;
+            // On a cluster the `set`'s message could otherwise arrive during the read, and void it.
+            restarted.cache.catch_up().await.unwrap();
+            assert_eq!(restarted.read(kind, "a").await, "set");
         }
     }
 }
